@@ -7,9 +7,9 @@ from cudnn_compile.cuda import nvrtc
 from cudnn_compile.devices import load_target
 from cudnn_compile.passes.assembly import executable
 from cudnn_compile.passes.partition import partition
-from cudnn_compile.passes.regions import anonymize
 from cudnn_compile.passes.simplify import simplify
 from cudnn_compile.pipeline import building
+from cudnn_compile.regions import anonymize
 from cudnn_compile.tune.settings import family_of
 from cudnn_compile.tune.threads import in_parallel
 from tests.attention_graphs import attention

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from cudnn_compile import devices, kernels, reference, spec
 from cudnn_compile.passes.assembly import clobbering_outputs, compose, executable, lay_out, protect_aliases
 from cudnn_compile.passes.partition import cuts, partition
-from cudnn_compile.passes.regions import anonymize
 from cudnn_compile.passes.simplify import simplify
+from cudnn_compile.regions import anonymize
 from tests.lowering.graphs import graph, matmul, pointwise
 from tests.plans import mlp
 from tests.random_graphs import random_inputs

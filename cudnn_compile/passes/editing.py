@@ -9,7 +9,7 @@ from cudnn_compile.ir import Graph, Node, Operation, Tensor, packed_strides
 from cudnn_compile.ops.pointwise import Pointwise
 from cudnn_compile.ops.shapes import broadcast
 from cudnn_compile.ops.views import View
-from cudnn_compile.passes.regions import fresh_names
+from cudnn_compile.regions import fresh_names
 
 
 class Editor:

@@ -6,9 +6,9 @@ from itertools import dropwhile
 
 from cudnn_compile.ir import Graph, Node, Shape
 from cudnn_compile.ops.pointwise import Pointwise
-from cudnn_compile.passes.regions import ancestors, extract, inputs_of
 from cudnn_compile.passes.rules import repackings, statistic_dim
 from cudnn_compile.passes.twins import join_twins
+from cudnn_compile.regions import ancestors, extract, inputs_of
 
 _MOST_LOOSE = 40  # nodes that wait for a consumer to fuse with
 _MOST_FUSED = 80  # keeps a kernel quick to compile, and its parameters within the limit

@@ -5,9 +5,9 @@ from dataclasses import replace
 from cudnn_compile.ir import Graph, Node
 from cudnn_compile.ops.base import connected_inputs
 from cudnn_compile.passes.editing import Editor
-from cudnn_compile.passes.regions import ancestors
 from cudnn_compile.passes.rules import expand
 from cudnn_compile.passes.view_motion import hoist_views, sink_views
+from cudnn_compile.regions import ancestors
 
 
 def simplify(graph: Graph) -> Graph:

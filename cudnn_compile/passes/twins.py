@@ -3,7 +3,7 @@
 from cudnn_compile.ir import Graph
 from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.passes.assembly import owners
-from cudnn_compile.passes.regions import extract
+from cudnn_compile.regions import extract
 
 
 def _signature(region: Graph) -> object:

@@ -12,8 +12,8 @@ from cudnn_compile.diagnostics import Diagnostic, UnsupportedError
 from cudnn_compile.ir import Graph
 from cudnn_compile.passes.partition import cuts, partition
 from cudnn_compile.passes.placement import place_views
-from cudnn_compile.passes.regions import anonymize
 from cudnn_compile.passes.simplify import simplify
+from cudnn_compile.regions import anonymize
 from cudnn_compile.tune.candidates import CudnnOffer, cudnn_offer, generated
 from cudnn_compile.tune.compiler import check_fits
 from cudnn_compile.tune.settings import Settings, family_of

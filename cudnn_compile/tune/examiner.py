@@ -10,9 +10,9 @@ from cudnn_compile.ops.base import connected_inputs
 from cudnn_compile.ops.pointwise import Pointwise
 from cudnn_compile.ops.sensitivity import needs_short_chains
 from cudnn_compile.ops.views import View
-from cudnn_compile.passes.regions import ancestors
 from cudnn_compile.passes.rules import lengths_in_use, softmax_roundoff, sum_length
 from cudnn_compile.passes.yardstick import exact_graph, rounded_graph
+from cudnn_compile.regions import ancestors
 from cudnn_compile.steps import Executable
 from cudnn_compile.tune.exam import Exam, Feed
 

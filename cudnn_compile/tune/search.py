@@ -12,7 +12,7 @@ from cudnn_compile.ir import Graph
 from cudnn_compile.passes.assembly import compose, executable
 from cudnn_compile.passes.cost import floor_us, moved_bytes
 from cudnn_compile.passes.partition import Cut, cuts
-from cudnn_compile.passes.regions import Anonymous, anonymize
+from cudnn_compile.regions import Anonymous, anonymize
 from cudnn_compile.steps import Schedule, Trial
 from cudnn_compile.tune import candidates
 from cudnn_compile.tune.candidates import Built

@@ -16,7 +16,7 @@ from cudnn_compile.kernels.exam import exam_source
 from cudnn_compile.passes.assembly import compose, executable
 from cudnn_compile.passes.partition import partition
 from cudnn_compile.passes.placement import place_views
-from cudnn_compile.passes.regions import Anonymous, anonymize
+from cudnn_compile.regions import Anonymous, anonymize
 from cudnn_compile.steps import Executable, KernelLaunch, Schedule
 from cudnn_compile.tune import jobs
 from cudnn_compile.tune.exam import Exam, Verdict

@@ -5,7 +5,7 @@ import json
 import os
 import struct
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,7 +18,7 @@ from cudnn_compile.steps import CudnnLaunch, Executable, KernelLaunch, Launch, S
 
 Made = TypeVar("Made")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAGIC = b"\x89CUDNNPLAN\r\n"
 _PREFIX = struct.Struct(f"<{len(MAGIC)}sIQQ32s")  # magic, version, header bytes, blob bytes, SHA-256 of both
 _REBUILD = "compile its graph again: cudnn-compile compile GRAPH -o DIR"
@@ -46,6 +46,7 @@ class PlanFile:
     steps: tuple[Step, ...]
     workspace: Workspace
     cache_key: str | None = None  # in a cache: the digest that it is filed under
+    format_version: int = field(default=FORMAT_VERSION, compare=False)  # of the file that it was read from
 
     @property
     def executable(self) -> Executable:
@@ -67,6 +68,7 @@ def encode(plan: PlanFile) -> bytes:
         raise TypeError(type(value))
 
     content = json.loads(json.dumps(asdict(plan), default=plain))
+    del content["format_version"]  # the prefix has it
     header = json.dumps({**content, "blobs": [len(blob) for blob in blobs]}, separators=(",", ":")).encode()
     body = b"".join([header, *blobs])
     prefix = _PREFIX.pack(MAGIC, FORMAT_VERSION, len(header), len(body) - len(header), hashlib.sha256(body).digest())
@@ -91,7 +93,7 @@ def unpack(data: bytes, origin: str) -> tuple[dict[str, Any], list[bytes]]:
     if version < 1 or len(body) != header_bytes + blob_bytes or hashlib.sha256(body).digest() != digest:
         raise PlanError(f"{origin} is damaged or was altered: its checksum does not match; {_REBUILD}")
     try:
-        header = json.loads(bytes(body[:header_bytes]))
+        header = json.loads(bytes(body[:header_bytes])) | {"format_version": version}
         ends = list(accumulate(header.pop("blobs"), initial=header_bytes))
         return header, [bytes(body[start:end]) for start, end in pairwise(ends)]
     except (ValueError, LookupError, TypeError, AttributeError) as error:

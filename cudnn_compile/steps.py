@@ -32,6 +32,7 @@ class KernelLaunch:
     scalars: tuple[str, ...] = ()
     maps: tuple[tuple[str, TensorMap], ...] = ()
     shared_bytes: int = 0
+    carveout: int | None = None  # the percentage of a multiprocessor's shared memory to set aside; L1 has the rest
     in_place: tuple[tuple[str, str], ...] = ()  # (written, read) pairs that may share memory
     source: str = field(default="", repr=False)  # replaced by `cubin` once compiled
     cubin: bytes = field(default=b"", repr=False)

@@ -86,6 +86,25 @@ def norm(dim):
     }
 
 
+def normed(document, tag="RMS_NORM", *kept):
+    """`document`, with its `a` made by a residual add and a norm. The tensors `kept` become outputs too."""
+    tensors = dict(document["tensors"])
+    dim = tensors.pop("a")["dim"]
+    tensors |= {"x": {"dim": dim}, "r": {"dim": dim}, "scale": {"dim": [1] * len(dim[1:]) + dim[-1:]}}
+    statistics = {"INV_VARIANCE": "inverse", **({"MEAN": "mean"} if tag == "LAYER_NORM" else {})}
+    ports = {"inputs": {"X": "sum", "SCALE": "scale", "EPSILON": "eps"}, "outputs": {"Y": "a", **statistics}}
+    nodes = [
+        {"tag": "POINTWISE", "mode": "ADD", "inputs": {"IN_0": "x", "IN_1": "r"}, "outputs": {"OUT_0": "sum"}},
+        {"tag": tag, "forward_phase": "TRAINING", **ports},
+    ]
+    return {
+        **document,
+        "tensors": tensors | {"eps": {"value": 1e-5}},
+        "nodes": nodes + document["nodes"],
+        "outputs": [*document["outputs"], *kept],
+    }
+
+
 def test_only_a_product_whose_last_bits_show_is_fine():
     documents = [fine(thin([4, 8], [8, 4]), *names) for names in ([], ["c"], ["y"], ["c", "y"])]
     assert [simplify(spec.load(each)).contraction.fine for each in documents] == [False, False, False, True]
@@ -117,6 +136,9 @@ PORTABLE = [
     (thin([11, 1096], [1096, 50]), "thin"),
     (thin([1025, 3, 5], [1025, 5, 2]), "tiny"),
     (thin([3, 1, 72], [3, 72, 17]), "thin"),
+    (normed(thin([1, 1096], [1096, 50])), "thin"),
+    (normed(thin([3, 1, 4040], [4040, 40]), "LAYER_NORM", "sum", "a", "mean"), "thin"),
+    (normed(gated([2, 7, 264], [264, 43]), "RMS_NORM", "inverse"), "thin"),
 ]
 HOPPER = [
     wgrad([8, 64, 12, 12], [136, 64, 3, 3]),

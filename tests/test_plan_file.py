@@ -69,7 +69,7 @@ def with_header(header):
 
 DAMAGE = {
     "was altered": lambda data: data + b"\0",
-    "format version 2, newer than this release's 1; upgrade": lambda data: plan_file.MAGIC + b"\2" + data[13:],
+    "format version 3, newer than this release's 2; upgrade": lambda data: plan_file.MAGIC + b"\3" + data[13:],
     "not a plan file": lambda data: b"nodes: []\n" * 100,
     "header is malformed": lambda data: with_header(b'"text"'),
     "malformed.*tensors": lambda data: with_header(b'{"blobs": []}'),

@@ -137,7 +137,7 @@ def test_views_cost_no_launch(name):
 
 @pytest.mark.parametrize(
     ("name", "count"),
-    [("llama_prefill", 7), ("llama_decode_qkv", 3), ("llama_decode_attend", 4), ("llama_mlp_backward", 6)],
+    [("llama_prefill", 7), ("llama_decode_qkv", 2), ("llama_decode_attend", 4), ("llama_mlp_backward", 6)],
 )
 def test_layers_copy_nothing_but_an_output(name, count):
     found = regions(spec.load(SUITE / "layers" / f"{name}.yaml"))

@@ -57,7 +57,7 @@ def to_json(plan: PlanFile) -> dict[str, Any]:
     keys = ("device", "cudnn_version", "libraries", "tuned", "verified", "params", "settings", "floor_us")
     return {
         "name": plan.name,
-        "format_version": plan_file.FORMAT_VERSION,
+        "format_version": plan.format_version,
         **{key: getattr(plan, key) for key in keys},
         "workspace_bytes": plan.workspace.size,
         "tensors": {tensor.name: _tensor_json(tensor) for tensor in plan.tensors},

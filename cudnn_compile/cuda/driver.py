@@ -197,12 +197,15 @@ class Module:
 class Kernel:
     """A function of a module."""
 
-    def __init__(self, module: Module, entry: str, shared_bytes: int = 0) -> None:
+    def __init__(self, module: Module, entry: str, shared_bytes: int = 0, carveout: int | None = None) -> None:
         self._module, self._shared_bytes = module, shared_bytes
         self._function = check(cu.cuModuleGetFunction(module.handle, entry.encode()))
         if shared_bytes:
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             check(cu.cuFuncSetAttribute(self._function, limit, shared_bytes))
+        if carveout is not None:
+            share = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+            check(cu.cuFuncSetAttribute(self._function, share, carveout))
 
     def prepare(
         self, grid: int, block: int, arguments: Sequence[Any], stream: int

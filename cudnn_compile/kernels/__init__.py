@@ -7,6 +7,7 @@ from cudnn_compile.ir import Graph
 from cudnn_compile.kernels import fused, ops
 from cudnn_compile.kernels.contraction import Contraction, fast_contractions, plain_contraction
 from cudnn_compile.kernels.program import build_program
+from cudnn_compile.kernels.prologue import prologue_of
 from cudnn_compile.kernels.side_by_side import side_by_side
 from cudnn_compile.kernels.source import MOST_BLOCKS, Generated
 from cudnn_compile.steps import Schedule, Step
@@ -14,12 +15,17 @@ from cudnn_compile.steps import Schedule, Step
 import_submodules(ops.__name__)
 
 
+def _is_led_by_contractions(region: Graph) -> bool:
+    """Whether all that is not elementwise work is a contraction of tensors in memory."""
+    heavy = (node for node in region.nodes if node.op.pattern != "elementwise")
+    return all(n.op.pattern == "contraction" and region.producers.keys().isdisjoint(n.inputs.values()) for n in heavy)
+
+
 def can_generate(region: Graph) -> bool:
     """Whether a plain kernel takes the region as one step: sums or a leading contraction, and elementwise work."""
-    heavy = [node for node in region.nodes if node.op.pattern != "elementwise"]
-    if len(heavy) == 1 and heavy[0].op.pattern == "contraction":
-        return not any(name in region.producers for name in heavy[0].inputs.values())
-    return all(node.op.pattern == "rows" for node in heavy)
+    if region.contraction:
+        return not region.twin and _is_led_by_contractions(region)
+    return all(node.op.pattern in ("elementwise", "rows") for node in region.nodes)
 
 
 def plain(region: Graph, device: Device) -> Schedule:
@@ -36,10 +42,14 @@ def plain(region: Graph, device: Device) -> Schedule:
 
 def fast(region: Graph, device: Device) -> list[Schedule]:
     """The tuned kernels that suit the region, the most promising first."""
-    if not (can_generate(region) or region.twin):
+    prologue = prologue_of(region)
+    rest = prologue.rest if prologue else region
+    if node := rest.contraction:
+        if not _is_led_by_contractions(rest):
+            return []
+        found = fast_contractions(node.op, Contraction(rest, node, device, literal_types=False, prologue=prologue))
+    elif not can_generate(region):
         return []
-    if node := region.contraction:
-        found = fast_contractions(node.op, Contraction(region, node, device, literal_types=False))
     else:
         program = build_program(region, literal_types=False)
         shared = side_by_side(region, program, "map, side by side")

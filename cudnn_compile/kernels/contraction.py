@@ -9,6 +9,7 @@ from cudnn_compile.ir import Graph, Node, Operation, Tensor
 from cudnn_compile.kernels.elementwise import in_place_pairs
 from cudnn_compile.kernels.fused import partial_tensor, plain_rows, total_of
 from cudnn_compile.kernels.program import Program, build_program
+from cudnn_compile.kernels.prologue import Prologue
 from cudnn_compile.kernels.source import Generated
 from cudnn_compile.kernels.values import Axes, Store, Value, register_type
 from cudnn_compile.steps import KernelLaunch
@@ -24,6 +25,7 @@ class Contraction:
     node: Node
     device: Device
     literal_types: bool
+    prologue: Prologue | None = None  # makes A, which is then not in memory
 
     def __getitem__(self, port: str) -> Tensor:
         return self.region.tensors[{**self.node.inputs, **self.node.outputs}[port]]
@@ -57,6 +59,7 @@ class Contraction:
     def in_place(self, epilogue: Program) -> list[tuple[str, str]]:
         """The tensors that the epilogue may overwrite as it goes, such as a residual: never an operand."""
         operands = {name for node in (self.node, self.region.twin) if node for name in node.inputs.values()}
+        operands |= {tensor.name for tensor in self.prologue.program.loaded} if self.prologue else set()
         return [pair for pair in in_place_pairs(epilogue) if pair[1] not in operands]
 
     def affordable(self, slices: int) -> int:

@@ -7,10 +7,10 @@ from math import gcd
 from cudnn_compile.kernels.contraction import Contraction, Position
 from cudnn_compile.kernels.matrices import Matrices, Side
 from cudnn_compile.kernels.program import Program
-from cudnn_compile.kernels.source import Generated, Source
+from cudnn_compile.kernels.source import Generated, Source, carveout_for
 from cudnn_compile.kernels.tile import Tile
 from cudnn_compile.kernels.values import Value
-from cudnn_compile.rounding import ceil_div
+from cudnn_compile.rounding import ceil_div, round_up
 from cudnn_compile.steps import KernelLaunch
 
 _MOST_ROWS = 32
@@ -38,18 +38,26 @@ def thin_gemm(work: Contraction, matrices: Matrices, share: Share) -> Generated:
         max(1, min(work.device.multiprocessors // blocks, matrices.k // (2 * threads * share.deep)))
     )
     count = ceil_div(a.lines * lines, threads)
+    gathered_bytes = 4 * share.warps * round_up(a.lines, 8) * (16 * share.groups + 1)
+    shared_bytes = gathered_bytes + (work.prologue.held.nbytes if work.prologue else 0)
 
     def kernel(program: Program, result: Value, outer: Position) -> KernelLaunch:
-        source = Source()
+        source, whole, declarations, prologue = Source(), program, "", ""
+        if work.prologue:
+            declarations, prologue = work.prologue.code(source, share.warps)
+            first = work.prologue.program
+            whole = Program(first.stores + program.stores, quick=first.quick and program.quick)
         m, n = "(threadIdx.x + u * THREADS) / WIDE", "first_n + threadIdx.x % WIDE"
         position = outer + matrices.position(f"({m} < M ? {m} : 0)", f"({n} < N ? {n} : 0)")
         known = {result: "results[0][u]", work.twin_result: "results[1][u]"}
         tile = Tile(source, program.domain, position, count, 1, f"{m} < M && {n} < N", known)
         return source.launch(
             "gemm_thin",
-            program,
+            whole,
             grid=blocks * slices,
             block=threads,
+            shared_bytes=shared_bytes,
+            carveout=carveout_for(work.device, shared_bytes, share.resident),
             in_place=work.in_place(program),
             **vars(share),
             type=a.tensor.dtype.cuda,
@@ -63,6 +71,8 @@ def thin_gemm(work: Contraction, matrices: Matrices, share: Share) -> Generated:
             b_line=b.line(source, "n", matrices.batch_dim),
             twin_line=replace(b, tensor=twin or b.tensor).line(source, "n", matrices.batch_dim),
             wide=lines,
+            declarations=declarations,
+            prologue=prologue,
             fetch=tile.fetch(store.value for store in program.stores),
             epilogue=tile.store(program.stores),
         )

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, replace
 from math import prod
+from typing import NamedTuple
 
 from cudnn_compile.devices import Device
 from cudnn_compile.ir import Tensor
 from cudnn_compile.kernels.elementwise import in_place_pairs, widest_vector
 from cudnn_compile.kernels.program import Program
-from cudnn_compile.kernels.source import Source, power_of_two_from
+from cudnn_compile.kernels.source import Source, filled, power_of_two_from
 from cudnn_compile.kernels.tile import Names, Tile
 from cudnn_compile.kernels.values import Axes, Store, Sum, Value, sums_by_turn
 from cudnn_compile.rounding import ceil_div, round_up
@@ -65,8 +66,13 @@ def row_shape(program: Program, summed: Axes, device: Device, count: int, *, vec
     count *= max(1, 4 // width)
     wanted = ceil_div(columns, width * count)
     parts = min(1024, power_of_two_from(wanted) if wanted <= 32 else round_up(wanted, 32))
-    needed = ceil_div(columns, width * parts)
-    return RowShape(parts, max(1, 128 // parts), needed if needed * width <= _MOST_HELD else count, width)
+    return holding(RowShape(parts, max(1, 128 // parts), count, width), columns)
+
+
+def holding(shape: RowShape, columns: int) -> RowShape:
+    """`shape` with the count that holds a whole row in registers, if they have room for it."""
+    needed = ceil_div(columns, shape.width * shape.parts)
+    return replace(shape, count=needed) if needed * shape.width <= _MOST_HELD else shape
 
 
 def sliced_shape(shape: RowShape, rows: int, columns: int, device: Device) -> RowShape:
@@ -90,6 +96,14 @@ def in_slices(tensor: Tensor, slices: int) -> Tensor:
     return replace(tensor, dim=(slices, *tensor.dim), stride=(tensor.span, *tensor.stride)) if slices > 1 else tensor
 
 
+class RowCode(NamedTuple):
+    """What goes before a kernel and what goes in it, for so many blocks."""
+
+    declarations: str
+    body: str
+    blocks: int
+
+
 def row_kernel(
     program: Program,
     summed: Axes,
@@ -97,18 +111,36 @@ def row_kernel(
     partials: dict[Sum, Tensor] | None = None,
     blocks_per_sm: int = 1,
 ) -> KernelLaunch:
-    """One kernel for the program's sums over `summed`, and its stores.
+    """One kernel for the program's sums over `summed`, and its stores."""
+    source = Source()
+    code = row_code(source, program, summed, shape, partials or {})
+    return source.launch(
+        "rows",
+        program,
+        grid=code.blocks,
+        block=shape.parts * shape.group,
+        in_place=() if shape.spread else in_place_pairs(program),
+        spread=shape.spread,
+        blocks_per_sm=blocks_per_sm,
+        declarations=code.declarations,
+        body=code.body,
+    )
+
+
+def row_code(
+    source: Source, program: Program, summed: Axes, shape: RowShape, partials: dict[Sum, Tensor], *, alone: bool = False
+) -> RowCode:
+    """The code for the program's sums over `summed`, and its stores. A block that is `alone` takes every row.
 
     `partials` holds sums over the rows instead. For each it gives a tensor with a new first axis, one slice for each
     row that the grid works on at a time; the blocks then loop over the rows. This needs a row to fit in registers.
 
     If `shape` has slices, every store must be of a sum. It goes to a tensor like the store's, once for each slice.
     """
-    partials = partials or {}
-    source, domain, sliced = Source(), program.domain, shape.slices > 1
+    domain, sliced = program.domain, shape.slices > 1
     outer, inner = split_axes(program, summed)
     rows, columns = program.size(outer), program.size(inner)
-    slots = next((tensor.dim[0] for tensor in partials.values()), round_up(rows, shape.group))
+    slots = next((tensor.dim[0] for tensor in partials.values()), round_up(1 if alone else rows, shape.group))
     passes, held = ceil_div(rows, slots), shape.reach >= columns
     column = f"{'' if held else 'chunk + '}(part + u * PARTS) * {shape.width}"
     inside = "true" if columns % shape.reach == 0 else f"({column} < {columns})"
@@ -141,7 +173,7 @@ def row_kernel(
             kept.fetch([total.term for total in sums] if shape.spread else swept),
             writer.fetch(swept[len(sums) :]),
         ]
-    if passes > 1:
+    if passes > 1 and not alone:
         body.append(tile(dict(totals), f"(wanted + {slots} < ROWS ? wanted + {slots} : row)").prefetch(swept))
 
     def accumulate(into: dict[Sum, str]) -> str:
@@ -174,24 +206,15 @@ def row_kernel(
         once = Tile(source, (shape.slices,) * sliced + domain, place, known=dict(totals))
         per_row = [replace(store, tensor=in_slices(store.tensor, shape.slices)) for store in per_row]
         body.append(f"if (part == 0 && real_row) {{\n{once.run(per_row)}\n}}")
-    return source.launch(
-        "rows",
-        program,
-        grid=blocks * shape.slices * copies,
-        block_number=f"(blockIdx.x % {blocks})" if sliced or shape.spread else "blockIdx.x",
-        block=shape.parts * shape.group,
-        in_place=() if shape.spread else in_place_pairs(program),
-        parts=shape.parts,
-        group=shape.group,
-        across=shape.across,
-        spread=shape.spread,
-        rows=rows,
+    declarations = filled("rows.cuh", **vars(shape), rows=rows, reuses_sums=passes > 1 or len(sums) > 1)
+    loop = filled(
+        "rows_body.cuh",
+        block_number="0" if alone else f"(blockIdx.x % {blocks})" if sliced or shape.spread else "blockIdx.x",
         slots=slots,
         passes=passes,
         whole=rows % slots == 0,
-        reuses_sums=passes > 1 or len(sums) > 1,
-        blocks_per_sm=blocks_per_sm,
         before="\n".join(before),
         body="\n".join(body),
         after="\n".join(after),
     )
+    return RowCode(declarations, loop, blocks * shape.slices * copies)

@@ -7,13 +7,17 @@ from math import prod
 from pathlib import Path
 from string import Template
 
+from cudnn_compile.devices import Device
 from cudnn_compile.ir import Tensor
 from cudnn_compile.kernels.program import Program
 from cudnn_compile.kernels.values import Random
+from cudnn_compile.rounding import ceil_div
 from cudnn_compile.steps import KernelLaunch, TensorMap
 
 MOST_BLOCKS = 2**31 - 1  # in one launch
 _NARROW_INDEX_LIMIT = 2**31 - 2**24  # leaves room for the threads past a tensor's end
+_RESERVED_BYTES = 1024  # of shared memory, by the driver, for each block
+_COMMON_CARVEOUT = 33
 
 
 @cache
@@ -21,9 +25,24 @@ def template(name: str) -> str:
     return (Path(__file__).parent / "templates" / name).read_text(encoding="utf-8")
 
 
+def filled(name: str, /, **settings: object) -> str:
+    spelled = {key: str(value).lower() if isinstance(value, bool) else value for key, value in settings.items()}
+    return Template(template(name)).substitute(spelled)
+
+
 def power_of_two_from(a: int) -> int:
     """The smallest power of two that is at least `a`."""
     return 1 << (a - 1).bit_length()
+
+
+def carveout_for(device: Device, shared_bytes: int, blocks: int) -> int | None:
+    """The carve-out that holds so many blocks on a multiprocessor, or None, the driver's choice, if none does.
+
+    A kernel that names none takes over that of the kernel it overlaps, and a small L1 limits the loads in flight.
+    Kernels that name different ones cannot overlap, so all that need little name the same.
+    """
+    needed = ceil_div(100 * blocks * (shared_bytes + _RESERVED_BYTES), device.shared_memory + _RESERVED_BYTES)
+    return max(needed, _COMMON_CARVEOUT) if needed <= 100 else None
 
 
 def runs(sizes: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
@@ -73,8 +92,11 @@ class Source:
     _written: list[str] = field(default_factory=list)
     _maps: list[tuple[Tensor, TensorMap]] = field(default_factory=list)
     _variables: int = 0
+    held: dict[str, str] = field(default_factory=dict)  # the address of each tensor that is in shared memory
 
     def parameter(self, tensor: Tensor, *, written: bool = False) -> str:
+        if tensor.name in self.held:
+            return self.held[tensor.name]
         self._tensors.setdefault(tensor.name, tensor)
         if written and tensor.name not in self._written:
             self._written.append(tensor.name)
@@ -96,6 +118,7 @@ class Source:
         grid: int,
         block: int,
         shared_bytes: int = 0,
+        carveout: int | None = None,
         extent: int = 0,
         in_place: Iterable[tuple[str, str]] = (),
         **settings: object,
@@ -117,15 +140,12 @@ class Source:
         if self._maps:
             headers.append("hopper.cuh")
         entry = f"cudnn_compile_{name}"
-        spelled = {key: str(value).lower() if isinstance(value, bool) else value for key, value in settings.items()}
         text = [
             template("intrinsics.cuh"),
             f"typedef {'u32' if extent < _NARROW_INDEX_LIMIT else 'u64'} Index;",
             f"constexpr bool QUICK = {int(bool(program and program.quick))};",
             *map(template, headers),
-            Template(template(f"{name}.cu")).substitute(
-                spelled, entry=entry, parameters=", ".join(parameters), grid=grid, threads=block
-            ),
+            filled(f"{name}.cu", **settings, entry=entry, parameters=", ".join(parameters), grid=grid, threads=block),
         ]
         return KernelLaunch(
             entry=entry,
@@ -136,6 +156,7 @@ class Source:
             scalars=tuple(t.name for t in scalars),
             maps=tuple((tensor.name, tiling) for tensor, tiling in self._maps),
             shared_bytes=shared_bytes,
+            carveout=carveout,
             in_place=tuple(in_place),
             source="\n".join(text),
         )

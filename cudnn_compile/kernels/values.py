@@ -12,7 +12,7 @@ from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Shape, Tensor
 
 Axes = tuple[int, ...]
-Combiner = Literal["SUM", "PRODUCT", "LEAST", "GREATEST"]  # as in rows.cu
+Combiner = Literal["SUM", "PRODUCT", "LEAST", "GREATEST"]  # as in rows.cuh
 
 
 def register_type(dtype: DType) -> str:

@@ -3,11 +3,13 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import dropwhile
+from math import prod
 
 from cudnn_compile.ir import Graph, Node, Shape
+from cudnn_compile.kernels.prologue import MOST_HELD
 from cudnn_compile.ops.pointwise import Pointwise
+from cudnn_compile.passes.joins import join_prologues, join_twins
 from cudnn_compile.passes.rules import repackings, statistic_dim
-from cudnn_compile.passes.twins import join_twins
 from cudnn_compile.regions import ancestors, extract, inputs_of
 
 _MOST_LOOSE = 40  # nodes that wait for a consumer to fuse with
@@ -67,7 +69,8 @@ class _Partitioner:
         """Several nodes that sum share a group if they have the same rows."""
         if count := sum(other.op.pattern == "rows" for other in group.nodes.values()):
             return count < _MOST_ROW_NODES and group.statistic is not None and group.statistic == self.statistic(node)
-        return self.norms or not group.has("contraction")
+        # A small norm is left out of a product's group, since it may join the next product as its prologue.
+        return not group.has("contraction") or (self.norms and prod(group.domain) > MOST_HELD)
 
     def accepts(self, number: int, nodes: list[Node]) -> bool:
         group, node = self.groups[number], nodes[-1]
@@ -180,7 +183,7 @@ def partition(graph: Graph, *, ambitious: bool = True) -> list[Graph]:
     work of several shapes. Generated kernels take any other.
     """
     regions = _Partitioner(graph, prologues=ambitious, norms=ambitious).regions()
-    return join_twins(graph, regions, _MOST_FUSED) if ambitious else regions
+    return join_prologues(graph, join_twins(graph, regions, _MOST_FUSED), _MOST_FUSED) if ambitious else regions
 
 
 @dataclass(frozen=True)
@@ -198,7 +201,11 @@ def _split(region: Graph, first: Collection[Node]) -> list[Graph]:
     after = [node for node in region.nodes if id(node) not in chosen]
     outputs = {tensor.name for tensor in region.having("output")}
     halves = extract(region, before, outputs | inputs_of(after)), extract(region, after, outputs)
-    return [part for half in halves for part in _Partitioner(half, prologues=False, norms=True).regions()]
+    return [
+        part
+        for half in halves
+        for part in join_twins(half, _Partitioner(half, prologues=False, norms=True).regions(), _MOST_FUSED)
+    ]
 
 
 def cuts(region: Graph) -> Iterator[Cut]:
@@ -208,11 +215,11 @@ def cuts(region: Graph) -> Iterator[Cut]:
         if is_elementwise and len(parts := partition(region, ambitious=False)) > 1:
             yield Cut(region, parts)
         return
-    if region.twin:
-        yield Cut(region, partition(region, ambitious=False))
-        return
     if prologue := ancestors(node.inputs.values(), region.producers):
         yield Cut(region, _split(region, prologue))
+        return
+    if region.twin:
+        yield Cut(region, partition(region, ambitious=False))
         return
     for editor in repackings(node.op, node, region):
         copies = editor.nodes[: next(i for i, each in enumerate(editor.nodes) if each.op.pattern == "contraction")]

@@ -47,7 +47,8 @@ class Loaded:
                     self._load_plan(launch)
                 elif launch.cubin not in self._modules:
                     module = self._modules[launch.cubin] = driver.Module(context, launch.cubin)
-                    self._kernels[launch.cubin] = driver.Kernel(module, launch.entry, launch.shared_bytes)
+                    kernel = driver.Kernel(module, launch.entry, launch.shared_bytes, launch.carveout)
+                    self._kernels[launch.cubin] = kernel
 
     def _load_plan(self, launch: CudnnLaunch) -> None:
         from cudnn_compile.cuda import cudnn

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from math import gcd, prod
-from string import Template
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Tensor, packed_strides
 from cudnn_compile.kernels.contraction import Contraction, fast_contractions, plain_contraction
-from cudnn_compile.kernels.source import Generated, Source, power_of_two_from, template
+from cudnn_compile.kernels.source import Generated, Source, carveout_for, filled, power_of_two_from
 from cudnn_compile.kernels.values import literal
 from cudnn_compile.ops.attention import LENGTHS, Sdpa, half_type, has_dense_rows
 from cudnn_compile.rounding import ceil_div, round_up
@@ -101,8 +100,9 @@ class _Attention:
     def _common(self, source: Source, *, merging: bool = False) -> str:
         """attention.cuh. The kernel that merges has none of the inputs among its parameters."""
         (_, heads, queries, d), (_, _, keys, dv) = self.work["Q"].dim, self.work["V"].dim
-        return Template(template("attention.cuh")).substitute(
-            self._reads(Source() if merging else source),
+        return filled(
+            "attention.cuh",
+            **self._reads(Source() if merging else source),
             sum_type=self.work.sum_type,
             count_type="int" if max(keys, queries * heads) < 2**29 else "i64",
             queries=queries,
@@ -134,9 +134,10 @@ class _Attention:
 
     def generate(self, engine: str, name: str, block: int, room: int, copies: int = 1, **settings: object) -> Generated:
         """`room` is a block's shared memory; `copies` blocks take each share of the rows and keys."""
-        source = Source()
-        settings |= {"common": self._common(source), "room": room}
+        source, device = Source(), self.work.device
         grid = self.row_tiles * self.slices * copies
+        carveout = carveout_for(device, room, ceil_div(grid, device.multiprocessors))
+        settings |= {"common": self._common(source), "room": room, "carveout": carveout}
         launch = source.launch(name, None, grid=grid, block=block, shared_bytes=room, **settings)  # type: ignore[arg-type]
         if self.slices == 1:
             return Generated(engine, (launch,))

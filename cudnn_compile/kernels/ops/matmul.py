@@ -38,8 +38,10 @@ def _plain(op: Matmul, work: Contraction) -> Generated:
 @fast_contractions.register
 def _fast(op: Matmul, work: Contraction) -> Iterator[Generated]:
     matrices = matrices_of(work)
-    if work.region.twin and matrices.b.axes != (-1,):  # the sides have swapped
+    if (work.region.twin or work.prologue) and matrices.b.axes != (-1,):  # the sides have swapped
         return iter(())
+    if work.prologue:
+        return thin_gemms(work, matrices)
     boxed = boxed_matrices(work, matrices)
     families = [thin_gemms(work, matrices), hopper_gemms(work, boxed) if boxed else iter(())]
     found = [each for family in families[:: 1 if matrices.a.lines <= 16 else -1] for each in family]

@@ -9,8 +9,13 @@ constexpr int WIDE = $wide, SIDES = LINES / WIDE;  // of twin products, half the
 constexpr Index M = $m, N = $n, K = $k, SLICES = $slices, BLOCKS = (N + WIDE - 1) / WIDE;
 constexpr Index STRIDE = WARPS * DEEP * 32, SLICE = (K + SLICES * STRIDE - 1) / (SLICES * STRIDE) * STRIDE;
 constexpr int OCTETS = (M + 7) / 8;
+typedef float Gathered[WARPS][8 * OCTETS][LINES + 1];
+$declarations
 
 extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($parameters) {
+  DYNAMIC_SHARED(memory);
+  Gathered& gathered = *(Gathered*)memory;
+  T* const held = (T*)(memory + sizeof(Gathered));  // A, where a prologue makes it
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const Index first_n = blockIdx.x % BLOCKS * WIDE, slice = blockIdx.x / BLOCKS % SLICES, batch = blockIdx.x / BLOCKS / SLICES;
   const Index begin = slice * SLICE, end = begin + SLICE < K ? begin + SLICE : K;
@@ -19,11 +24,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($paramet
     const Index n = first_n + line % WIDE < N ? first_n + line % WIDE : N - 1;
     return line < WIDE ? $b_line : $twin_line;
   };
-  admit_next_kernel();
-  // L2 is coherent, so B can start on its way there while the kernel before this one ends.
-  constexpr Index LEAD = 8192 / LINES;
+  // L2 is coherent, so the first terms of B can start on their way there while the kernel before this one ends.
   if (blockIdx.x < $first_wave && threadIdx.x < LINES && begin < end)
-    prefetch_run(b_line(threadIdx.x) + begin, 2 * (end - begin < LEAD ? end - begin : LEAD));
+    prefetch_run(b_line(threadIdx.x) + begin, 2 * (end - begin < STRIDE ? end - begin : STRIDE));
   await_inputs();
   Run next[DEEP][2 * GROUPS];
   const auto fetch = [&](Index start) {
@@ -37,6 +40,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($paramet
   };
   if (begin + warp * DEEP * 32 < end) fetch(begin + warp * DEEP * 32);
   $fetch
+  $prologue
 
   float sums[GROUPS][OCTETS][4] = {};
   _Pragma("unroll 1") for (Index start = begin + warp * DEEP * 32; start < end; start += STRIDE) {
@@ -53,8 +57,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($paramet
       }
     }
   }
+  // Admitted only now, the next kernel's blocks spread evenly, and its prefetches fill the time that this one's end takes.
+  admit_next_kernel();
 
-  __shared__ float gathered[WARPS][8 * OCTETS][LINES + 1];
   FOR(g, GROUPS) FOR(octet, OCTETS) FOR(i, 4)
     gathered[warp][octet * 8 + lane % 4 * 2 + i % 2][g * 16 + i / 2 * 8 + lane / 4] = sums[g][octet][i];
   __syncthreads();

@@ -1,0 +1,35 @@
+// Sums over rows. PARTS threads share a row, and a block holds GROUP rows at a time.
+// With ACROSS, neighbouring threads take neighbouring rows, as suits rows that interleave in memory.
+constexpr int PARTS = $parts, GROUP = $group;
+constexpr bool ACROSS = $across;
+constexpr Index ROWS = $rows;
+
+enum Combiner { SUM, PRODUCT, LEAST, GREATEST };
+
+template <Combiner C, class R> INLINE R neutral() {
+  if constexpr (C == SUM || C == PRODUCT) return C == PRODUCT;
+  else if constexpr (is_real<R>) return C == LEAST ? INFINITE : -INFINITE;
+  else return C == LEAST ? 0x7fffffffffffffffll : -0x7fffffffffffffffll - 1;
+}
+template <Combiner C, class R> INLINE void combine(R& into, R term) {
+  if constexpr (C == LEAST) into = minimum(into, term);
+  else if constexpr (C == GREATEST) into = maximum(into, term);
+  else if constexpr (is_real<R>) into = C == SUM ? into + term : into * term;
+  else into = C == SUM ? (u64)into + term : (u64)into * term;
+}
+
+template <Combiner C, class R> INLINE R row_sum(R sum) {
+  constexpr int STEP = ACROSS ? GROUP : 1;  // between the threads of a row
+  constexpr int IN_WARP = STEP >= 32 ? 1 : PARTS < 32 / STEP ? PARTS : 32 / STEP, WARPS = PARTS / IN_WARP;
+  UNROLL for (int apart = IN_WARP / 2; apart; apart /= 2) combine<C>(sum, __shfl_xor_sync(~0u, sum, apart * STEP));
+  if constexpr (WARPS > 1) {
+    __shared__ R sums[WARPS][GROUP];
+    const int part = threadIdx.x / STEP % PARTS, member = ACROSS ? threadIdx.x % GROUP : threadIdx.x / PARTS;
+    if ($reuses_sums) __syncthreads();
+    if (part % IN_WARP == 0) sums[part / IN_WARP][member] = sum;
+    __syncthreads();
+    sum = sums[0][member];
+    FOR(w, WARPS - 1) combine<C>(sum, sums[w + 1][member]);
+  }
+  return sum;
+}

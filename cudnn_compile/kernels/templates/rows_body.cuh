@@ -1,0 +1,10 @@
+const Index part = ACROSS ? threadIdx.x / GROUP : threadIdx.x % PARTS;
+const Index slot = (Index)$block_number * GROUP + (ACROSS ? threadIdx.x % GROUP : threadIdx.x / PARTS);
+$before
+for (Index pass = 0; pass < $passes; ++pass) {
+  const Index wanted = slot + pass * $slots;
+  const bool real_row = $whole || wanted < ROWS;
+  const Index row = real_row ? wanted : 0;
+  $body
+}
+$after

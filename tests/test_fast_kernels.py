@@ -43,10 +43,23 @@ def wgrad(x, filters, *, stride=1, dilation=1, padding=(1, 1), dtype="HALF", mat
     }
 
 
-def thin(a, b):
+def filtering(x, filters, *, layout="channels_last", backward=False, **settings):
+    """The forward convolution, or the data gradient, of `wgrad`'s tensors, then a bias."""
+    document = wgrad(x, filters, **settings)
+    tensors = {name: {**tensor, "layout": layout} for name, tensor in document["tensors"].items()}
+    tag, read, written = (
+        ("CONV_DGRAD", ("DY", "dy"), ("DX", "x")) if backward else ("CONV_FPROP", ("X", "x"), ("Y", "dy"))
+    )
+    node = {**document["nodes"][0], "tag": tag, "inputs": dict([read, ("W", "dw")]), "outputs": dict([written])}
+    bias = {"dim": [1, tensors[written[1]]["dim"][1]] + [1] * len(x[2:])}
+    add = {"tag": "POINTWISE", "mode": "ADD", "inputs": {"IN_0": written[1], "IN_1": "bias"}, "outputs": {"OUT_0": "y"}}
+    return {**document, "tensors": {**tensors, "bias": bias}, "nodes": [node, add], "outputs": ["y"]}
+
+
+def thin(a, b, dtype="BFLOAT16", layout="column_major"):
     return {
-        "io_data_type": "BFLOAT16",
-        "tensors": {"a": {"dim": a}, "b": {"dim": b, "layout": "column_major"}, "bias": {"dim": b[-1:]}},
+        "io_data_type": dtype,
+        "tensors": {"a": {"dim": a}, "b": {"dim": b, "layout": layout}, "bias": {"dim": b[-1:]}},
         "nodes": [
             {"tag": "MATMUL", "inputs": {"A": "a", "B": "b"}, "outputs": {"C": "c"}},
             {"tag": "POINTWISE", "mode": "ADD", "inputs": {"IN_0": "c", "IN_1": "bias"}, "outputs": {"OUT_0": "y"}},
@@ -136,6 +149,15 @@ PORTABLE = [
     (thin([11, 1096], [1096, 50]), "thin"),
     (thin([1025, 3, 5], [1025, 5, 2]), "tiny"),
     (thin([3, 1, 72], [3, 72, 17]), "thin"),
+    (thin([3, 1100], [1100, 50], "FLOAT"), "thin"),
+    (thin([2, 2, 70], [2, 70, 19], "DOUBLE"), "thin"),
+    (thin([5, 1031], [1031, 44], "FLOAT", "row_major"), "thin"),
+    (thin([2, 3, 136], [2, 136, 72], "HALF", "row_major"), "thin"),
+    (filtering([2, 3, 30, 22], [72, 3, 7, 7], stride=2, padding=(3, 3)), "narrow"),
+    (filtering([2, 3, 13, 24], [10, 3, 3, 3], layout="row_major", math_mode="CONVOLUTION"), "narrow"),
+    (filtering([2, 48, 9, 11], [48, 8, 3, 3], dilation=2, dtype="BFLOAT16"), "narrow"),
+    (filtering([1, 12, 10, 7], [8, 3, 3, 2], backward=True, padding=(2, 0)), "narrow"),
+    (filtering([2, 20, 70], [3, 20, 5], layout="row_major"), "narrow"),
     (normed(thin([1, 1096], [1096, 50])), "thin"),
     (normed(thin([3, 1, 4040], [4040, 40]), "LAYER_NORM", "sum", "a", "mean"), "thin"),
     (normed(gated([2, 7, 264], [264, 43]), "RMS_NORM", "inverse"), "thin"),
@@ -154,6 +176,16 @@ HOPPER = [
     gated([130, 64], [64, 75]),
     gated([40, 1024], [1024, 2000]),
 ]
+GATHERED = [
+    (thin([515, 1001], [1001, 390], "FLOAT"), "split"),
+    (thin([40, 3000], [3000, 2000], "FLOAT", "row_major"), "split"),
+    (thin([70, 130, 70], [70, 70, 136], "FLOAT", "row_major"), "split"),
+    (filtering([8, 96, 20, 20], [256, 96, 1, 1], padding=(0, 0), dtype="FLOAT", layout="row_major"), "split"),
+    (filtering([8, 3, 112, 112], [384, 3, 16, 16], stride=16, padding=(0, 0)), "gathered"),
+    (filtering([4, 80, 1001], [256, 80, 3], layout="row_major", dtype="BFLOAT16"), "gathered"),
+    (filtering([8, 58, 20, 20], [58, 58, 3, 3], backward=True, stride=2), "gathered"),
+    (wgrad([16, 58, 14, 14], [116, 58, 3, 3]), "gathered"),
+]
 
 
 @pytest.mark.parametrize(("document", "expected"), PORTABLE, ids=[expected for _, expected in PORTABLE])
@@ -161,11 +193,11 @@ def test_on_any_gpu(workshop, document, expected):
     assert_all_right(workshop, document, expected)
 
 
-@pytest.mark.parametrize("document", HOPPER)
-def test_on_hopper(gpu, workshop, document):
+@pytest.mark.parametrize(("document", "expected"), [*((document, "hopper") for document in HOPPER), *GATHERED])
+def test_on_hopper(gpu, workshop, document, expected):
     if gpu.device.capability != 90:
         pytest.skip("needs a Hopper GPU")
-    assert_all_right(workshop, document, "hopper")
+    assert_all_right(workshop, document, expected)
 
 
 def test_a_thin_product_reaches_rows_past_32_bits():
@@ -185,10 +217,11 @@ def test_every_launch_fits_in_a_grid():
         kernels.plain(attention(1, 1, batch=2**31, heads=(1, 1), size=1), H100)
 
 
-@pytest.mark.parametrize("document", [*(document for document, _ in PORTABLE), *HOPPER])
+@pytest.mark.parametrize("document", [*(document for document, _ in (*PORTABLE, *GATHERED)), *HOPPER])
 def test_nvrtc_takes_each_family(document):
     """g++, which the emulator uses, accepts more than NVRTC does."""
     pytest.importorskip("cuda.bindings")
     region = region_of(document)
     for schedule in {family_of(each.engine): each for each in kernels.fast(region, load_target("h100"))}.values():
-        assert nvrtc.compile_kernel(next(schedule.launches).source, "sm_90a").startswith(b"\x7fELF")
+        for launch in schedule.launches:
+            assert nvrtc.compile_kernel(launch.source, "sm_90a").startswith(b"\x7fELF")

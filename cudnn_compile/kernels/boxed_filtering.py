@@ -1,13 +1,10 @@
 """A forward convolution or a data gradient as boxes for Hopper's copy engine."""
 
-from dataclasses import replace
-
 from cudnn_compile.kernels.boxed_convolutions import MOST_STRIDE, Patches, is_boxable, under_tap
 from cudnn_compile.kernels.boxed_matrices import boxed_matrices, boxed_side
 from cudnn_compile.kernels.contraction import Position
 from cudnn_compile.kernels.filtering import Filtering
 from cudnn_compile.kernels.gemm_hopper import STEP, BoxedProduct, Operand, suits_tensor_cores
-from cudnn_compile.kernels.geometry import Geometry, geometry_of
 from cudnn_compile.kernels.matrices import Matrices, Side
 from cudnn_compile.kernels.source import runs
 from cudnn_compile.rounding import ceil_div
@@ -35,21 +32,8 @@ def _matrices(filtering: Filtering) -> Matrices:
     pixels = Side(image, axes, line_dim, line_strides, strides[1], batch_strides)
     made, taken = w.strides_over(w.dim)[:2][:: 1 if filtering.forward else -1]
     filters = Side(w, (1 - rank,), (dim[1],), (made,), taken, (0,) * len(batch))
-    channels_last = filtering.work.region.having("output")[0].axis_order[-1] == 1
-    a, b = (pixels, filters) if channels_last else (filters, pixels)
+    a, b = (pixels, filters) if filtering.writes_channels_last else (filters, pixels)
     return Matrices(a, b, image.dim[1], batch, batch_dim)
-
-
-def _as_forward(filtering: Filtering) -> Geometry | None:
-    """At stride 1, a data gradient is a forward convolution of DY with the filters flipped."""
-    x, w, y = map(filtering.work.__getitem__, filtering.op.roles)
-    shape = geometry_of(filtering.op, x, y, w)
-    if filtering.forward:
-        return shape if max(shape.stride_h, shape.stride_w) <= MOST_STRIDE else None
-    if max(filtering.op.stride) > 1:
-        return None
-    pad_h, pad_w = (shape.r - 1) * shape.dilate_h - shape.pad_h, (shape.s - 1) * shape.dilate_w - shape.pad_w
-    return replace(shape, p=shape.h, q=shape.w, pad_h=pad_h, pad_w=pad_w, flipped=not shape.flipped)
 
 
 def _filters(filtering: Filtering, taps: int, chunks: int) -> Operand | None:
@@ -71,7 +55,7 @@ def _filters(filtering: Filtering, taps: int, chunks: int) -> Operand | None:
 def _by_patches(filtering: Filtering) -> BoxedProduct | None:
     """The result's pixels, patch by patch, by its channels."""
     image, rank = filtering.image, len(filtering.image.dim)
-    if (shape := _as_forward(filtering)) is None:
+    if (shape := filtering.as_forward()) is None or max(shape.stride_h, shape.stride_w) > MOST_STRIDE:
         return None
     patches, taps, chunks = Patches(shape.images, shape.p, shape.q), shape.r * shape.s, ceil_div(image.dim[1], STEP)
     pixels = shape.images * shape.p * shape.q

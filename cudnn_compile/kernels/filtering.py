@@ -1,11 +1,12 @@
 """A forward convolution or a data gradient as filters that slide over an image, element by element."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd, prod
 
 from cudnn_compile.ir import Shape, Tensor
-from cudnn_compile.kernels.contraction import Contraction
+from cudnn_compile.kernels.contraction import Contraction, Position
 from cudnn_compile.kernels.gemm import Product
+from cudnn_compile.kernels.geometry import Geometry, geometry_of
 from cudnn_compile.kernels.source import Generated, Source, coordinate_of
 from cudnn_compile.kernels.tile import Tile
 from cudnn_compile.kernels.values import Value
@@ -52,10 +53,30 @@ class Filtering:
     def extent(self) -> int:
         return self.op.longest_padded(self.work[self.op.roles.x].dim)
 
+    @property
+    def writes_channels_last(self) -> bool:
+        return self.work.region.having("output")[0].axis_order[-1] == 1
+
+    @property
+    def sums_channels_last(self) -> bool:
+        """Whether the channels come last in `k`, or the taps: whichever are neighbours in the image."""
+        return self.image.stride[1] == 1
+
+    def as_forward(self) -> Geometry | None:
+        """At stride 1, a data gradient is a forward convolution of DY with the filters flipped."""
+        x, w, y = map(self.work.__getitem__, self.op.roles)
+        shape = geometry_of(self.op, x, y, w)
+        if self.forward:
+            return shape
+        if max(self.op.stride) > 1:
+            return None
+        pad_h, pad_w = (shape.r - 1) * shape.dilate_h - shape.pad_h, (shape.s - 1) * shape.dilate_w - shape.pad_w
+        return replace(shape, p=shape.h, q=shape.w, pad_h=pad_h, pad_w=pad_w, flipped=not shape.flipped)
+
     def _term(self, axis: int) -> str:
-        """One of the coordinates in `summed`. Those that are neighbours in the image come last in `k`."""
+        """One of the coordinates in `summed`."""
         spatial = range(1, len(self.summed))
-        return coordinate_of("k", self.summed, [*spatial, 0] if self.image.stride[1] == 1 else [0, *spatial], axis)
+        return coordinate_of("k", self.summed, [*spatial, 0] if self.sums_channels_last else [0, *spatial], axis)
 
     def weight_at(self, source: Source, made: str) -> str:
         """The body of a function of `batch`, the group, and `k`: the weight for the group's channel `made`."""
@@ -88,18 +109,22 @@ class Filtering:
         """For each group, the result's pixels by its channels; or the other way round, if the result lies so."""
         dim = self.work.result.dim
         rank, axes = len(dim), [0, *range(2, len(dim))]
-        channels_last = self.work.region.having("output")[0].axis_order[-1] == 1
+        channels_last = self.writes_channels_last
         pixel, made = "mn" if channels_last else "nm"
         coordinates = [coordinate_of(pixel, dim, axes, axis) for axis in axes]
         w_strides = self.work["W"].stride
         sides = [
-            (prod(dim) // dim[1], lambda source: self.image_at(source, coordinates), self.image.stride[1] == 1),
+            (prod(dim) // dim[1], lambda source: self.image_at(source, coordinates), self.sums_channels_last),
             (self.makes, lambda source: self.weight_at(source, made), self.forward or w_strides[1] != 1),
         ]
-        position = [(tuple(axis - rank for axis in axes), pixel), ((1 - rank,), f"batch * {self.makes} + {made}")]
         (m, a_at, a_along_k), (n, b_at, b_along_k) = sides if channels_last else sides[::-1]
         along_k = a_along_k, b_along_k
-        position = position if channels_last else position[::-1]
+
+        def position(*indices: str) -> Position:
+            pixel, made = indices if channels_last else indices[::-1]
+            both = [(tuple(axis - rank for axis in axes), pixel), ((1 - rank,), f"batch * {self.makes} + {made}")]
+            return both if channels_last else both[::-1]
+
         return Product(self.groups, m, n, prod(self.summed), a_at, b_at, along_k, position, self.extent)
 
     @property

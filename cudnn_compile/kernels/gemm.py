@@ -16,9 +16,9 @@ from cudnn_compile.steps import KernelLaunch
 class Product:
     """A contraction as `batches` products of M by K and K by N.
 
-    `a_at` and `b_at` write the body of a function of `batch`, `k` and `m` or `n`. `position` places (`batch`, `m`, `n`)
-    in the result. `along_k` tells, for each operand, whether neighbours along K are neighbours in memory. `extent`
-    is the largest index that the two functions work out and that no tensor accounts for.
+    `a_at` and `b_at` write the body of a function of `batch`, `k` and `m` or `n`. `position` places the row and column
+    with these expressions. `along_k` tells, for each operand, whether neighbours along K are neighbours in memory.
+    `extent` is the largest index that the two functions work out and that no tensor accounts for.
     """
 
     batches: int
@@ -28,7 +28,7 @@ class Product:
     a_at: Callable[[Source], str]
     b_at: Callable[[Source], str]
     along_k: tuple[bool, bool]
-    position: Position
+    position: Callable[[str, str], Position]
     extent: int = 0
 
 
@@ -39,10 +39,11 @@ def gemm(work: Contraction, product: Product, engine: str, most: int) -> Generat
     wanted = (2 if tm * tn > 16 else 6) * work.device.multiprocessors
     slices = work.affordable(max(1, min(wanted // tiles, product.k // 128)))
     width = min(4, tn) if product.n % min(4, tn) == 0 else 1
+    position = product.position("m", "n")
 
     def kernel(program: Program, result: Value, outer: Position) -> KernelLaunch:
         source = Source()
-        tile = Tile(source, program.domain, outer + product.position, width=width, known={result: "results[run + e]"})
+        tile = Tile(source, program.domain, outer + position, width=width, known={result: "results[run + e]"})
         return source.launch(
             "gemm",
             program,
@@ -68,7 +69,7 @@ def gemm(work: Contraction, product: Product, engine: str, most: int) -> Generat
             epilogue=tile.run(program.stores),
         )
 
-    axes = tuple(axis for group, _ in product.position for axis in group)
+    axes = tuple(axis for group, _ in position for axis in group)
     return work.tiled(engine.format(tile=f"{16 * tm}x{16 * tn}"), slices, axes, kernel)
 
 

@@ -16,6 +16,7 @@ from cudnn_compile.steps import KernelLaunch, TensorMap
 
 STEP = 64  # elements of K in a stage, and of a box's innermost axis: one line of the swizzle
 _LINE_BYTES = 128
+PAIRS = 6  # of the parts of split operands
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class BoxedProduct:
     batches: int
     position: Callable[[str, str], Position]
     twin: Tensor | None = None  # a second B, which lies as the first does
+    split: bool = False  # the operands are FLOATs in parts, as gather.cu writes them; `depth` counts every pair's steps
 
     @property
     def sides(self) -> int:
@@ -88,6 +90,8 @@ def suits_tensor_cores(work: Contraction, a: Tensor, b: Tensor) -> bool:
 
 def _chain(work: Contraction, product: BoxedProduct) -> int:
     """The most steps that the tensor cores may add up. Their error then stays under that of a sum in FLOAT."""
+    if product.split:
+        return 2
     return max(8, 2 * isqrt(product.depth)) if needs_short_chains(work.node, work.region) else product.depth
 
 
@@ -104,7 +108,7 @@ def tilings(work: Contraction, product: BoxedProduct) -> list[Tiling]:
     if m <= 64:
         # Bound by reading B: spread its rows evenly over the GPU, in as few waves as fit.
         per_block = ceil_div(n, max(1, blocks // product.batches))
-        even = max(16, round_up(ceil_div(per_block, ceil_div(per_block, 192)), granule))
+        even = max(16, round_up(ceil_div(per_block, ceil_div(per_block, 128 if product.split else 192)), granule))
         spread = Tiling(even, consumers=1, lead=ceil_div(512, even))
         wide = replace(spread, bn=min(round_up(n, granule), max(128, even)), lead=4)
         return [filled(each) for each in (replace(spread, budget=0.48), spread, replace(wide, budget=0.48))]
@@ -124,7 +128,8 @@ def tilings(work: Contraction, product: BoxedProduct) -> list[Tiling]:
     shapes += [Tiling(bn, slabs=2, alternate=True) for bn in (160, 128, 64)] + [Tiling(bn, slabs=2) for bn in (128, 64)]
     forms = [best_form(shape) for shape in shapes if shape.bn % max(granule, 32 * product.sides) == 0]
     # Totals take as many registers again as the sums.
-    fitting = (each for each in forms if each.bn * each.slabs <= 160 or depth <= each.slices * _chain(work, product))
+    unchained = 0 if product.split else _chain(work, product)
+    fitting = (each for each in forms if each.bn * each.slabs <= 160 or depth <= each.slices * unchained)
     return sorted(fitting, key=cost)[:5]
 
 
@@ -212,6 +217,7 @@ def hopper_gemm(work: Contraction, product: BoxedProduct, tiling: Tiling) -> Gen
             cluster_attribute=f"__cluster_dims__({tiling.cluster}, 1, 1)" if tiling.cluster > 1 else "",
             stages=stages,
             chain=_chain(work, product),
+            split=product.split,
             sides=product.sides,
             band=max(1, 2048 // (tiling.bm * tiling.cluster)),
             m=a.lines,

@@ -1,4 +1,4 @@
-"""The 16-bit product with few rows, as at decode time."""
+"""The product with few rows, as at decode time."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -7,13 +7,14 @@ from math import gcd
 from cudnn_compile.kernels.contraction import Contraction, Position
 from cudnn_compile.kernels.matrices import Matrices, Side
 from cudnn_compile.kernels.program import Program
-from cudnn_compile.kernels.source import Generated, Source, carveout_for
+from cudnn_compile.kernels.source import Generated, Source, carveout_for, filled
 from cudnn_compile.kernels.tile import Tile
 from cudnn_compile.kernels.values import Value
 from cudnn_compile.rounding import ceil_div, round_up
 from cudnn_compile.steps import KernelLaunch
 
-_MOST_ROWS = 32
+_MOST_ROWS = 32  # on tensor cores
+_MOST_SUM_BYTES = 256  # that a thread holds off them
 
 
 @dataclass(frozen=True)
@@ -21,25 +22,51 @@ class Share:
     """The settings of gemm_thin.cu."""
 
     warps: int
-    groups: int
+    lines: int
     deep: int
     resident: int  # blocks on a multiprocessor
 
 
-def _streams(side: Side) -> bool:
-    return side.k_stride == 1 and side.tensor.alignment >= 16 and gcd(*side.line_strides, *side.batch_strides) % 8 == 0
+def _runs_along(side: Side, k: int, run: int) -> bool:
+    """Whether each line is whole, aligned runs of so many elements."""
+    return (
+        side.k_stride == 1
+        and side.tensor.alignment >= 16
+        and gcd(k, *side.line_strides, *side.batch_strides) % run == 0
+    )
+
+
+def _runs_across(side: Side, run: int) -> bool:
+    dense = side.line_stride == 1 and side.tensor.alignment >= 16
+    return dense and gcd(side.lines, side.k_stride, *side.batch_strides) % run == 0
+
+
+def _step(b: Side, lines: int, deep: int) -> int:
+    """The terms that a warp takes at a time."""
+    run = 16 // b.tensor.dtype.size
+    return deep * (4 * run if b.k_stride == 1 else 32 * run // lines)
 
 
 def thin_gemm(work: Contraction, matrices: Matrices, share: Share) -> Generated:
     a, b, twin = matrices.a, matrices.b, work.twin_operand
-    threads, lines = 32 * share.warps, 16 * share.groups // (2 if twin else 1)
+    along, step = b.k_stride == 1, _step(b, share.lines, share.deep)
+    tensor_cores = along and work.is_16bit_product(a.tensor, b.tensor)
+    threads, lines = 32 * share.warps, share.lines // (2 if twin else 1)
     blocks = ceil_div(b.lines, lines) * matrices.batches
-    slices = work.affordable(
-        max(1, min(work.device.multiprocessors // blocks, matrices.k // (2 * threads * share.deep)))
-    )
+    at_once = work.device.multiprocessors * (1 if along else share.resident)
+    slices = work.affordable(max(1, min(at_once // blocks, matrices.k // (2 * share.warps * step))))
     count = ceil_div(a.lines * lines, threads)
-    gathered_bytes = 4 * share.warps * round_up(a.lines, 8) * (16 * share.groups + 1)
-    shared_bytes = gathered_bytes + (work.prologue.held.nbytes if work.prologue else 0)
+    gathered_rows = round_up(a.lines, 8 if tensor_cores else 1)
+    gathered_bytes = (8 if work.sum_type == "double" else 4) * share.warps * gathered_rows * (share.lines + 1)
+    shared_bytes = round_up(gathered_bytes, 16) + (work.prologue.held.nbytes if work.prologue else 0)
+    walk = filled(
+        "thin_along.cuh" if along else "thin_across.cuh",
+        tensor_cores=int(tensor_cores),
+        type=b.tensor.dtype.cuda,
+        a_k_stride=a.k_stride,
+        b_k_stride=b.k_stride,
+        a_in_runs=_runs_along(a, matrices.k, share.deep),
+    )
 
     def kernel(program: Program, result: Value, outer: Position) -> KernelLaunch:
         source, whole, declarations, prologue = Source(), program, "", ""
@@ -47,7 +74,7 @@ def thin_gemm(work: Contraction, matrices: Matrices, share: Share) -> Generated:
             declarations, prologue = work.prologue.code(source, share.warps)
             first = work.prologue.program
             whole = Program(first.stores + program.stores, quick=first.quick and program.quick)
-        m, n = "(threadIdx.x + u * THREADS) / WIDE", "first_n + threadIdx.x % WIDE"
+        m, n = "(threadIdx.x + u * THREADS) / WIDE", "first_n + (threadIdx.x + u * THREADS) % WIDE"
         position = outer + matrices.position(f"({m} < M ? {m} : 0)", f"({n} < N ? {n} : 0)")
         known = {result: "results[0][u]", work.twin_result: "results[1][u]"}
         tile = Tile(source, program.domain, position, count, 1, f"{m} < M && {n} < N", known)
@@ -60,7 +87,12 @@ def thin_gemm(work: Contraction, matrices: Matrices, share: Share) -> Generated:
             carveout=carveout_for(work.device, shared_bytes, share.resident),
             in_place=work.in_place(program),
             **vars(share),
-            type=a.tensor.dtype.cuda,
+            a_type=a.tensor.dtype.cuda,
+            b_type=b.tensor.dtype.cuda,
+            sum_type=work.sum_type,
+            step=step,
+            gathered_rows=gathered_rows,
+            walk=walk,
             m=a.lines,
             n=b.lines,
             k=matrices.k,
@@ -81,14 +113,30 @@ def thin_gemm(work: Contraction, matrices: Matrices, share: Share) -> Generated:
     return work.tiled(engine, slices, matrices.batch_axes + a.axes + b.axes, kernel)
 
 
-def thin_gemms(work: Contraction, matrices: Matrices) -> Iterator[Generated]:
+def _forms(work: Contraction, matrices: Matrices) -> list[tuple[int, int]]:
+    """The lines and depths to try."""
     a, b = matrices.a, matrices.b
-    alike = work.is_16bit_product(a.tensor, b.tensor)
-    if alike and a.lines <= _MOST_ROWS and matrices.k % 8 == 0 and _streams(a) and _streams(b):
-        lines = b.lines * (2 if work.twin_operand else 1)
-        for groups, deep in ((1, 4), (2, 2)):
-            # A second wave that leaves most of the GPU idle costs more than smaller blocks that all fit in one.
-            each = ceil_div(ceil_div(lines, 16 * groups) * matrices.batches, work.device.multiprocessors)
-            for resident in dict.fromkeys((each if each <= 4 else 2, 2)):
-                warps = min(16 // resident, ceil_div(matrices.k, 32 * deep))
-                yield thin_gemm(work, matrices, Share(warps, groups, deep, resident))
+    run, sum_bytes = 16 // b.tensor.dtype.size, a.lines * (8 if work.sum_type == "double" else 4)
+    along = _runs_along(a, matrices.k, run) and _runs_along(b, matrices.k, run)
+    if along and work.is_16bit_product(a.tensor, b.tensor):
+        return [(16, 4), (32, 2)] * (a.lines <= _MOST_ROWS)
+    if work.twin_operand or work.sum_type not in ("float", "double") or run > 8 or not b.tensor.dtype.is_float:
+        return []
+    if along:
+        return [(16, 4), (32, 2)] * (4 * sum_bytes <= _MOST_SUM_BYTES)
+    deep = 8 if 2 * run * sum_bytes <= _MOST_SUM_BYTES else 4
+    across = b.k_stride > 1 and _runs_across(b, run) and run * sum_bytes <= _MOST_SUM_BYTES
+    return [(8 * run, deep), (32 * run, deep)] * across
+
+
+def thin_gemms(work: Contraction, matrices: Matrices) -> Iterator[Generated]:
+    b = matrices.b
+    for lines, deep in _forms(work, matrices):
+        blocks = ceil_div(b.lines * (2 if work.twin_operand else 1), lines) * matrices.batches
+        # A second wave that leaves most of the GPU idle costs more than smaller blocks that all fit in one.
+        each = ceil_div(blocks, work.device.multiprocessors)
+        for resident in dict.fromkeys((each if each <= 4 else 2, 2)):
+            warps = min(16 // resident, ceil_div(matrices.k, _step(b, lines, deep)))
+            found = thin_gemm(work, matrices, Share(warps, lines, deep, resident))
+            if found.launches[0].shared_bytes <= work.device.shared_memory:
+                yield found

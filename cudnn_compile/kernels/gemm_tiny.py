@@ -34,6 +34,6 @@ def tiny_gemm(work: Contraction, product: Product, engine: str) -> Generated:
         batches=product.batches,
         a_at=product.a_at(source),
         b_at=product.b_at(source),
-        epilogue=Tile(source, program.domain, product.position, known={result: "sum"}).run(program.stores),
+        epilogue=Tile(source, program.domain, product.position("m", "n"), known={result: "sum"}).run(program.stores),
     )
     return Generated(engine, (launch,))

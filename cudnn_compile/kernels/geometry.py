@@ -41,6 +41,10 @@ class Geometry:
         """The rows of DY that one row of X meets."""
         return (self.r - 1) * self.dilate_h // self.stride_h + 1
 
+    def reach(self, tall: int) -> int:
+        """The rows of X under `tall` rows of DY."""
+        return (tall - 1) * self.stride_h + (self.r - 1) * self.dilate_h + 1
+
     def span(self, wide: int) -> int:
         """The columns of X under `wide` columns of DY."""
         return (wide - 1) * self.stride_w + (self.s - 1) * self.dilate_w + 1

@@ -158,11 +158,8 @@ def _narrow(work: Contraction, shape: Geometry, resident: int) -> Iterator[Gener
     wide = round_up(ceil_div(shape.q, ceil_div(shape.q, 128)), 16)
     pitch = round_up(shift + shape.span(wide) * shape.c, 8)
 
-    def patch_rows(tall: int) -> int:
-        return (tall - 1) * shape.stride_h + (shape.r - 1) * shape.dilate_h + 1
-
     def shared_bytes(tall: int) -> int:
-        return 4 * (tall * wide * (filters + 8) + patch_rows(tall) * pitch)
+        return 4 * (tall * wide * (filters + 8) + shape.reach(tall) * pitch)
 
     room = work.device.shared_memory // resident - 1024
     fitting = [tall for tall in range(1, min(shape.p, 16) + 1) if shared_bytes(tall) <= room]
@@ -188,7 +185,7 @@ def _narrow(work: Contraction, shape: Geometry, resident: int) -> Iterator[Gener
         tall=tall,
         warps=warps,
         blocks_per_sm=resident,
-        patch_rows=patch_rows(tall),
+        patch_rows=shape.reach(tall),
         pitch=pitch,
         packed=packed,
         shift=shift,

@@ -23,6 +23,7 @@ from cudnn_compile.tune.workshop import Workshop
 _AT_FLOOR = 1.03
 _BULKY_HANDICAP = 1.03
 _LAUNCH_US = 2.0  # what even an empty kernel takes
+_BEHIND_CUDNN = ("gemm", "gathered", "split", "flash")  # the families that usually lose where it has an engine
 
 
 @dataclass
@@ -177,8 +178,7 @@ class Search:
         """Takes the first right candidate, in the order in which they usually finish."""
         region = contest.region
         pinned = [each for each in (*fast, *plain) if self.settings.pins(each.engine)]
-        # Only the product on the ordinary arithmetic units, and attention for many queries, usually lose to cuDNN.
-        strong = [each for each in fast if not each.engine.startswith(("gemm", "flash"))]
+        strong = [each for each in fast if not each.engine.startswith(_BEHIND_CUDNN)]
         awaits_driver = False
 
         def engines() -> Iterator[Built]:

@@ -15,6 +15,8 @@ FAMILIES = (
     "rows",
     "gemm",
     "hopper",
+    "gathered",
+    "split",
     "thin",
     "tiny",
     "depthwise",

@@ -6,8 +6,10 @@ from math import prod
 from cudnn_compile.kernels.boxed_convolutions import boxed_wgrad
 from cudnn_compile.kernels.boxed_filtering import boxed_filtering
 from cudnn_compile.kernels.contraction import Contraction, fast_contractions, plain_contraction
+from cudnn_compile.kernels.conv_narrow import narrow_filterings
 from cudnn_compile.kernels.filtering import Filtering
 from cudnn_compile.kernels.gemm import Product, fast_gemms, plain_gemm
+from cudnn_compile.kernels.gemm_gathered import gathered_gemms
 from cudnn_compile.kernels.gemm_hopper import hopper_gemms
 from cudnn_compile.kernels.source import Generated, Source, coordinate_of, offset_of
 from cudnn_compile.kernels.wgrad_direct import direct_wgrads
@@ -52,7 +54,7 @@ def _product(op: ConvWgrad, work: Contraction) -> Product:
         dy_at,
         x_at,
         (dy_strides[1] != 1 or filters < 4, x_strides[1] != 1),
-        [((-rank,), f"batch * {filters} + m"), (tuple(axis - rank for axis in taps), "n")],
+        lambda m, n: [((-rank,), f"batch * {filters} + {m}"), (tuple(axis - rank for axis in taps), n)],
         op.longest_padded(x.dim),
     )
 
@@ -67,7 +69,9 @@ def _fast(op: ConvWgrad, work: Contraction) -> Iterator[Generated]:
     direct = list(direct_wgrads(op, work))
     if boxed := boxed_wgrad(op, work):
         direct += hopper_gemms(work, boxed)
-    return iter(direct) if direct else fast_gemms(work, _product(op, work))
+    product = _product(op, work)
+    gathered = () if boxed else gathered_gemms(work, product)
+    return iter([*direct, *gathered, *(() if direct else fast_gemms(work, product))])
 
 
 @plain_contraction.register
@@ -78,8 +82,12 @@ def _plain_filtering(op: ConvFprop | ConvDgrad, work: Contraction) -> Generated:
 @fast_contractions.register
 def _fast_filtering(op: ConvFprop | ConvDgrad, work: Contraction) -> Iterator[Generated]:
     filtering = Filtering(op, work)
+    narrow = list(narrow_filterings(filtering))
+    yield from narrow
     if boxed := boxed_filtering(filtering):
-        return hopper_gemms(work, boxed)
-    if filtering.is_narrow and filtering.groups > 1:
-        return map(filtering.direct, (8, 4))
-    return fast_gemms(work, filtering.product())
+        yield from hopper_gemms(work, boxed)
+    elif filtering.is_narrow and filtering.groups > 1:
+        yield from map(filtering.direct, (8, 4))
+    else:
+        yield from gathered_gemms(work, filtering.product())
+        yield from () if narrow else fast_gemms(work, filtering.product())

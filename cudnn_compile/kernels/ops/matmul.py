@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from cudnn_compile.kernels.boxed_matrices import boxed_matrices
 from cudnn_compile.kernels.contraction import Contraction, fast_contractions, plain_contraction
 from cudnn_compile.kernels.gemm import Product, fast_gemms, plain_gemm
+from cudnn_compile.kernels.gemm_gathered import gathered_gemms
 from cudnn_compile.kernels.gemm_hopper import hopper_gemms
 from cudnn_compile.kernels.gemm_thin import thin_gemms
 from cudnn_compile.kernels.gemm_tiny import is_tiny, tiny_gemm
@@ -23,7 +24,7 @@ def _product(matrices: Matrices) -> Product:
         lambda source: a.element(source, "m", matrices.batch_dim),
         lambda source: b.element(source, "n", matrices.batch_dim),
         (a.k_stride == 1, b.k_stride == 1),
-        matrices.position("m", "n"),
+        matrices.position,
     )
 
 
@@ -49,4 +50,6 @@ def _fast(op: Matmul, work: Contraction) -> Iterator[Generated]:
         return iter(found)
     product = _product(matrices)
     tiny = [tiny_gemm(work, product, "tiny")] if is_tiny(product) else []
-    return iter([*found, *tiny] if found else [*tiny, *fast_gemms(work, product)])
+    # Copies of 16-bit operands are a cut, after which cuDNN competes too.
+    split = () if work.is_16bit_product(work["A"], work["B"]) else gathered_gemms(work, product)
+    return iter([*found, *tiny] if found else [*tiny, *split, *fast_gemms(work, product)])

@@ -16,7 +16,14 @@ constexpr Index M = $m, N = $n;
 constexpr int DEPTH = $depth, SLICES = $slices, SLICE = (DEPTH + SLICES - 1) / SLICES;
 // The tensor cores truncate as they add. After CHAIN steps their sums move into totals, which round.
 constexpr int CHAIN = $chain;
-constexpr bool CHAINED = CHAIN < SLICE;
+// With SPLIT, K is gone over for each of six pairs of gather.cu's planes: three whose products are 2^16 times too large,
+// two that are 2^8 times, then the first parts. Only that last pair is large enough to need short chains.
+constexpr bool SPLIT = $split, CHAINED = SPLIT || CHAIN < SLICE;
+constexpr int PAIR = SPLIT ? DEPTH / 6 : DEPTH;
+INLINE int chain_from(int k) { return !SPLIT || k >= 5 * PAIR ? CHAIN : (k < 3 * PAIR ? 3 : 5) * PAIR - k; }
+INLINE float scale_at(int k) { return !SPLIT || k >= 5 * PAIR ? 1 : k < 3 * PAIR ? 0x1p-16f : 0x1p-8f; }
+// `planes` has a hexadecimal digit for each pair, the first lowest.
+INLINE Index layer_at(Index batch, int k, u32 planes) { return SPLIT ? batch + (planes >> k / PAIR * 4 & 3) * $batches : batch; }
 constexpr u32 TILES_M = (M + BM * CLUSTER - 1) / (BM * CLUSTER), TILES_N = (N + WIDE - 1) / WIDE;
 constexpr u32 TILES = TILES_M * TILES_N * SLICES * $batches, CLUSTERS = $grid / CLUSTER;
 constexpr u32 BAND = $band;  // tiles along M that are finished across all N together, so that they stay in L2
@@ -67,15 +74,17 @@ struct Ring {
 
 // These call `visit(offset in the stage, x, y, z, w)` for each box that this block copies at one step along K.
 // For B, whether the box is the twin's comes first.
-template <class Visit> INLINE void each_a_box(const Tile& tile, int step, Visit visit) {
-  const Index batch = tile.batch;
+template <class Visit> INLINE void each_a_box(const Tile& tile, int k, Visit visit) {
+  const Index batch = layer_at(tile.batch, k, 0x021231);
+  const int step = SPLIT ? k % PAIR : k;
   FOR(box, A_BOXES) {
     const int line = tile.first_m + box * (BM / A_BOXES);
     visit(box * (A_BYTES / A_BOXES), $a_corner);
   }
 }
-template <class Visit> INLINE void each_b_box(const Tile& tile, int step, u32 rank, Visit visit) {
-  const Index batch = tile.batch;
+template <class Visit> INLINE void each_b_box(const Tile& tile, int k, u32 rank, Visit visit) {
+  const Index batch = layer_at(tile.batch, k, 0x012213);
+  const int step = SPLIT ? k % PAIR : k;
   FOR(i, B_BOXES / CLUSTER) {
     const int number = rank * (B_BOXES / CLUSTER) + i, box = number % (B_BOXES / SIDES);
     const int line = tile.first_n + (SHUFFLED ? 0 : box * (BN / B_BOXES));
@@ -159,8 +168,8 @@ extern "C" __global__ void $cluster_attribute __launch_bounds__(128 * (CONSUMERS
       const Index first_m = tile.first_m + 64 * first_slab + threadIdx.x % 128 / 32 * 16 + lane / 4;
       if constexpr (ALTERNATE) await_phase(turns + 8 * consumer, turn_parity), turn_parity ^= 1;
       float totals[SLABS][CHAINED ? BN / 2 : 1] = {};
-      _Pragma("unroll 1") for (int begin = 0; begin < (CHAINED ? tile.depth : 1); begin += CHAIN) {
-        const int end = CHAINED && begin + CHAIN < tile.depth ? begin + CHAIN : tile.depth;
+      _Pragma("unroll 1") for (int begin = 0, end; begin < (CHAINED ? tile.depth : 1); begin = CHAINED ? end : 1) {
+        end = CHAINED ? min(begin + chain_from(tile.first_k + begin), tile.depth) : tile.depth;
         u32 previous = 0;
         _Pragma("unroll 1") for (int step = begin; step < end; ++step, ring.advance()) {
           const u32 stage = stages + ring.stage * STAGE_BYTES;
@@ -182,7 +191,7 @@ extern "C" __global__ void $cluster_attribute __launch_bounds__(128 * (CONSUMERS
         await_products<0>();
         FOR(s, SLABS) FOR(i, BN / 2) pin(sums[s][i]);
         release(previous);
-        if constexpr (CHAINED) FOR(s, SLABS) FOR(i, BN / 2) totals[s][i] += sums[s][i];
+        if constexpr (CHAINED) FOR(s, SLABS) FOR(i, BN / 2) totals[s][i] += sums[s][i] * scale_at(tile.first_k + begin);
       }
       auto& results = *(float (*)[SLABS][BN / 2])(CHAINED ? &totals[0][0] : &sums[0][0]);
       $epilogue

@@ -31,7 +31,7 @@ INLINE void prefetch_run(const void* address, u32 bytes) {
 #endif
 }
 // Loads 16 bytes that are needed just once, so as to leave L1 to what is not.
-INLINE void load_once(u32 (&to)[4], const void* from) {
+INLINE void load_words_once(u32 (&to)[4], const void* from) {
   asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                : "l"(from));

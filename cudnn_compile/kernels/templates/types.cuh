@@ -90,6 +90,13 @@ template <class T, int V> struct alignas(sizeof(T) * V < 16 ? sizeof(T) * V : 16
 };
 
 template <int V, class T> INLINE Pack<T, V> load(const T* from) { return *(const Pack<T, V>*)from; }
+template <int V, class T> INLINE Pack<T, V> load_once(const T* from) {
+  u32 words[4];
+  load_words_once(words, from);
+  Pack<T, V> pack;
+  memcpy(&pack, words, 16);
+  return pack;
+}
 template <class T, class R, int V> INLINE void store(T* to, const R (&values)[V]) {
   Pack<T, V> pack;
   pack.set(values);

@@ -1,0 +1,122 @@
+// A 16-bit convolution with few channels a group, on the tensor cores.
+//
+// A block keeps the weights of FILTERS filters of each of GROUPS groups, and goes over tiles of TALL by WIDE pixels. For
+// each it stages the patch of the image under the tile, with each group's channels padded to whole quads. Every (tap,
+// channel) is then one term of a single product, and a thread loads a quad of terms at a time: that permutes the terms,
+// but in the weights alike. Only zeros meet the padding, so a NaN reaches no result but its own.
+typedef $type T;
+typedef Pack<T, 4> Quad;
+constexpr int THREADS = $threads, WARPS = THREADS / 32, TALL = $tall, WIDE = $wide, SLABS = $slabs;  // of 16 pixels a warp
+constexpr int GROUPS = $groups, FILTERS = $filters, OCTETS = (FILTERS + 7) / 8, CHANNELS = GROUPS * FILTERS;
+constexpr int TAKES = $takes, MAKES = $makes, H = $image_h, W = $image_w, P = $p, Q = $q, R = $r, S = $s;
+constexpr int STRIDE_H = $stride_h, STRIDE_W = $stride_w, DILATE_H = $dilate_h, DILATE_W = $dilate_w;
+constexpr int QUADS = (TAKES + 3) / 4, TERMS = R * S * QUADS, STEPS = (TERMS + 3) / 4;  // all in quads
+constexpr int PATCH_ROWS = $patch_rows, PATCH_COLUMNS = $patch_columns, PITCH = $pitch;
+constexpr int STRIPS = (Q + WIDE - 1) / WIDE, BANDS = (P + TALL - 1) / TALL, TILES = $images * BANDS * STRIPS;
+constexpr int CHUNKS = (MAKES + FILTERS - 1) / FILTERS, SHARES = $shares, WIDTH = $width, COUNT = $count;
+// A slab's results pass through shared memory, to be finished in the order in which they are stored.
+constexpr bool CHANNELS_LAST = $channels_last;
+constexpr int PIXEL_STEP = $pixel_step, CHANNEL_STEP = $channel_step;
+
+struct Shared {
+  alignas(16) float results[WARPS][$slab_floats];
+  alignas(16) Quad weights[STEPS][GROUPS][OCTETS][32];
+  alignas(16) Quad patch[PATCH_ROWS * PATCH_COLUMNS * PITCH];
+};
+static_assert(sizeof(Shared) <= $room);
+
+extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($parameters) {
+  DYNAMIC_SHARED(memory);
+  Shared& shared = *(Shared*)memory;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int first_group = blockIdx.x % SHARES / CHUNKS * GROUPS, first_filter = blockIdx.x % SHARES % CHUNKS * FILTERS;
+  const Index first_channel = first_group * MAKES + first_filter;
+  const auto weight_at = [&](Index batch, Index made, Index k) -> float { $weight_at };
+  int corners[SLABS][2];
+  FOR(slab, SLABS) FOR(half, 2) {
+    const int pixel = min((warp * SLABS + slab) * 16 + half * 8 + lane / 4, TALL * WIDE - 1);
+    corners[slab][half] = (pixel / WIDE * STRIDE_H * PATCH_COLUMNS + pixel % WIDE * STRIDE_W) * PITCH;
+  }
+  await_inputs();
+  _Pragma("unroll 8") for (int i = warp; i < STEPS * GROUPS * OCTETS; i += WARPS) {
+    const int term = i / (GROUPS * OCTETS) * 4 + lane % 4, made = first_filter + i % OCTETS * 8 + lane / 4;
+    const int tap = $reversed ? R * S - 1 - term / QUADS : term / QUADS;
+    float quad[4];
+    FOR(e, 4) {
+      const int channel = term % QUADS * 4 + e, k = $taps_first ? tap * TAKES + channel : channel * R * S + tap;
+      quad[e] = term < TERMS && channel < TAKES && made < MAKES ? weight_at(first_group + i / OCTETS % GROUPS, made, k) : 0;
+    }
+    shared.weights[i / (GROUPS * OCTETS)][i / OCTETS % GROUPS][i % OCTETS][lane].set(quad);
+  }
+
+  for (int tile = blockIdx.x / SHARES; tile < TILES; tile += $grid / SHARES) {
+    const int first_q = tile % STRIPS * WIDE, first_p = tile / STRIPS % BANDS * TALL;
+    const Index image = tile / (STRIPS * BANDS);
+    constexpr int RUN = $packed ? 2 : 1, PIECES = GROUPS * QUADS / RUN, PIXELS = PATCH_ROWS * PATCH_COLUMNS;
+    __syncthreads();
+    _Pragma("unroll 12") for (int start = 0; start < PIXELS * PIECES; start += THREADS) {
+      const int i = min(start + (int)threadIdx.x, PIXELS * PIECES - 1);
+      const int pixel = $taps_first ? i / PIECES : i % PIXELS, quad = ($taps_first ? i % PIECES : i / PIXELS) * RUN;
+      const int h = first_p * STRIDE_H - $pad_h + pixel / PATCH_COLUMNS, w = first_q * STRIDE_W - $pad_w + pixel % PATCH_COLUMNS;
+      const bool real = (u32)h < H && (u32)w < W;
+      const Index channel = (first_group + quad / QUADS) * TAKES + quad % QUADS * 4;
+      const T* from = $image + (real ? image * $image_step + (Index)h * $row_step + (Index)w * $column_step + channel * $taken_step : 0);
+      Quad& to = shared.patch[pixel * PITCH + quad];
+      if constexpr (RUN == 2) copy_async(&to, from, real);
+      else {
+        u32 bits[4];
+        FOR(e, 4) bits[e] = real && quad % QUADS * 4 + e < TAKES ? from[(Index)e * $taken_step].bits : 0;
+        to = {{bits[0] | bits[1] << 16, bits[2] | bits[3] << 16}};
+      }
+    }
+    commit_copies();
+    await_copies<0>();
+    __syncthreads();
+
+    float sums[SLABS][GROUPS][OCTETS][4] = {};
+    _Pragma("unroll $unrolled") for (int step = 0; step < STEPS; ++step) {
+      const int term = min(step * 4 + lane % 4, TERMS - 1), tap = term / QUADS;
+      const Quad* seen = shared.patch + (tap / S * DILATE_H * PATCH_COLUMNS + tap % S * DILATE_W) * PITCH + term % QUADS;
+      const bool real = TERMS % 4 == 0 || step * 4 + lane % 4 < TERMS;
+      FOR(g, GROUPS) {
+        Quad a[SLABS][2] = {};
+        if (real) FOR(slab, SLABS) FOR(half, 2) a[slab][half] = seen[corners[slab][half] + g * QUADS];
+        FOR(octet, OCTETS) {
+          const Quad b = shared.weights[step][g][octet][lane];
+          FOR(slab, SLABS) {
+            const u32 *upper = a[slab][0].words, *lower = a[slab][1].words;
+            mma_$type(sums[slab][g][octet], {upper[0], lower[0], upper[1], lower[1]}, b.words);
+          }
+        }
+      }
+    }
+    if (tile + $grid / SHARES >= TILES) admit_next_kernel();
+
+    float* const own = shared.results[warp];
+    FOR(slab, SLABS) {
+      __syncwarp();
+      FOR(g, GROUPS) FOR(octet, OCTETS) FOR(half, 2) {
+        const int filter = octet * 8 + lane % 4 * 2;
+        const float pair[2] = {sums[slab][g][octet][2 * half], sums[slab][g][octet][2 * half + 1]};
+        float* const to = own + (half * 8 + lane / 4) * PIXEL_STEP + (g * FILTERS + filter) * CHANNEL_STEP;
+        if constexpr (CHANNELS_LAST && FILTERS % 2 == 0) {
+          if (filter < FILTERS) store(to, pair);
+        } else FOR(e, 2) if (filter + e < FILTERS) to[e * CHANNEL_STEP] = pair[e];
+      }
+      __syncwarp();
+      Pack<float, WIDTH> results[COUNT];
+      Index rows[COUNT], columns[COUNT], channels[COUNT];
+      bool live[COUNT];
+      FOR(u, COUNT) {
+        const int wanted = (u * 32 + lane) * WIDTH, i = wanted < 16 * CHANNELS ? wanted : 0;
+        const int inside = CHANNELS_LAST ? i / CHANNELS : i % 16, channel = CHANNELS_LAST ? i % CHANNELS : i / 16;
+        const int pixel = (warp * SLABS + slab) * 16 + inside, p = first_p + pixel / WIDE, q = first_q + pixel % WIDE;
+        live[u] = wanted < 16 * CHANNELS && pixel < TALL * WIDE && (P % TALL == 0 || p < P) && (Q % WIDE == 0 || q < Q)
+                  && (MAKES % FILTERS == 0 || first_filter + channel < MAKES);
+        rows[u] = live[u] ? p : 0, columns[u] = live[u] ? q : 0, channels[u] = live[u] ? first_channel + channel : 0;
+        results[u] = load<WIDTH>(own + inside * PIXEL_STEP + channel * CHANNEL_STEP);
+      }
+      $epilogue
+    }
+  }
+}

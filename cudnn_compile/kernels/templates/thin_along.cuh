@@ -1,0 +1,49 @@
+// Both operands run along K. Four lanes read 64 bytes of a line, DEEP times over, so the block reads long runs of each.
+struct Terms { Pack<B, RUN> runs[DEEP][LINES / 8]; };
+const auto term = [&](Index start, int d) { return start + lane % 4 * RUN + d * 4 * RUN; };
+const auto exists = [&](Index start, int d) { return K % STEP == 0 || term(start, d) < K; };
+const auto announce = [&](u32 terms) {
+  if (threadIdx.x < LINES) prefetch_run(b_line(threadIdx.x) + begin, terms * sizeof(B));
+};
+const auto fetch = [&](Terms& to, Index start) {
+  FOR(line, LINES / 8) {
+    const B* from = b_line(line * 8 + lane / 4) + term(start, 0);
+    FOR(d, DEEP) to.runs[d][line] = exists(start, d) ? load_once<RUN>(from + d * 4 * RUN) : Pack<B, RUN>{};
+  }
+};
+const auto a_run = [&](Index m, Index start, int d) {
+  return exists(start, d) ? load<RUN>(a_line(m) + term(start, 0) + d * 4 * RUN) : Pack<A, RUN>{};
+};
+
+#if $tensor_cores
+// The runs go straight into fragments. That permutes K within each 32 terms, but in A and B alike.
+constexpr int OCTETS = (M + 7) / 8;
+float sums[LINES / 16][OCTETS][4] = {};
+const auto add = [&](const Terms& b, Index start) {
+  FOR(d, DEEP) FOR(octet, OCTETS) {
+    const auto a = a_run(octet * 8 + lane / 4, start, d);
+    FOR(g, LINES / 16) FOR(half, 2) {
+      const u32 *upper = b.runs[d][2 * g].words + 2 * half, *lower = b.runs[d][2 * g + 1].words + 2 * half;
+      mma_$type(sums[g][octet], {upper[0], lower[0], upper[1], lower[1]}, {a.words[2 * half], a.words[2 * half + 1]});
+    }
+  }
+};
+const auto gather = [&] {
+  FOR(g, LINES / 16) FOR(octet, OCTETS) FOR(i, 4)
+    gathered[warp][octet * 8 + lane % 4 * 2 + i % 2][g * 16 + i / 2 * 8 + lane / 4] = sums[g][octet][i];
+};
+#else
+Sum sums[M][LINES / 8] = {};
+const auto add = [&](const Terms& b, Index start) {
+  FOR(d, DEEP) FOR(m, M) {
+    const auto a = a_run(m, start, d);
+    FOR(line, LINES / 8) FOR(e, RUN) sums[m][line] += (Sum)a[e] * (Sum)b.runs[d][line][e];
+  }
+};
+const auto gather = [&] {
+  FOR(m, M) FOR(line, LINES / 8) {
+    FOR(step, 2) sums[m][line] += __shfl_xor_sync(~0u, sums[m][line], 1 << step);
+    if (lane % 4 == 0) gathered[warp][m][line * 8 + lane / 4] = sums[m][line];
+  }
+};
+#endif

@@ -124,3 +124,24 @@ def test_rows_in_slices(whole, workshop, monkeypatch):
 def test_layer_norm(backward, workshop):
     whole = layer_norm(9, 200, backward=backward)
     assert run_plan(build(whole, workshop), whole, random_inputs(whole, 0)) == {}
+
+
+def channel_norm(dim):
+    ports = {"inputs": {"X": "x", "SCALE": "scale", "EPSILON": "eps"}, "outputs": {"Y": "y", "INV_VARIANCE": "inverse"}}
+    tensors = {"x": dim, "scale": [1, dim[1], 1, 1], "eps": {"value": 1e-5}}
+    return graph(
+        tensors, {"tag": "RMS_NORM", "forward_phase": "TRAINING", **ports}, outputs=["y", "inverse"], io="HALF"
+    )
+
+
+@pytest.mark.parametrize(
+    "whole",
+    [
+        graph({"x": {"dim": [3, 40, 7, 7], "layout": "channels_last"}}, reduction("AVG", [2, 3]), io="BFLOAT16"),
+        graph({"x": [70, 24]}, *softmax(0), io="HALF"),
+        channel_norm([2, 37, 4, 6]),
+    ],
+    ids=["pooling", "softmax", "norm"],
+)
+def test_rows_that_interleave_are_read_in_vectors(whole, workshop):
+    assert_candidates_right(whole, workshop, "x8 elements")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 from math import prod
 
 from cudnn_compile.devices import Device
@@ -83,8 +84,11 @@ def fast(program: Program, device: Device) -> Iterator[Generated]:
         if not columns and can_spread(program, summed, shape, device):
             spread = replace(shape, spread=True)
             yield Generated(f"rows {spread}", (row_kernel(program, summed, spread),))
-        for sharing in (True, False):
-            found = [_rows(part, axes, device, count, f"part{i}_", sharing) for i, (part, axes) in enumerate(parts)]
+        for abreast, sharing in product((True, False), repeat=2):
+            found = [
+                _rows(part, axes, device, row_shape(part, axes, device, count, abreast=abreast), f"part{i}_", sharing)
+                for i, (part, axes) in enumerate(parts)
+            ]
             yield _in_turn(" then ".join(each.engine for each in found), found)
 
 
@@ -93,11 +97,10 @@ def _in_turn(engine: str, parts: Sequence[Generated]) -> Generated:
     return Generated(engine, launches, tuple(buffer for part in parts for buffer in part.buffers))
 
 
-def _rows(program: Program, summed: Axes, device: Device, count: int, prefix: str, sharing: bool) -> Generated:
+def _rows(program: Program, summed: Axes, device: Device, shape: RowShape, prefix: str, sharing: bool) -> Generated:
     """With `sharing`, rows that are too few to fill the GPU, and long, are each shared among blocks."""
-    shape = row_shape(program, summed, device, count)
     rows, columns = map(program.size, split_axes(program, summed))
-    if sharing and shape.group * columns >= _LONG:
+    if sharing and shape.group * shape.abreast * columns >= _LONG:
         shared = sliced_shape(shape, rows, columns, device)
         if shared.slices > 1:
             return _in_stages(program, summed, shared, device, prefix)

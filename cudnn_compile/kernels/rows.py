@@ -21,6 +21,7 @@ _MOST_HELD = 32  # elements of a row that a thread keeps in registers
 class RowShape:
     """`parts` threads share a row, each taking `count` vectors of `width` at a time; a block has `group` rows.
 
+    With `across`, a vector is of neighbouring rows instead, and `group` counts such vectors.
     With several `slices`, so many blocks share a row, and each sums only its own part.
     With `spread`, `count` blocks each sum the whole row and write a part of it, which suits a few short rows.
     """
@@ -35,7 +36,12 @@ class RowShape:
 
     @property
     def reach(self) -> int:
-        return self.parts * self.count * self.width
+        return self.parts * self.count * self.width // self.abreast
+
+    @property
+    def abreast(self) -> int:
+        """The rows that a thread takes at once."""
+        return self.width if self.across else 1
 
     def __str__(self) -> str:
         slices = f", {self.slices} slices" * (self.slices > 1)
@@ -49,11 +55,18 @@ def split_axes(program: Program, summed: Axes) -> tuple[Axes, Axes]:
     return tuple(a for a in program.axes if a not in summed), tuple(a for a in program.axes if a in summed)
 
 
-def row_shape(program: Program, summed: Axes, device: Device, count: int, *, vectors: bool = True) -> RowShape:
-    """A shape in which a thread takes about `count` vectors, or as many as holding the row in registers needs."""
+def row_shape(
+    program: Program, summed: Axes, device: Device, count: int, *, vectors: bool = True, abreast: bool = False
+) -> RowShape:
+    """A shape in which a thread takes about `count` vectors, or as many as holding the row in registers needs.
+
+    Rows that interleave in memory are read in vectors only with `abreast`.
+    """
     outer, inner = split_axes(program, summed)
     rows, columns = program.size(outer), program.size(inner)
     if outer and program.axes[-1] == outer[-1]:
+        width = widest_vector(program, outer) if abreast else 1
+        rows //= width
         group = min(32, power_of_two_from(rows))
         if group == 32 and rows < 32 * device.multiprocessors and columns > 64:
             group = 16  # more blocks, each still reading whole sectors
@@ -61,7 +74,9 @@ def row_shape(program: Program, summed: Axes, device: Device, count: int, *, vec
         while parts > 1 and rows * parts > 2048 * device.multiprocessors:  # more threads than run at once
             parts //= 2
         group = max(group, 128 // parts)
-        return RowShape(parts, group, min(_MOST_HELD, ceil_div(columns, parts)), across=True)
+        return RowShape(
+            parts, group, min(_MOST_HELD if width == 1 else 8, ceil_div(columns, parts)), width, across=True
+        )
     width = widest_vector(program, inner) if vectors else 1
     count *= max(1, 4 // width)
     wanted = ceil_div(columns, width * count)
@@ -77,6 +92,7 @@ def holding(shape: RowShape, columns: int) -> RowShape:
 
 def sliced_shape(shape: RowShape, rows: int, columns: int, device: Device) -> RowShape:
     """`shape` with smaller blocks, and as many slices as fill the GPU with them. It has one if the rows fill it."""
+    rows //= shape.abreast
     group = min(32, power_of_two_from(rows)) if shape.across else 1
     count = max(4, 16 // shape.width)
     small = replace(shape, parts=256 // group, group=group, count=count)
@@ -139,17 +155,16 @@ def row_code(
     """
     domain, sliced = program.domain, shape.slices > 1
     outer, inner = split_axes(program, summed)
-    rows, columns = program.size(outer), program.size(inner)
+    rows, columns, abreast = program.size(outer) // shape.abreast, program.size(inner), shape.abreast
     slots = next((tensor.dim[0] for tensor in partials.values()), round_up(1 if alone else rows, shape.group))
     passes, held = ceil_div(rows, slots), shape.reach >= columns
-    column = f"{'' if held else 'chunk + '}(part + u * PARTS) * {shape.width}"
+    column = f"{'' if held else 'chunk + '}(part + u * PARTS) * {shape.width // abreast}"
     inside = "true" if columns % shape.reach == 0 else f"({column} < {columns})"
     columns_at = (inner, f"({inside} ? {column} : 0)")
 
     def tile(known: dict[Value, str], row: str = "row") -> Tile:
-        return Tile(
-            source, domain, [(outer, row), columns_at], shape.count, shape.width, f"real_row && {inside}", known
-        )
+        position = [columns_at, (outer, f"{row} * {abreast}")] if abreast > 1 else [(outer, row), columns_at]
+        return Tile(source, domain, position, shape.count, shape.width, f"real_row && {inside}", known)
 
     def sweep(code: str) -> str:
         first, step = f"slice * {shape.reach}" if sliced else 0, shape.reach * shape.slices
@@ -160,7 +175,8 @@ def row_code(
     per_row = [store for store in stores if store not in whole]
     sums = [value for value in program.values if isinstance(value, Sum) and value not in partials]
     swept = [*(total.term for total in (*sums, *partials)), *(store.value for store in whole)]
-    totals: dict[Value, str] = {total: source.variable() for total in sums}
+    arrays = {total: source.variable() for total in sums}
+    totals: dict[Value, str] = {total: f"{name}[e % {abreast}]" for total, name in arrays.items()}
     kept = tile(dict(totals))
     copies, writer = 1, kept
     if shape.spread:
@@ -187,8 +203,11 @@ def row_code(
 
     for turn in sums_by_turn(sums):
         named = {total: totals[total] for total in turn}
-        body += [f"{t.ctype} {name} = neutral<{t.combiner}, {t.ctype}>();" for t, name in named.items()]
-        body += [accumulate(named), *(f"{name} = row_sum<{t.combiner}>({name});" for t, name in named.items())]
+        each = f"FOR(e, {abreast})"
+        body += [
+            f"{t.ctype} {arrays[t]}[{abreast}]; {each} {totals[t]} = neutral<{t.combiner}, {t.ctype}>();" for t in turn
+        ]
+        body += [accumulate(named), *(f"{each} {name} = row_sum<{t.combiner}>({name});" for t, name in named.items())]
     body += ["admit_next_kernel();"] * shape.spread
     blocks = slots // shape.group
     before, after = [f"const Index slice = blockIdx.x / {blocks};"] * (sliced or shape.spread), []
@@ -202,11 +221,11 @@ def row_code(
     if whole:
         body.append(sweep((writer if held else tile(dict(totals))).run(whole)))
     if per_row:
-        place = [((-len(domain) - 1,), "slice")] * sliced + [(outer, "row")]
-        once = Tile(source, (shape.slices,) * sliced + domain, place, known=dict(totals))
+        place = [((-len(domain) - 1,), "slice")] * sliced + [(outer, f"row * {abreast}")]
+        once = Tile(source, (shape.slices,) * sliced + domain, place, width=abreast, known=dict(totals))
         per_row = [replace(store, tensor=in_slices(store.tensor, shape.slices)) for store in per_row]
         body.append(f"if (part == 0 && real_row) {{\n{once.run(per_row)}\n}}")
-    declarations = filled("rows.cuh", **vars(shape), rows=rows, reuses_sums=passes > 1 or len(sums) > 1)
+    declarations = filled("rows.cuh", **vars(shape), rows=rows, reuses_sums=passes > 1 or len(sums) * abreast > 1)
     loop = filled(
         "rows_body.cuh",
         block_number="0" if alone else f"(blockIdx.x % {blocks})" if sliced or shape.spread else "blockIdx.x",

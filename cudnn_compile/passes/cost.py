@@ -3,6 +3,7 @@
 from cudnn_compile.devices import Device
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph, Node, Tensor
+from cudnn_compile.kernels.gemm_hopper import PAIRS
 from cudnn_compile.ops.base import connected_inputs
 from cudnn_compile.passes.rules import multiplications, share_read
 
@@ -22,6 +23,8 @@ def _matrix_seconds(node: Node, graph: Graph, device: Device) -> float:
     factors = (graph.tensors[name].dtype for port, name in connected_inputs(node) if not port.optional)
     widest = max(factors, key=lambda dtype: dtype.size)
     rate = device.flops(2) / 2 if widest is DType.FLOAT and graph.options.allow_tf32 else device.flops(widest.size)
+    if widest is DType.FLOAT and node.compute is DType.FLOAT and device.capability == 90:
+        rate = max(rate, device.flops(2) / PAIRS)
     return 2 * multiplications(node.op, node, graph) / rate
 
 

@@ -16,12 +16,12 @@ constexpr Index M = $m, N = $n;
 constexpr int DEPTH = $depth, SLICES = $slices, SLICE = (DEPTH + SLICES - 1) / SLICES;
 // The tensor cores truncate as they add. After CHAIN steps their sums move into totals, which round.
 constexpr int CHAIN = $chain;
-// With SPLIT, K is gone over for each of six pairs of gather.cu's planes: three whose products are 2^16 times too large,
-// two that are 2^8 times, then the first parts. Only that last pair is large enough to need short chains.
+// With SPLIT, K is gone over for each of six pairs of gather.cu's planes: three whose products are 2^14 times too large,
+// two that are 2^7 times, then the first parts. Only that last pair is large enough to need short chains.
 constexpr bool SPLIT = $split, CHAINED = SPLIT || CHAIN < SLICE;
 constexpr int PAIR = SPLIT ? DEPTH / 6 : DEPTH;
 INLINE int chain_from(int k) { return !SPLIT || k >= 5 * PAIR ? CHAIN : (k < 3 * PAIR ? 3 : 5) * PAIR - k; }
-INLINE float scale_at(int k) { return !SPLIT || k >= 5 * PAIR ? 1 : k < 3 * PAIR ? 0x1p-16f : 0x1p-8f; }
+INLINE float scale_at(int k) { return !SPLIT || k >= 5 * PAIR ? 1 : k < 3 * PAIR ? 0x1p-14f : 0x1p-7f; }
 // `planes` has a hexadecimal digit for each pair, the first lowest.
 INLINE Index layer_at(Index batch, int k, u32 planes) { return SPLIT ? batch + (planes >> k / PAIR * 4 & 3) * $batches : batch; }
 constexpr u32 TILES_M = (M + BM * CLUSTER - 1) / (BM * CLUSTER), TILES_N = (N + WIDE - 1) / WIDE;

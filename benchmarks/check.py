@@ -9,14 +9,13 @@ import torch
 from benchmarks import pytorch
 from benchmarks.timing import Buffers, random_buffers
 from cudnn_compile import ir
-from cudnn_compile.ops.attention import Sdpa
 from cudnn_compile.ops.rng import Rng
 from cudnn_compile.reference.accuracy import wrong_outputs
 from cudnn_compile.tune.examiner import feeds_for
 
 
 def _scale_weights(graph: ir.Graph, buffers: Buffers) -> None:
-    """Keeps sums near 1. On scores in the thousands, rounding alone decides which key a softmax picks."""
+    """Keeps sums near 1. Large ones overflow HALF, and leave it to rounding which key a softmax picks."""
     for name, feed in feeds_for(graph).items():
         if feed.kind == "weight":
             buffers[name] *= feed.terms**-0.5
@@ -32,8 +31,7 @@ def check_plan(
     for ones in (False, True) if any(isinstance(node.op, Rng) for node in graph.nodes) else (False,):
         with turn():
             buffers = random_buffers(graph, device)
-            if any(isinstance(node.op, Sdpa) for node in graph.nodes):
-                _scale_weights(graph, buffers)
+            _scale_weights(graph, buffers)
             for tensor in graph.having("input", "output"):
                 if tensor.dtype.is_float and (ones or tensor.role == "output"):
                     buffers[tensor.name].fill_(torch.nan if tensor.role == "output" else 1)

@@ -17,11 +17,12 @@ def documents() -> Iterator[Document]:
     for name, changes in yaml.safe_load(Path(__file__).with_name("sizes.yaml").read_bytes()).items():
         document = yaml.safe_load((SUITE / f"{changes.get('from', name)}.yaml").read_bytes())
         shaped = {**document["tensors"], **{n["outputs"]["Y"]: n for n in document["nodes"] if n["tag"] == "RNG"}}
-        for tensor, dim in changes["dims"].items():
+        for tensor, dim in changes.get("dims", {}).items():
             _resize(shaped[tensor], dim)
         for node in document["nodes"]:
             if node["tag"] == "CONV_WGRAD":
                 node.update(changes.get("convolution", {}))
+        document.get("params", {}).update(changes.get("params", {}))
         yield {**document, "name": f"{name}_other"}
 
 

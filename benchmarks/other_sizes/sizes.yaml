@@ -1,5 +1,6 @@
 # The suite's workloads at other models' sizes. Each entry names a graph of the suite (`from`, by default its own
-# name), the new dims of its tensors, and attributes of its convolution. Layouts stay as they are.
+# name), its new `params` or the new `dims` of its tensors, and attributes of its convolution.
+# Layouts stay as they are.
 adam_step:
   dims: {p: &weights [3, 2880, 2880], g: *weights, m: *weights, v: *weights}
 add_rmsnorm:
@@ -43,3 +44,17 @@ wgrad_depthwise_5x5: # EfficientNet-B0
 wgrad_stem: # MobileNetV2
   dims: {x: [96, 3, 224, 224], dy: [96, 32, 112, 112], dw: [32, 3, 3, 3]}
   convolution: {pre_padding: [1, 1], post_padding: [1, 1]}
+
+# Whole layers.
+decode_qkv_small: # Qwen2.5-0.5B
+  from: layers/llama_decode_qkv
+  params: {H: 896, HEADS: 14, KV_HEADS: 2, D: 64}
+decode_attend_small:
+  from: layers/llama_decode_attend
+  params: {H: 896, HEADS: 14, KV_HEADS: 2, D: 64, F: 4864, CACHE: 1024}
+decode_qkv_batch:
+  from: layers/llama_decode_qkv
+  params: {B: 8}
+decode_attend_batch:
+  from: layers/llama_decode_attend
+  params: {B: 8, CACHE: 4096}

@@ -144,12 +144,12 @@ class _Narrow:
 
 def narrow_filterings(filtering: Filtering) -> Iterator[Generated]:
     work, image, takes = filtering.work, filtering.image, filtering.takes
-    few = 1 < takes <= 32 if filtering.groups > 1 else takes <= 16 or filtering.makes <= 8
+    few = 1 < takes <= 16 if filtering.groups > 1 else takes <= 16 or filtering.makes <= 8
     small = max(image.size, work.result.size, filtering.extent) < 2**30
     if not (few and small and len(image.dim) <= 4 and work.is_16bit_product(image, work["W"])):
         return
     if shape := filtering.as_forward():
-        for slabs, most in ((2, 4), (4, 2), (1, 6)):
+        for slabs, most in ((2, 3), (2, 4), (4, 2), (1, 5)):
             narrow = _Narrow(filtering, shape, slabs)
             if (resident := min(most, work.device.shared_memory // (narrow.room + 1024))) > 1:
                 yield narrow.generate(resident)

@@ -13,8 +13,7 @@ from cudnn_compile.kernels.values import Value
 from cudnn_compile.rounding import ceil_div, round_up
 from cudnn_compile.steps import KernelLaunch
 
-_MOST_ROWS = 32  # on tensor cores
-_MOST_SUM_BYTES = 256  # that a thread holds off them
+_MOST_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -116,17 +115,18 @@ def thin_gemm(work: Contraction, matrices: Matrices, share: Share) -> Generated:
 def _forms(work: Contraction, matrices: Matrices) -> list[tuple[int, int]]:
     """The lines and depths to try."""
     a, b = matrices.a, matrices.b
-    run, sum_bytes = 16 // b.tensor.dtype.size, a.lines * (8 if work.sum_type == "double" else 4)
+    run, rows = 16 // b.tensor.dtype.size, a.lines
     along = _runs_along(a, matrices.k, run) and _runs_along(b, matrices.k, run)
     if along and work.is_16bit_product(a.tensor, b.tensor):
-        return [(16, 4), (32, 2)] * (a.lines <= _MOST_ROWS)
-    if work.twin_operand or work.sum_type not in ("float", "double") or run > 8 or not b.tensor.dtype.is_float:
+        return [(16, 4), (32, 2)] * (rows <= _MOST_ROWS)
+    # The ordinary arithmetic units keep up with memory for so many rows; with more, a thread has room for fewer loads.
+    most = {2: 8, 4: 16, 8: 2}.get(run, 0)
+    if work.twin_operand or work.sum_type not in ("float", "double") or not b.tensor.dtype.is_float:
         return []
-    if along:
-        return [(16, 4), (32, 2)] * (4 * sum_bytes <= _MOST_SUM_BYTES)
-    deep = 8 if 2 * run * sum_bytes <= _MOST_SUM_BYTES else 4
-    across = b.k_stride > 1 and _runs_across(b, run) and run * sum_bytes <= _MOST_SUM_BYTES
-    return [(8 * run, deep), (32 * run, deep)] * across
+    if along and rows <= 2 * most:
+        return [(16, 4), (32, 2)] if 2 * rows <= most else [(16, 2), (32, 1)] if rows <= most else [(16, 2)]
+    deep = 8 if rows * run <= 16 else 4
+    return [(32 * run, deep), (8 * run, deep)] * (rows <= most and b.k_stride > 1 and _runs_across(b, run))
 
 
 def thin_gemms(work: Contraction, matrices: Matrices) -> Iterator[Generated]:

@@ -82,12 +82,10 @@ def _plain_filtering(op: ConvFprop | ConvDgrad, work: Contraction) -> Generated:
 @fast_contractions.register
 def _fast_filtering(op: ConvFprop | ConvDgrad, work: Contraction) -> Iterator[Generated]:
     filtering = Filtering(op, work)
-    narrow = list(narrow_filterings(filtering))
-    yield from narrow
+    narrow, product = list(narrow_filterings(filtering)), filtering.product()
     if boxed := boxed_filtering(filtering):
-        yield from hopper_gemms(work, boxed)
-    elif filtering.is_narrow and filtering.groups > 1:
-        yield from map(filtering.direct, (8, 4))
-    else:
-        yield from gathered_gemms(work, filtering.product())
-        yield from () if narrow else fast_gemms(work, filtering.product())
+        hopper = list(hopper_gemms(work, boxed))
+        return iter([*narrow, *hopper] if filtering.is_narrow else [*hopper, *narrow])
+    if filtering.is_narrow and filtering.groups > 1:
+        return iter([*narrow, *map(filtering.direct, (8, 4))])
+    return iter([*narrow, *gathered_gemms(work, product), *(() if narrow else fast_gemms(work, product))])

@@ -28,19 +28,48 @@ static_assert(sizeof(Shared) <= $room);
 extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($parameters) {
   DYNAMIC_SHARED(memory);
   Shared& shared = *(Shared*)memory;
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int first_group = blockIdx.x % SHARES / CHUNKS * GROUPS, first_filter = blockIdx.x % SHARES % CHUNKS * FILTERS;
   const Index first_channel = first_group * MAKES + first_filter;
   const auto weight_at = [&](Index batch, Index made, Index k) -> float { $weight_at };
   int corners[SLABS][2];
   FOR(slab, SLABS) FOR(half, 2) {
-    const int pixel = min((warp * SLABS + slab) * 16 + half * 8 + lane / 4, TALL * WIDE - 1);
+    const u32 pixel = min((warp * SLABS + slab) * 16 + half * 8 + lane / 4, TALL * WIDE - 1u);
     corners[slab][half] = (pixel / WIDE * STRIDE_H * PATCH_COLUMNS + pixel % WIDE * STRIDE_W) * PITCH;
   }
+  // The next patch is asked for before a tile's epilogue: all of it by asynchronous copies, or its start into registers.
+  constexpr int RUN = $packed ? 2 : 1, PIECES = GROUPS * QUADS / RUN, PIXELS = PATCH_ROWS * PATCH_COLUMNS;
+  constexpr int TURNS = (PIXELS * PIECES + THREADS - 1) / THREADS, EARLY = RUN == 2 || TURNS < 8 ? TURNS : 8;
+  u32 early[RUN == 2 ? 1 : EARLY][4];
+  const auto piece = [&](int turn, int& pixel, int& quad) -> Quad& {
+    const u32 i = min(turn * THREADS + (int)threadIdx.x, PIXELS * PIECES - 1);
+    pixel = $taps_first ? i / PIECES : i % PIXELS, quad = ($taps_first ? i % PIECES : i / PIXELS) * RUN;
+    return shared.patch[pixel * PITCH + quad];
+  };
+  const auto ask = [&](u32 tile, int turn, u32 (&bits)[4]) {
+    int pixel, quad;
+    Quad& to = piece(turn, pixel, quad);
+    const u32 h = tile / STRIPS % BANDS * (TALL * STRIDE_H) - $pad_h + (u32)pixel / PATCH_COLUMNS;
+    const u32 w = tile % STRIPS * (WIDE * STRIDE_W) - $pad_w + (u32)pixel % PATCH_COLUMNS;
+    const Index image = tile / (STRIPS * BANDS), channel = (first_group + quad / QUADS) * TAKES + quad % QUADS * 4;
+    const bool real = h < H && w < W;
+    const T* from = $image + (real ? image * $image_step + (Index)h * $row_step + (Index)w * $column_step + channel * $taken_step : 0);
+    if constexpr (RUN == 2) copy_async(&to, from, real);
+    else FOR(e, 4) bits[e] = real && quad % QUADS * 4 + e < TAKES ? from[(Index)e * $taken_step].bits : 0;
+  };
+  const auto put = [&](int turn, const u32 (&bits)[4]) {
+    int pixel, quad;
+    piece(turn, pixel, quad) = {{bits[0] | bits[1] << 16, bits[2] | bits[3] << 16}};
+  };
+  const auto ask_early = [&](u32 tile) {
+    _Pragma("unroll 8") for (int turn = 0; turn < EARLY; ++turn) ask(tile, turn, early[RUN == 2 ? 0 : turn]);
+    commit_copies();
+  };
   await_inputs();
-  _Pragma("unroll 8") for (int i = warp; i < STEPS * GROUPS * OCTETS; i += WARPS) {
-    const int term = i / (GROUPS * OCTETS) * 4 + lane % 4, made = first_filter + i % OCTETS * 8 + lane / 4;
-    const int tap = $reversed ? R * S - 1 - term / QUADS : term / QUADS;
+  ask_early(blockIdx.x / SHARES);
+  _Pragma("unroll 8") for (u32 i = warp; i < STEPS * GROUPS * OCTETS; i += WARPS) {
+    const u32 term = i / (GROUPS * OCTETS) * 4 + lane % 4, made = first_filter + i % OCTETS * 8 + lane / 4;
+    const u32 tap = $reversed ? R * S - 1 - term / QUADS : term / QUADS;
     float quad[4];
     FOR(e, 4) {
       const int channel = term % QUADS * 4 + e, k = $taps_first ? tap * TAKES + channel : channel * R * S + tap;
@@ -49,48 +78,39 @@ extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($paramet
     shared.weights[i / (GROUPS * OCTETS)][i / OCTETS % GROUPS][i % OCTETS][lane].set(quad);
   }
 
-  for (int tile = blockIdx.x / SHARES; tile < TILES; tile += $grid / SHARES) {
-    const int first_q = tile % STRIPS * WIDE, first_p = tile / STRIPS % BANDS * TALL;
+  for (u32 tile = blockIdx.x / SHARES; tile < TILES; tile += $grid / SHARES) {
+    const u32 first_q = tile % STRIPS * WIDE, first_p = tile / STRIPS % BANDS * TALL;
     const Index image = tile / (STRIPS * BANDS);
-    constexpr int RUN = $packed ? 2 : 1, PIECES = GROUPS * QUADS / RUN, PIXELS = PATCH_ROWS * PATCH_COLUMNS;
-    __syncthreads();
-    _Pragma("unroll 12") for (int start = 0; start < PIXELS * PIECES; start += THREADS) {
-      const int i = min(start + (int)threadIdx.x, PIXELS * PIECES - 1);
-      const int pixel = $taps_first ? i / PIECES : i % PIXELS, quad = ($taps_first ? i % PIECES : i / PIXELS) * RUN;
-      const int h = first_p * STRIDE_H - $pad_h + pixel / PATCH_COLUMNS, w = first_q * STRIDE_W - $pad_w + pixel % PATCH_COLUMNS;
-      const bool real = (u32)h < H && (u32)w < W;
-      const Index channel = (first_group + quad / QUADS) * TAKES + quad % QUADS * 4;
-      const T* from = $image + (real ? image * $image_step + (Index)h * $row_step + (Index)w * $column_step + channel * $taken_step : 0);
-      Quad& to = shared.patch[pixel * PITCH + quad];
-      if constexpr (RUN == 2) copy_async(&to, from, real);
-      else {
-        u32 bits[4];
-        FOR(e, 4) bits[e] = real && quad % QUADS * 4 + e < TAKES ? from[(Index)e * $taken_step].bits : 0;
-        to = {{bits[0] | bits[1] << 16, bits[2] | bits[3] << 16}};
-      }
+    if constexpr (RUN == 1) FOR(turn, EARLY) put(turn, early[turn]);
+    _Pragma("unroll 8") for (int turn = EARLY; turn < TURNS; ++turn) {
+      u32 bits[4];
+      ask(tile, turn, bits);
+      put(turn, bits);
     }
-    commit_copies();
     await_copies<0>();
     __syncthreads();
 
     float sums[SLABS][GROUPS][OCTETS][4] = {};
     _Pragma("unroll $unrolled") for (int step = 0; step < STEPS; ++step) {
-      const int term = min(step * 4 + lane % 4, TERMS - 1), tap = term / QUADS;
+      const u32 term = min(step * 4 + lane % 4, TERMS - 1u), tap = term / QUADS;
       const Quad* seen = shared.patch + (tap / S * DILATE_H * PATCH_COLUMNS + tap % S * DILATE_W) * PITCH + term % QUADS;
-      const bool real = TERMS % 4 == 0 || step * 4 + lane % 4 < TERMS;
+      // The compiler cannot tell that this is all ones, and so orders a fragment's registers once, not for each octet.
+      const u32 real = step * 4 + lane % 4 < TERMS ? -blockDim.y : 0;
       FOR(g, GROUPS) {
-        Quad a[SLABS][2] = {};
-        if (real) FOR(slab, SLABS) FOR(half, 2) a[slab][half] = seen[corners[slab][half] + g * QUADS];
+        u32 a[SLABS][4];
+        FOR(slab, SLABS) FOR(half, 2) {
+          const Quad quad = seen[corners[slab][half] + g * QUADS];
+          FOR(i, 2) a[slab][2 * i + half] = quad.words[i] & real;
+        }
         FOR(octet, OCTETS) {
           const Quad b = shared.weights[step][g][octet][lane];
-          FOR(slab, SLABS) {
-            const u32 *upper = a[slab][0].words, *lower = a[slab][1].words;
-            mma_$type(sums[slab][g][octet], {upper[0], lower[0], upper[1], lower[1]}, b.words);
-          }
+          FOR(slab, SLABS) mma_$type(sums[slab][g][octet], a[slab], b.words);
         }
       }
     }
-    if (tile + $grid / SHARES >= TILES) admit_next_kernel();
+    __syncthreads();
+    if (tile + $grid / SHARES < TILES) ask_early(tile + $grid / SHARES);
+    else admit_next_kernel();
 
     float* const own = shared.results[warp];
     FOR(slab, SLABS) {
@@ -108,9 +128,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($paramet
       Index rows[COUNT], columns[COUNT], channels[COUNT];
       bool live[COUNT];
       FOR(u, COUNT) {
-        const int wanted = (u * 32 + lane) * WIDTH, i = wanted < 16 * CHANNELS ? wanted : 0;
-        const int inside = CHANNELS_LAST ? i / CHANNELS : i % 16, channel = CHANNELS_LAST ? i % CHANNELS : i / 16;
-        const int pixel = (warp * SLABS + slab) * 16 + inside, p = first_p + pixel / WIDE, q = first_q + pixel % WIDE;
+        const u32 wanted = (u * 32 + lane) * WIDTH, i = wanted < 16 * CHANNELS ? wanted : 0;
+        const u32 inside = CHANNELS_LAST ? i / CHANNELS : i % 16, channel = CHANNELS_LAST ? i % CHANNELS : i / 16;
+        const u32 pixel = (warp * SLABS + slab) * 16 + inside, p = first_p + pixel / WIDE, q = first_q + pixel % WIDE;
         live[u] = wanted < 16 * CHANNELS && pixel < TALL * WIDE && (P % TALL == 0 || p < P) && (Q % WIDE == 0 || q < Q)
                   && (MAKES % FILTERS == 0 || first_filter + channel < MAKES);
         rows[u] = live[u] ? p : 0, columns[u] = live[u] ? q : 0, channels[u] = live[u] ? first_channel + channel : 0;

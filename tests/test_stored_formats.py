@@ -1,4 +1,4 @@
-"""What earlier releases wrote must open, whatever cuDNN is installed. tests/data/format-1 is never written again."""
+"""What earlier releases wrote must open, whatever cuDNN is installed. tests/data/format-* are never written again."""
 
 import json
 import shutil
@@ -82,3 +82,14 @@ def test_a_cache_is_built_on(cache, libraries):
     command = ("cache", "build", STORED / "generated.yaml", "--target", "h200", "--cache-dir", cache)
     assert "2 built" in cli(*command).stdout
     assert len(listed(cache)) == 4 and before.items() <= files_in(cache).items()
+
+
+def test_format_2_opens_whole_and_joins_a_cache_of_format_1(cache, libraries, monkeypatch):
+    stored = STORED.with_name("format-2")
+    plan = plan_file.read(stored / "thin.plan")
+    assert (plan.format_version, [launch.carveout for launch in plan.executable.launches]) == (2, [33])
+    assert cudnn_compile.compile(stored / "thin.plan", target="h200").content.tensors == plan.tensors
+    monkeypatch.setattr(cudnn, "version", lambda: "9.19.0")
+    assert "1 copied" in cli("cache", "merge", stored / "cache", "--cache-dir", cache).stdout
+    assert "3 whole, 0 damaged" in cli("cache", "verify", "--cache-dir", cache).stdout
+    assert cudnn_compile.PlanCache(cache).get(stored / "thin.yaml", target="h100").tensors["y"].dim == (1, 32)

@@ -44,7 +44,7 @@ class Code(Enum):
     UNUSED_NODE = "warning", "No output depends on a node."
     UNUSED_ATTRIBUTE = "warning", "An attribute has no effect in its node's mode."
     UNUSED_PARAMETER = "warning", "The sweep varies a parameter that no expression uses."
-    NO_TENSOR_CORES = "warning", "A FLOAT operand keeps a 16-bit product off the tensor cores."
+    NO_TENSOR_CORES = "warning", "A FLOAT operand makes a 16-bit product several times slower."
     FORCED_REPACK = "warning", "A tensor's layout must be repacked before tensor cores can read it."
     NOTHING_NORMALIZED = "warning", "A norm's SCALE has one element, so each element is normalized by itself."
     CUT = "note", "Nodes cannot run as one step on the `--target` device."

@@ -16,7 +16,8 @@ torch = pytest.importorskip("torch")
 
 from benchmarks import check, pytorch, timing  # noqa: E402
 
-WORKLOADS = {document["name"].removesuffix("_other"): document for document in documents()}
+# Whole layers, which have `params`, are in test_layers.py.
+WORKLOADS = {each["name"].removesuffix("_other"): each for each in documents() if "params" not in each}
 OTHER_OPS = {
     "resnet_bottleneck": lambda: spec.load(
         SUITE / "layers/resnet_bottleneck.yaml", {"N": 2, "H": 4, "WIDE": 16, "NARROW": 8}

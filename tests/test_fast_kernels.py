@@ -1,18 +1,19 @@
 """Every tuned kernel that a region is offered must pass verification: a wrong one would only be dropped, unnoticed."""
 
+from random import Random
+
 import pytest
 
 from cudnn_compile import UnsupportedError, devices, kernels, spec
 from cudnn_compile.cuda import nvrtc
 from cudnn_compile.devices import load_target
-from cudnn_compile.passes.assembly import executable
 from cudnn_compile.passes.partition import partition
 from cudnn_compile.passes.simplify import simplify
 from cudnn_compile.pipeline import building
 from cudnn_compile.regions import anonymize
 from cudnn_compile.tune.settings import family_of
-from cudnn_compile.tune.threads import in_parallel
-from tests.attention_graphs import attention
+from tests.attention_graphs import BOTTOM_RIGHT, attention
+from tests.plans import assert_candidates_right
 
 
 @pytest.fixture(scope="module")
@@ -129,11 +130,7 @@ def region_of(document):
 
 
 def assert_all_right(workshop, document, expected):
-    region = region_of(document)
-    offered = kernels.fast(region, workshop.device)
-    assert any(expected in schedule.engine for schedule in offered), [schedule.engine for schedule in offered]
-    verdicts = workshop.judge(region, list(map(executable, in_parallel(workshop.compile, offered))), timed=False)
-    assert {schedule.engine: v.fault for schedule, v in zip(offered, verdicts, strict=True) if v.fault} == {}
+    assert_candidates_right(spec.load(document), workshop, expected)
 
 
 PORTABLE = [
@@ -152,7 +149,7 @@ PORTABLE = [
     (thin([3, 1100], [1100, 50], "FLOAT"), "thin"),
     (thin([2, 2, 70], [2, 70, 19], "DOUBLE"), "thin"),
     (thin([5, 1031], [1031, 44], "FLOAT", "row_major"), "thin"),
-    (thin([2, 3, 136], [2, 136, 72], "HALF", "row_major"), "thin"),
+    (thin([3, 2, 136], [3, 136, 72], "HALF", "row_major"), "thin"),
     (filtering([2, 3, 30, 22], [72, 3, 7, 7], stride=2, padding=(3, 3)), "narrow"),
     (filtering([2, 3, 13, 24], [10, 3, 3, 3], layout="row_major", math_mode="CONVOLUTION"), "narrow"),
     (filtering([2, 48, 9, 11], [48, 8, 3, 3], dilation=2, dtype="BFLOAT16"), "narrow"),
@@ -198,6 +195,37 @@ def test_on_hopper(gpu, workshop, document, expected):
     if gpu.device.capability != 90:
         pytest.skip("needs a Hopper GPU")
     assert_all_right(workshop, document, expected)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_narrow_convolution_of_any_geometry(workshop, seed):
+    pick = Random(seed).choice
+    groups, takes, makes, backward = pick([1, 1, 3, 4]), pick([2, 3, 4, 8, 13]), pick([2, 5, 8, 12]), pick([0, 0, 1])
+    sizes = [(pick(range(9, 20)), pick([1, 2, 3, 4])) for _ in range(pick([1, 2, 2]))]
+    document = filtering(
+        [2, groups * takes, *(size for size, _ in sizes)],
+        [groups * makes, takes, *(taps for _, taps in sizes)],
+        layout=pick(["channels_last", "row_major"]),
+        backward=backward,
+        stride=1 if backward else pick([1, 2, 3]),
+        dilation=pick([1, 2]),
+        padding=(pick([0, 1, 4]), pick([0, 2])),
+        math_mode=pick(["CROSS_CORRELATION", "CONVOLUTION"]),
+    )
+    assert_all_right(workshop, document, "narrow")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_thin_product_of_any_float_type_and_layout(workshop, seed):
+    pick = Random(seed).choice
+    k, n = 8 * pick(range(1, 200)), 8 * pick(range(1, 12))
+    kind = pick(["HALF", "FLOAT", "DOUBLE"]), pick(["row_major", "column_major"])
+    assert_all_right(workshop, thin([pick([1, 2]), k], [k, n], *kind), "thin")
+
+
+def test_float_attention_in_tall_tiles(workshop):
+    whole = attention(70, 75, "Bias", "Stats", batch=1, heads=(2, 1), size=40, io="FLOAT", **BOTTOM_RIGHT)
+    assert_candidates_right(whole, workshop, "gemm 128x64")
 
 
 def test_a_thin_product_reaches_rows_past_32_bits():

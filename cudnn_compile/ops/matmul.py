@@ -18,7 +18,7 @@ _OVERRIDES = {
 
 
 def warn_of_float_operand(use: Use, first: str, second: str) -> None:
-    """Tensor cores take a FLOAT only as TF32, so beside a 16-bit operand it is probably an oversight."""
+    """A FLOAT takes tensor cores six times as long, or TF32, so beside a 16-bit operand it is probably an oversight."""
     for port, other in ((first, second), (second, first)):
         wide, narrow = use.inputs[port], use.inputs[other]
         if wide.dtype is DType.FLOAT and narrow.dtype.is_16bit and not use.options.allow_tf32:
@@ -26,7 +26,7 @@ def warn_of_float_operand(use: Use, first: str, second: str) -> None:
                 Code.NO_TENSOR_CORES,
                 port,
                 f"{port} `{wide.name}` is FLOAT while {other} `{narrow.name}` is {narrow.dtype}, "
-                "which keeps the product off the tensor cores",
+                "which makes the product several times slower",
                 f"give `{wide.name}` `data_type: {narrow.dtype}`, or set `allow_tf32: true`",
             )
 

@@ -1,0 +1,66 @@
+"""A small norm joins the thin product after it only where every block can work it out for itself."""
+
+import pytest
+
+from cudnn_compile.passes.partition import cuts, partition
+from cudnn_compile.passes.placement import place_views
+from cudnn_compile.passes.simplify import simplify
+from tests.lowering.graphs import graph, matmul, norm, pointwise
+from tests.plans import EPS, build
+from tests.random_graphs import random_inputs
+from tests.random_graphs.campaign import run_plan
+
+WEIGHTS = {"dim": [64, 64], "layout": "column_major"}
+LAST_ROW = {"tag": "SLICE", "slices": [[1, 2], [0, 64]], "inputs": {"X": "h"}, "outputs": {"Y": "row"}}
+
+
+def layer(*nodes, rows=2, outputs=("y",), **tensors):
+    read = {name for node in nodes for name in node["inputs"].values()}
+    given = {"x": [rows, 64], "scale": [1, 64], "w": WEIGHTS, "v": WEIGHTS, "u": WEIGHTS, **EPS}
+    return graph({name: given[name] for name in given if name in read} | tensors, *nodes, outputs=outputs, io="HALF")
+
+
+def with_residual(name, **tensors):
+    return layer(norm("x", "h"), matmul("h", "w", "p"), pointwise("ADD", ["p", name]), **tensors)
+
+
+GATED = layer(
+    matmul("x", "u", "o"),
+    norm("o", "h"),
+    matmul("h", "w", "gate"),
+    matmul("h", "v", "up"),
+    pointwise("MUL", ["gate", "up"]),
+)
+# Each graph, and the number of nodes in each of its regions.
+CASES = {
+    "alone": (layer(norm("x", "h"), matmul("h", "w")), [2]),
+    "too many rows": (layer(norm("x", "h"), matmul("h", "w"), rows=200), [1, 1]),
+    "two readers": (layer(norm("x", "h"), matmul("h", "w"), matmul("h", "v", "z"), outputs="yz"), [2, 1]),
+    "between products": (GATED, [1, 4]),
+    "in place": (with_residual("x", y={"alias": "x"}), [3]),
+    "read by the epilogue": (with_residual("h"), [1, 2]),
+    "seen through a view": (
+        layer(norm("x", "h"), LAST_ROW, matmul("h", "w", "p"), pointwise("ADD", ["p", "row"])),
+        [1, 2],
+    ),
+    "down the columns": (layer(norm("x", "h"), matmul("h", "w"), scale=[2, 1]), [1, 1]),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_regions_and_results(name, workshop):
+    whole, sizes = CASES[name]
+    assert [len(region.nodes) for region in partition(place_views(simplify(whole)))] == sizes
+    content = build(whole, workshop)
+    assert not any(trial.engine.startswith("as the whole") for step in content.steps for trial in step.trials)
+    assert run_plan(content, whole, random_inputs(whole, 0)) == {}
+
+
+def test_a_block_does_not_overwrite_what_the_others_normalize(workshop):
+    first, copy = build(CASES["in place"][0], workshop, engines=["thin"]).steps
+    assert first.engine.startswith("thin") and not first.launches[0].in_place and copy.launches[0].writes == ("y",)
+
+
+def test_twins_stay_together_when_their_norm_is_cut_off():
+    (cut,) = cuts(partition(simplify(GATED))[-1])
+    assert [bool(part.twin) for part in cut.parts] == [False, True]

@@ -12,7 +12,7 @@ from cudnn_compile.passes.simplify import simplify
 from cudnn_compile.pipeline import building
 from cudnn_compile.regions import anonymize
 from cudnn_compile.tune.settings import family_of
-from tests.attention_graphs import BOTTOM_RIGHT, attention
+from tests.attention_graphs import attention
 from tests.plans import assert_candidates_right
 
 
@@ -221,11 +221,6 @@ def test_a_thin_product_of_any_float_type_and_layout(workshop, seed):
     k, n = 8 * pick(range(1, 200)), 8 * pick(range(1, 12))
     kind = pick(["HALF", "FLOAT", "DOUBLE"]), pick(["row_major", "column_major"])
     assert_all_right(workshop, thin([pick([1, 2]), k], [k, n], *kind), "thin")
-
-
-def test_float_attention_in_tall_tiles(workshop):
-    whole = attention(70, 75, "Bias", "Stats", batch=1, heads=(2, 1), size=40, io="FLOAT", **BOTTOM_RIGHT)
-    assert_candidates_right(whole, workshop, "gemm 128x64")
 
 
 def test_a_thin_product_reaches_rows_past_32_bits():

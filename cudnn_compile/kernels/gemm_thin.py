@@ -130,13 +130,14 @@ def _forms(work: Contraction, matrices: Matrices) -> list[tuple[int, int]]:
 
 
 def thin_gemms(work: Contraction, matrices: Matrices) -> Iterator[Generated]:
-    b = matrices.b
+    a, b = matrices.a, matrices.b
+    crowded = not work.is_16bit_product(a.tensor, b.tensor) and a.lines * b.tensor.dtype.size > 64  # with sums
     for lines, deep in _forms(work, matrices):
         blocks = ceil_div(b.lines * (2 if work.twin_operand else 1), lines) * matrices.batches
         # A second wave that leaves most of the GPU idle costs more than smaller blocks that all fit in one.
         each = ceil_div(blocks, work.device.multiprocessors)
         for resident in dict.fromkeys((each if each <= 4 else 2, 2)):
-            warps = min(16 // resident, ceil_div(matrices.k, _step(b, lines, deep)))
+            warps = min((8 if crowded else 16) // resident, ceil_div(matrices.k, _step(b, lines, deep)))
             found = thin_gemm(work, matrices, Share(warps, lines, deep, resident))
             if found.launches[0].shared_bytes <= work.device.shared_memory:
                 yield found

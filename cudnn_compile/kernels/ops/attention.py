@@ -162,32 +162,20 @@ def _row_warps(work: Contraction) -> int:
     return min(4, power_of_two_from(ceil_div(work["Q"].dim[2] * _group(work), 16)))
 
 
-def _off_tensor_cores(op: Sdpa, work: Contraction, engine: str, bm: int, step: int) -> Generated:
-    """`step` is how much of a sum a block stages at a time."""
-    wide, width = _sum_type(work), work["V"].dim[3]
-    bn, tv = 64, min(8, ceil_div(width, 16))
-    room = wide.size * ((step + bn) * (bm + 4) + step * (bn + 4 + 16 * tv))
-    weight_type = (half_type(_tensors(work)) if wide is DType.FLOAT else None) or wide
-    return _Attention(op, work, bm, bn, 2 * work.device.multiprocessors).generate(
-        engine, "attention_plain", 256, room, ceil_div(width, 16 * tv), tv=tv, step=step, weight_type=weight_type.cuda
-    )
-
-
 @plain_contraction.register
 def _plain(op: Sdpa, work: Contraction) -> Generated:
-    return _off_tensor_cores(op, work, "plain", 16 * _row_warps(work), 16)
+    wide, width = _sum_type(work), work["V"].dim[3]
+    bm, bn, tv = 16 * _row_warps(work), 64, min(8, ceil_div(width, 16))
+    room = wide.size * ((16 + bn) * (bm + 4) + 16 * (bn + 4) + 256 * tv)
+    weight_type = half_type(_tensors(work)) if wide is DType.FLOAT else None
+    return _Attention(op, work, bm, bn, 2 * work.device.multiprocessors).generate(
+        "plain", "attention_plain", 256, room, ceil_div(width, 16 * tv), tv=tv, weight_type=(weight_type or wide).cuda
+    )
 
 
 @fast_contractions.register
 def _fast(op: Sdpa, work: Contraction) -> Iterator[Generated]:
     dtype, d, dv = half_type(_tensors(work)), work["Q"].dim[3], work["V"].dim[3]
-    if dtype is None and work.sum_type == "float":
-        tall = work["Q"].dim[2] * _group(work) > 64 and dv <= 64  # the registers hold eight rows of narrow heads only
-        for bm in (128,) * tall + (16 * _row_warps(work),):
-            for step in (64, 32)[d <= 32 :]:
-                found = _off_tensor_cores(op, work, f"gemm {bm}x64, {step} deep", bm, step)
-                if found.launches[0].shared_bytes <= work.device.shared_memory:
-                    yield found
     is_dense = all(has_dense_rows(work[port]) for port in "QKV")
     if not (dtype and is_dense and work.sum_type == "float" and max(d, dv) <= _LARGEST_HEAD):
         return

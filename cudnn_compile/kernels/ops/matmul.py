@@ -50,6 +50,7 @@ def _fast(op: Matmul, work: Contraction) -> Iterator[Generated]:
         return iter(found)
     product = _product(matrices)
     tiny = [tiny_gemm(work, product, "tiny")] if is_tiny(product) else []
-    # Copies of 16-bit operands are a cut, after which cuDNN competes too.
-    split = () if work.is_16bit_product(work["A"], work["B"]) else gathered_gemms(work, product)
-    return iter([*found, *tiny] if found else [*tiny, *split, *fast_gemms(work, product)])
+    if work.is_16bit_product(work["A"], work["B"]):  # copies of its operands are a cut, after which cuDNN competes too
+        return iter([*found, *tiny] if found else [*tiny, *fast_gemms(work, product)])
+    tiled = [] if found and product.m <= 8 else [*gathered_gemms(work, product), *fast_gemms(work, product)]
+    return iter([*found, *tiny, *tiled])

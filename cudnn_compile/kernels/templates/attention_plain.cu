@@ -1,12 +1,11 @@
 // Attention for any strides and types, on the ordinary arithmetic units, with a running softmax over tiles of keys.
 // The threads are 16 by 16. Each holds TM rows: TN scores of each, and TV of the block's columns of O.
-// Its keys and columns are 16 apart, but neighbours in the tiles of K and V, so that it reads them as vectors.
 $common
-constexpr int STEP = $step, TM = BM / 16, TN = BN / 16, TV = $tv, BV = 16 * TV, COLUMN_TILES = (DV + BV - 1) / BV;
+constexpr int STEP = 16, TM = BM / 16, TN = BN / 16, TV = $tv, BV = 16 * TV, COLUMN_TILES = (DV + BV - 1) / BV;
 
 struct alignas(16) Tiles { Sum q[STEP][BM + 4], k[STEP][BN + 4], weights[BN][BM + 4], v[STEP][BV]; };
 
-extern "C" __global__ void __launch_bounds__(256, 2) $entry($parameters) {
+extern "C" __global__ void __launch_bounds__(256) $entry($parameters) {
   DYNAMIC_SHARED(memory);
   Tiles& tiles = *(Tiles*)memory;
   Share share(blockIdx.x / COLUMN_TILES);
@@ -23,18 +22,16 @@ extern "C" __global__ void __launch_bounds__(256, 2) $entry($parameters) {
   for (Count first = share.first_key; first < end; first += SLICES * BN) {
     Sum scores[TM][TN] = {};
     for (int depth = 0; depth < D; depth += STEP) {
+      const int d = depth + across;
       __syncthreads();
-      FOR(part, STEP / 16) {
-        const int s = 16 * part + across, d = depth + s;
-        FOR(i, TM) {
-          const int row = down * TM + i;
-          const bool real = d < D && share.query(row) < QUERIES;
-          tiles.q[s][row] = real ? (Sum)widen(*Q_AT(share.head(row), share.query(row), d)) : 0;
-        }
-        FOR(j, TN) {
-          const Count key = first + down + 16 * j;
-          tiles.k[s][down * TN + j] = d < D && key < end ? (Sum)widen(*K_AT(share.first_head, key, d)) : 0;
-        }
+      FOR(i, TM) {
+        const int row = down + 16 * i;
+        const bool real = d < D && share.query(row) < QUERIES;
+        tiles.q[across][row] = real ? (Sum)widen(*Q_AT(share.head(row), share.query(row), d)) : 0;
+      }
+      FOR(j, TN) {
+        const Count key = first + down + 16 * j;
+        tiles.k[across][down + 16 * j] = d < D && key < end ? (Sum)widen(*K_AT(share.first_head, key, d)) : 0;
       }
       __syncthreads();
       _Pragma("unroll 4") for (int s = 0; s < STEP; ++s)
@@ -45,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(256, 2) $entry($parameters) {
       const Count query = share.query(row), seen = share.seen(query);
       Sum top = tops[i];
       FOR(j, TN) {
-        const Count key = first + across + 16 * j;
+        const Count key = first + across * TN + j;
         scores[i][j] = key < seen ? scores[i][j] * scale + BIAS(share.head(row), query, key) : (Sum)-INFINITE;
         top = fmax(top, scores[i][j]);
       }
@@ -54,21 +51,21 @@ extern "C" __global__ void __launch_bounds__(256, 2) $entry($parameters) {
       tops[i] = top, totals[i] *= fade;
       FOR(c, TV) sums[i][c] *= fade;
       FOR(j, TN) {
-        scores[i][j] = exp(scores[i][j] - offset_for(top));
-        totals[i] += scores[i][j];
+        const Sum weight = exp(scores[i][j] - offset_for(top));
+        totals[i] += weight;
+        tiles.weights[across * TN + j][row] = widen(narrow<$weight_type>(weight));
       }
     }
-    FOR(j, TN) FOR(i, TM) tiles.weights[across + 16 * j][down * TM + i] = widen(narrow<$weight_type>(scores[i][j]));
     for (int depth = 0; depth < BN && first + depth < end; depth += STEP) {
+      const Count key = first + depth + down;
       __syncthreads();
-      FOR(part, STEP / 16) FOR(c, TV) {
-        const Count key = first + depth + 16 * part + down;
+      FOR(c, TV) {
         const int d = first_column + across + 16 * c;
-        tiles.v[16 * part + down][across * TV + c] = d < DV && key < end ? (Sum)widen(*V_AT(share.first_head, key, d)) : 0;
+        tiles.v[down][across + 16 * c] = d < DV && key < end ? (Sum)widen(*V_AT(share.first_head, key, d)) : 0;
       }
       __syncthreads();
       _Pragma("unroll 4") for (int s = 0; s < STEP; ++s)
-        FOR(i, TM) FOR(c, TV) sums[i][c] += tiles.weights[depth + s][down * TM + i] * tiles.v[s][across * TV + c];
+        FOR(i, TM) FOR(c, TV) sums[i][c] += tiles.weights[depth + s][down * TM + i] * tiles.v[s][across + 16 * c];
     }
   }
 

@@ -175,7 +175,7 @@ HOPPER = [
 ]
 GATHERED = [
     (thin([515, 1001], [1001, 390], "FLOAT"), "split"),
-    (thin([40, 3000], [3000, 2000], "FLOAT", "row_major"), "split"),
+    (thin([100, 3000], [3000, 2000], "FLOAT", "row_major"), "split"),
     (thin([70, 130, 70], [70, 70, 136], "FLOAT", "row_major"), "split"),
     (filtering([8, 96, 20, 20], [256, 96, 1, 1], padding=(0, 0), dtype="FLOAT", layout="row_major"), "split"),
     (filtering([8, 3, 112, 112], [384, 3, 16, 16], stride=16, padding=(0, 0)), "gathered"),

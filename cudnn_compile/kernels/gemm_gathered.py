@@ -20,6 +20,7 @@ from cudnn_compile.steps import KernelLaunch
 
 _THREADS = 256
 _LEAST_SIDE = 32
+_LEAST_SPLIT_SIDE = 96  # a thinner product is over before its operands are split
 _LEAST_PRODUCTS = 2**26  # fewer do not repay the second launch
 _MOST_GROWTH = 10  # of the copies' bytes, over those of the product's own tensors
 
@@ -78,8 +79,8 @@ def gathered_gemms(work: Contraction, product: Product) -> Iterator[Generated]:
     split = DType.FLOAT in (first.dtype, second.dtype) and work.sum_type == "float"
     if work.device.capability != 90 or not (split or work.is_16bit_product(first, second)):
         return
-    sizes = product.m, product.n, product.k
-    if min(sizes) < _LEAST_SIDE or product.batches * product.m * product.n * product.k < _LEAST_PRODUCTS:
+    thin = min(product.m, product.n) < (_LEAST_SPLIT_SIDE if split else _LEAST_SIDE) or product.k < _LEAST_SIDE
+    if thin or product.batches * product.m * product.n * product.k < _LEAST_PRODUCTS:
         return
     a, b = _copies(product, DType.BFLOAT16 if split else first.dtype, 4 if split else 1)
     # The last row's padding is written too.

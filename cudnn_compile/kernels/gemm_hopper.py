@@ -108,7 +108,7 @@ def tilings(work: Contraction, product: BoxedProduct) -> list[Tiling]:
     if m <= 64:
         # Bound by reading B: spread its rows evenly over the GPU, in as few waves as fit.
         per_block = ceil_div(n, max(1, blocks // product.batches))
-        even = max(16, round_up(ceil_div(per_block, ceil_div(per_block, 128 if product.split else 192)), granule))
+        even = max(16, round_up(ceil_div(per_block, ceil_div(per_block, 192)), granule))
         spread = Tiling(even, consumers=1, lead=ceil_div(512, even))
         wide = replace(spread, bn=min(round_up(n, granule), max(128, even)), lead=4)
         return [filled(each) for each in (replace(spread, budget=0.48), spread, replace(wide, budget=0.48))]

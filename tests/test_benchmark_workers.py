@@ -73,10 +73,10 @@ def test_the_command_prints_tables_and_writes_figures_for_the_chart(tmp_path, mo
 def test_the_second_suite_has_the_same_workloads_at_other_sizes():
     originals = set()
     for graph in map(spec.load, documents()):
-        original = spec.load(max((p for p in run.SUITE.glob("*.yaml") if graph.name.startswith(p.stem)), key=str))
+        original = spec.load(max((p for p in run.SUITE.rglob("*.yaml") if graph.name.startswith(p.stem)), key=str))
         originals.add(original.name)
         for name, tensor in graph.tensors.items():
             assert tensor.span == tensor.size
             assert tensor.axis_order[-1] == original.tensors[name].axis_order[-1]
         assert all(t.dim != original.tensors[t.name].dim for t in graph.having("output"))
-    assert len(originals) == 18
+    assert len(originals) == 20

@@ -1,10 +1,14 @@
 """A small norm joins the thin product after it only where every block can work it out for itself."""
 
+from dataclasses import replace
+
 import pytest
 
+from cudnn_compile.ir import Options
 from cudnn_compile.passes.partition import cuts, partition
 from cudnn_compile.passes.placement import place_views
 from cudnn_compile.passes.simplify import simplify
+from cudnn_compile.tune.settings import family_of
 from tests.lowering.graphs import graph, matmul, norm, pointwise
 from tests.plans import EPS, build
 from tests.random_graphs import random_inputs
@@ -34,10 +38,10 @@ GATED = layer(
 # Each graph, and the number of nodes in each of its regions.
 CASES = {
     "alone": (layer(norm("x", "h"), matmul("h", "w")), [2]),
-    "too many rows": (layer(norm("x", "h"), matmul("h", "w"), rows=200), [1, 1]),
+    "too many rows": (layer(norm("x", "h"), matmul("h", "w"), rows=33), [1, 1]),
     "two readers": (layer(norm("x", "h"), matmul("h", "w"), matmul("h", "v", "z"), outputs="yz"), [2, 1]),
     "between products": (GATED, [1, 4]),
-    "in place": (with_residual("x", y={"alias": "x"}), [3]),
+    "in place": (with_residual("x", y={"alias": "x"}), [1, 2]),
     "read by the epilogue": (with_residual("h"), [1, 2]),
     "seen through a view": (
         layer(norm("x", "h"), LAST_ROW, matmul("h", "w", "p"), pointwise("ADD", ["p", "row"])),
@@ -56,9 +60,25 @@ def test_regions_and_results(name, workshop):
     assert run_plan(content, whole, random_inputs(whole, 0)) == {}
 
 
-def test_a_block_does_not_overwrite_what_the_others_normalize(workshop):
-    first, copy = build(CASES["in place"][0], workshop, engines=["thin"]).steps
-    assert first.engine.startswith("thin") and not first.launches[0].in_place and copy.launches[0].writes == ("y",)
+def test_a_block_does_not_overwrite_what_the_others_read(workshop):
+    whole = layer(pointwise("NEG", "x", "h"), matmul("h", "w", "p"), pointwise("ADD", "px"), y={"alias": "x"})
+    first, copy = build(whole, workshop, engines=["thin"]).steps
+    assert (len(first.nodes), first.launches[0].in_place, copy.launches[0].writes) == (3, (), ("y",))
+
+
+@pytest.mark.parametrize(("pin", "families"), [("plain", "plain plain"), ("rows", "rows thin"), ("tiny", "thin")])
+def test_a_pinned_engine_gets_its_part(pin, families, workshop):
+    steps = build(CASES["alone"][0], workshop, engines=[pin]).steps
+    assert [family_of(step.engine) for step in steps] == families.split()
+
+
+def test_a_norm_that_must_be_cut_off_again_costs_no_workspace(for_h100):
+    nodes = norm("x", "h"), matmul("h", "w", "g"), matmul("h", "v", "p"), pointwise("MUL", "gp", "m"), matmul("m", "u")
+    wide = {"dim": [64, 256], "layout": "column_major"}
+    whole = layer(*nodes, rows=8, w=wide, v=wide, u={**wide, "dim": [256, 64]})
+    needed = 2 * 8 * (64 + 256)
+    limited = replace(whole, options=Options(max_workspace=needed))
+    assert build(limited, for_h100, exclude=["thin"]).workspace.size == needed
 
 
 def test_twins_stay_together_when_their_norm_is_cut_off():

@@ -46,15 +46,15 @@ wgrad_stem: # MobileNetV2
   convolution: {pre_padding: [1, 1], post_padding: [1, 1]}
 
 # Whole layers.
-decode_qkv_small: # Qwen2.5-0.5B
+llama_decode_qkv_small: # Qwen2.5-0.5B
   from: layers/llama_decode_qkv
   params: {H: 896, HEADS: 14, KV_HEADS: 2, D: 64}
-decode_attend_small:
+llama_decode_attend_small:
   from: layers/llama_decode_attend
   params: {H: 896, HEADS: 14, KV_HEADS: 2, D: 64, F: 4864, CACHE: 1024}
-decode_qkv_batch:
+llama_decode_qkv_batch:
   from: layers/llama_decode_qkv
   params: {B: 8}
-decode_attend_batch:
+llama_decode_attend_batch:
   from: layers/llama_decode_attend
   params: {B: 8, CACHE: 4096}

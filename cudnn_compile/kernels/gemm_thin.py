@@ -13,7 +13,7 @@ from cudnn_compile.kernels.values import Value
 from cudnn_compile.rounding import ceil_div, round_up
 from cudnn_compile.steps import KernelLaunch
 
-_MOST_ROWS = 32
+MOST_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def _forms(work: Contraction, matrices: Matrices) -> list[tuple[int, int]]:
     run, rows = 16 // b.tensor.dtype.size, a.lines
     along = _runs_along(a, matrices.k, run) and _runs_along(b, matrices.k, run)
     if along and work.is_16bit_product(a.tensor, b.tensor):
-        return [(16, 4), (32, 2)] * (rows <= _MOST_ROWS)
+        return [(16, 4), (32, 2)] * (rows <= MOST_ROWS)
     # The ordinary arithmetic units keep up with memory for so many rows; with more, a thread has room for fewer loads.
     most = {2: 8, 4: 16, 8: 2}.get(run, 0)
     if work.twin_operand or work.sum_type not in ("float", "double") or not b.tensor.dtype.is_float:

@@ -1,8 +1,10 @@
 """Neighbouring regions that are one step together: twin products, and a norm with the thin product after it."""
 
 from collections.abc import Callable
+from math import prod
 
 from cudnn_compile.ir import Graph
+from cudnn_compile.kernels.gemm_thin import MOST_ROWS
 from cudnn_compile.kernels.prologue import prologue_of
 from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.passes.assembly import owners
@@ -57,7 +59,10 @@ def _as_prologue(graph: Graph, first: Graph, second: Graph) -> Graph | None:
         return None
     a, b = (second.tensors[node.inputs[port]] for port in "AB")
     streams = a.dtype is b.dtype and a.dtype.is_16bit and b.stride[-2] == 1
-    both = _union(graph, first, second) if streams and a.name in first.producers else None
+    few = a.size <= MOST_ROWS * a.dim[-1] * prod(b.dim[:-2])
+    # Every block reads the prologue's inputs, so writing over one of them would take a copy, and save no launch.
+    in_place = any(graph.tensors[name].alias in first.tensors for name in (*first.producers, *second.producers))
+    both = _union(graph, first, second) if streams and few and not in_place and a.name in first.producers else None
     prologue = both and prologue_of(both)
     return both if prologue and len(prologue.rest.nodes) == len(second.nodes) else None
 

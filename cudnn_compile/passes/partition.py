@@ -176,14 +176,16 @@ class _Partitioner:
         return regions
 
 
-def partition(graph: Graph, *, ambitious: bool = True) -> list[Graph]:
+def partition(graph: Graph, *, ambitious: bool = True, leading_norms: bool = True) -> list[Graph]:
     """Regions in an order that runs, each with at most one contraction, and sums over one kind of row.
 
     Only an `ambitious` region has work before its contraction, a norm after it, a twin product, or elementwise
-    work of several shapes. Generated kernels take any other.
+    work of several shapes. Generated kernels take any other. With `leading_norms`, the work before may be a norm.
     """
     regions = _Partitioner(graph, prologues=ambitious, norms=ambitious).regions()
-    return join_prologues(graph, join_twins(graph, regions, _MOST_FUSED), _MOST_FUSED) if ambitious else regions
+    if ambitious:
+        regions = join_twins(graph, regions, _MOST_FUSED)
+    return join_prologues(graph, regions, _MOST_FUSED) if ambitious and leading_norms else regions
 
 
 @dataclass(frozen=True)

@@ -86,12 +86,14 @@ def _schedule(graph: Graph, placed: Graph, regions: list[Graph], search: Search)
 
 
 def _affordable_schedule(graph: Graph, placed: Graph, search: Search) -> Schedule:
-    """If sharing out `max_workspace` fails, takes regions that need none of their own."""
-    try:
-        return _schedule(graph, placed, _within_limit(placed, partition(placed)), search)
-    except UnsupportedError:
-        if graph.options.max_workspace is None or search.settings.whole_graph:
-            raise
+    """If sharing out `max_workspace` fails, takes smaller regions, and then ones that need none of their own."""
+    for leading_norms in (True, False):
+        try:
+            regions = partition(placed, leading_norms=leading_norms)
+            return _schedule(graph, placed, _within_limit(placed, regions), search)
+        except UnsupportedError:
+            if graph.options.max_workspace is None or search.settings.whole_graph:
+                raise
     frugal = [with_workspace_limit(region, 0) for region in partition(placed, ambitious=False)]
     return _schedule(graph, placed, frugal, search)
 

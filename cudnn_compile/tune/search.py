@@ -63,7 +63,7 @@ class _Contest:
         verdicts = self.workshop.judge(self.region, list(map(executable, field)), timed=timed)
         self.note(*(Trial(each.engine, v.time_us, v.fault) for each, v in zip(field, verdicts, strict=True)))
         right = [(each, v.time_us) for each, v in zip(field, verdicts, strict=True) if not v.fault]
-        pinned = [entry for entry in right if any(self.settings.pins(step.engine) for step in entry[0].steps)]
+        pinned = [entry for entry in right if self.settings.pins_any(entry[0])]
         self.best, self.time_us = min(pinned or right, key=self._score, default=(None, None))
 
     def _score(self, entry: tuple[Schedule, float | None]) -> float:
@@ -196,6 +196,8 @@ class Search:
             needed = [cut for cut in ways if cut.repacks or not kernels.can_generate(region)]
             yield from map(compile_one, pinned)
             yield from engines() if self.settings.may_pin_cudnn() else ()
+            if self.settings.engines and not kernels.can_generate(region):  # a pinned engine may run a part of it
+                yield from (b for b in map(self._cut, needed) if isinstance(b, Schedule) and self.settings.pins_any(b))
             yield from map(compile_one, strong)
             yield from map(self._cut, needed)
             yield from () if self.settings.may_pin_cudnn() else engines()

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal, Self, get_args
 
 from cudnn_compile.diagnostics import UsageError
+from cudnn_compile.steps import Schedule
 
 Effort = Literal["heuristic", "default", "thorough"]
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
@@ -63,6 +64,9 @@ class Settings:
 
     def pins(self, engine: str) -> bool:
         return any(_matches(pattern, engine) for pattern in self.engines)
+
+    def pins_any(self, schedule: Schedule) -> bool:
+        return any(self.pins(step.engine) for step in schedule.steps)
 
     def may_pin_cudnn(self) -> bool:
         return any(pattern.startswith("cudnn") for pattern in self.engines)

@@ -88,4 +88,4 @@ def _fast_filtering(op: ConvFprop | ConvDgrad, work: Contraction) -> Iterator[Ge
         return iter([*narrow, *hopper] if filtering.is_narrow else [*hopper, *narrow])
     if filtering.is_narrow and filtering.groups > 1:
         return iter([*narrow, *map(filtering.direct, (8, 4))])
-    return iter([*narrow, *gathered_gemms(work, product), *(() if narrow else fast_gemms(work, product))])
+    return iter([*narrow, *gathered_gemms(work, product), *fast_gemms(work, product)])

@@ -52,5 +52,4 @@ def _fast(op: Matmul, work: Contraction) -> Iterator[Generated]:
     tiny = [tiny_gemm(work, product, "tiny")] if is_tiny(product) else []
     if work.is_16bit_product(work["A"], work["B"]):  # copies of its operands are a cut, after which cuDNN competes too
         return iter([*found, *tiny] if found else [*tiny, *fast_gemms(work, product)])
-    tiled = [] if found and product.m <= 8 else [*gathered_gemms(work, product), *fast_gemms(work, product)]
-    return iter([*found, *tiny, *tiled])
+    return iter([*found, *tiny, *gathered_gemms(work, product), *fast_gemms(work, product)])

@@ -16,12 +16,13 @@ from cudnn_compile.regions import Anonymous, anonymize
 from cudnn_compile.steps import Schedule, Trial
 from cudnn_compile.tune import candidates
 from cudnn_compile.tune.candidates import Built
-from cudnn_compile.tune.settings import Settings
+from cudnn_compile.tune.settings import Settings, family_of
 from cudnn_compile.tune.threads import in_parallel, together
 from cudnn_compile.tune.workshop import Workshop
 
 _AT_FLOOR = 1.03
 _BULKY_HANDICAP = 1.03
+_THIN_CREDIT = 0.985
 _LAUNCH_US = 2.0  # what even an empty kernel takes
 _BEHIND_CUDNN = ("gemm", "gathered", "split", "flash")  # the families that usually lose where it has an engine
 
@@ -67,15 +68,23 @@ class _Contest:
         self.best, self.time_us = min(pinned or right, key=self._score, default=(None, None))
 
     def _score(self, entry: tuple[Schedule, float | None]) -> float:
-        """A workspace that outweighs the region's own tensors must buy more than the timer's noise."""
+        """A workspace that outweighs the region's own tensors must buy more than the timer's noise.
+
+        `thin` wins a near tie, since it overlaps with the steps beside it better than its rivals do.
+        """
         schedule, time_us = entry
         bulky = executable(schedule).workspace.size > moved_bytes(self.region)
-        return (time_us or 0) * (_BULKY_HANDICAP if bulky else 1)
+        thin = any(family_of(step.engine) == "thin" for step in schedule.steps)
+        return (time_us or 0) * (_BULKY_HANDICAP if bulky else 1) * (_THIN_CREDIT if thin else 1)
 
     def _slower(self, trial: Trial) -> str:
         """The leader's time is that of its last round, by when the GPU may have run hotter."""
         earlier = (trial.time_us or 0) < (self.time_us or 0)
-        return "it was slower in an earlier round, or needs far more workspace" if earlier else "it was slower"
+        return (
+            "it was slower in an earlier round, or lost a near tie on workspace or overlap"
+            if earlier
+            else "it was slower"
+        )
 
     def result(self) -> Schedule:
         """The winner, with the record of the contest on its first step."""

@@ -6,7 +6,6 @@ import pytest
 
 from cudnn_compile import UnsupportedError, devices, kernels, spec
 from cudnn_compile.cuda import nvrtc
-from cudnn_compile.devices import load_target
 from cudnn_compile.passes.partition import partition
 from cudnn_compile.passes.simplify import simplify
 from cudnn_compile.pipeline import building
@@ -245,6 +244,6 @@ def test_nvrtc_takes_each_family(document):
     """g++, which the emulator uses, accepts more than NVRTC does."""
     pytest.importorskip("cuda.bindings")
     region = region_of(document)
-    for schedule in {family_of(each.engine): each for each in kernels.fast(region, load_target("h100"))}.values():
+    for schedule in {family_of(each.engine): each for each in kernels.fast(region, H100)}.values():
         for launch in schedule.launches:
             assert nvrtc.compile_kernel(launch.source, "sm_90a").startswith(b"\x7fELF")

@@ -8,10 +8,11 @@ from typing import Any
 
 from cudnn_compile.kernels.filtering import Filtering
 from cudnn_compile.kernels.geometry import Geometry, geometry_of, is_aligned
+from cudnn_compile.kernels.program import Program
 from cudnn_compile.kernels.source import Generated, Source
 from cudnn_compile.kernels.tile import Tile
 from cudnn_compile.kernels.values import Value
-from cudnn_compile.rounding import ceil_div, round_up
+from cudnn_compile.rounding import ceil_div, even_share, round_up
 
 _WARPS = 4
 _MOST_OCTETS = 8  # of channels, that a block makes
@@ -28,7 +29,7 @@ class _Narrow:
     @property
     def filters(self) -> int:
         makes = self.filtering.makes
-        return makes if makes <= 8 * _MOST_OCTETS else round_up(ceil_div(makes, ceil_div(makes, 8 * _MOST_OCTETS)), 8)
+        return makes if makes <= 8 * _MOST_OCTETS else round_up(even_share(makes, 8 * _MOST_OCTETS), 8)
 
     @property
     def groups(self) -> int:
@@ -61,7 +62,7 @@ class _Narrow:
             staging = shape.reach(tall) * (shape.span(wide) + 4) * self.quads
             return ceil_div(shape.p, tall) * ceil_div(shape.q, wide) * (pixels * self.steps + 2 * staging)
 
-        return min(((ceil_div(shape.p, ceil_div(shape.p, pixels // wide)), wide) for wide in widths), key=cost)
+        return min(((even_share(shape.p, pixels // wide), wide) for wide in widths), key=cost)
 
     @property
     def result_steps(self) -> tuple[int, int, int]:
@@ -77,9 +78,9 @@ class _Narrow:
         patch = self.shape.reach(tall) * self.shape.span(wide) * self.pitch
         return 4 * _WARPS * self.result_steps[2] + 8 * round_up(weights + patch, 2)
 
-    def _epilogue(self, source: Source, result: Value) -> dict[str, Any]:
+    def _epilogue(self, source: Source, program: Program, result: Value) -> dict[str, Any]:
         filtering, channels = self.filtering, self.groups * self.filters
-        program, rank = filtering.work.epilogue(result), len(filtering.image.dim)
+        rank = len(filtering.image.dim)
         plane, made = [((-2,), "rows[u]"), ((-1,), "columns[u]")][2 - rank :], ((1 - rank,), "channels[u]")
         if filtering.writes_channels_last:
             position, width = [*plane, made], gcd(4, channels, self.groups * filtering.makes)
@@ -99,7 +100,7 @@ class _Narrow:
         turns = ceil_div(tiles, max(1, resident * work.device.multiprocessors // shares))
         whole_runs = filtering.takes % 4 == 0 and self.groups * self.quads % 2 == 0
         pixel_step, channel_step, slab_floats = self.result_steps
-        settings = asdict(shape) | self._epilogue(source, result)
+        settings = asdict(shape) | self._epilogue(source, program, result)
         launch = source.launch(
             "conv_narrow",
             program,
@@ -144,7 +145,7 @@ class _Narrow:
 
 def narrow_filterings(filtering: Filtering) -> Iterator[Generated]:
     work, image, takes = filtering.work, filtering.image, filtering.takes
-    few = 1 < takes <= 16 if filtering.groups > 1 else takes <= 16 or filtering.makes <= 8
+    few = 1 < takes <= 16 if filtering.groups > 1 else takes <= 16 or filtering.is_narrow
     small = max(image.size, work.result.size, filtering.extent) < 2**30
     if not (few and small and len(image.dim) <= 4 and work.is_16bit_product(image, work["W"])):
         return

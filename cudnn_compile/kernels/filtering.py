@@ -11,7 +11,7 @@ from cudnn_compile.kernels.source import Generated, Source, coordinate_of
 from cudnn_compile.kernels.tile import Tile
 from cudnn_compile.kernels.values import Value
 from cudnn_compile.ops.convolution import ConvDgrad, ConvFprop
-from cudnn_compile.rounding import ceil_div
+from cudnn_compile.rounding import ceil_div, even_share
 
 _MOST_NARROW = 8  # results a group, up to which a tile of the matrix product would be mostly empty
 _MOST_UNROLLED = 80  # terms of a sum
@@ -138,7 +138,7 @@ class Filtering:
         rank = len(dim)
         order = self.image.axis_order
         along = next((axis for axis in order if axis > 1 and dim[axis] > 1), 2)
-        count = ceil_div(dim[along], ceil_div(dim[along], count))
+        count = even_share(dim[along], count)
         shares = tuple(ceil_div(size, {1: width, along: count}.get(axis, 1)) for axis, size in enumerate(dim))
         place = [coordinate_of("thread", shares, order, axis) for axis in range(rank)]
         place[1], place[along] = f"{place[1]} * {width}", f"({place[along]} * {count} + u)"

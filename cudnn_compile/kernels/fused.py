@@ -25,7 +25,7 @@ from cudnn_compile.kernels.values import (
     substituted,
     sums_by_turn,
 )
-from cudnn_compile.rounding import ceil_div
+from cudnn_compile.rounding import ceil_div, even_share
 from cudnn_compile.steps import KernelLaunch
 
 _SUM_TYPES = {"float": DType.FLOAT, "double": DType.DOUBLE, "i64": DType.INT64}
@@ -160,7 +160,7 @@ def _rows_and_columns(
     registers = 32 + shape.count * shape.width * (3 + len(columns))
     resident = max(1, min(65536 // registers, 1024) // (shape.parts * shape.group))
     needed = ceil_div(program.size(outer), shape.group)
-    blocks = ceil_div(needed, ceil_div(needed, resident * device.multiprocessors))
+    blocks = even_share(needed, resident * device.multiprocessors)
     dim = tuple(size if axis - len(program.domain) in inner else 1 for axis, size in enumerate(program.domain))
     partials: dict[Sum, Tensor] = {}
     finishes = []

@@ -91,7 +91,8 @@ def gathered_gemms(work: Contraction, product: Product) -> Iterator[Generated]:
         return
     depth = ceil_div(product.k, STEP) * (PAIRS if split else 1)
     boxed = BoxedProduct(left, right, depth, product.batches, product.position, split=split)
+    gathering = _gather(product, a, b)
     for tiling in tilings(work, boxed)[:3]:
         multiplying = hopper_gemm(work, boxed, tiling)
         engine = multiplying.engine.replace("hopper", "split" if split else "gathered")
-        yield Generated(engine, (_gather(product, a, b), *multiplying.launches), (*buffers, *multiplying.buffers))
+        yield Generated(engine, (gathering, *multiplying.launches), (*buffers, *multiplying.buffers))

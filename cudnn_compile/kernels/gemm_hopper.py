@@ -11,7 +11,7 @@ from cudnn_compile.kernels.source import Generated, Source
 from cudnn_compile.kernels.tile import Tile
 from cudnn_compile.kernels.values import Value
 from cudnn_compile.ops.sensitivity import needs_short_chains
-from cudnn_compile.rounding import ceil_div, round_up
+from cudnn_compile.rounding import ceil_div, even_share, round_up
 from cudnn_compile.steps import KernelLaunch, TensorMap
 
 STEP = 64  # elements of K in a stage, and of a box's innermost axis: one line of the swizzle
@@ -103,12 +103,12 @@ def tilings(work: Contraction, product: BoxedProduct) -> list[Tiling]:
     def filled(tiling: Tiling) -> Tiling:
         """Splits K where the tiles alone would leave most of the GPU idle."""
         slices = work.affordable(max(1, min(blocks // tiling.cluster // tiling.tiles(product), depth // 8)))
-        return replace(tiling, slices=ceil_div(depth, ceil_div(depth, slices)))
+        return replace(tiling, slices=even_share(depth, slices))
 
     if m <= 64:
         # Bound by reading B: spread its rows evenly over the GPU, in as few waves as fit.
         per_block = ceil_div(n, max(1, blocks // product.batches))
-        even = max(16, round_up(ceil_div(per_block, ceil_div(per_block, 192)), granule))
+        even = max(16, round_up(even_share(per_block, 192), granule))
         spread = Tiling(even, consumers=1, lead=ceil_div(512, even))
         wide = replace(spread, bn=min(round_up(n, granule), max(128, even)), lead=4)
         return [filled(each) for each in (replace(spread, budget=0.48), spread, replace(wide, budget=0.48))]

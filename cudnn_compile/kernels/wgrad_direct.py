@@ -9,7 +9,7 @@ from cudnn_compile.kernels.contraction import Contraction
 from cudnn_compile.kernels.geometry import Geometry, geometry_of, is_aligned
 from cudnn_compile.kernels.source import Generated, Source
 from cudnn_compile.ops.convolution import ConvWgrad
-from cudnn_compile.rounding import ceil_div, round_up
+from cudnn_compile.rounding import ceil_div, even_share, round_up
 from cudnn_compile.steps import KernelLaunch
 
 
@@ -27,7 +27,7 @@ def direct_wgrads(op: ConvWgrad, work: Contraction) -> Iterator[Generated]:
         for channels in (2, 1, 4):
             # Teams of one warp, or as wide as a pixel: then no lane idles, and a block reads whole rows of memory.
             vectors = shape.c // channels or 1
-            for lanes in dict.fromkeys((ceil_div(vectors, ceil_div(vectors, 128)), 32)):
+            for lanes in dict.fromkeys((even_share(vectors, 128), 32)):
                 yield from _depthwise(work, shape, channels, lanes)
     if dw.dim[1] == shape.c <= 16 and shape.r * shape.s * shape.c <= 768 and tensor_cores:
         for resident in (2, 3, 1):
@@ -111,7 +111,7 @@ def _banded(work: Contraction, shape: Geometry) -> Iterator[Generated]:
     registers = 16 * shape.r + 8 * window + 32 * shape.stride_h + 40
     if most < 3 or registers > 255:
         return
-    wide = ceil_div(shape.q, ceil_div(shape.q, most))
+    wide = even_share(shape.q, most)
     stage, diagonals = (shape.stride_h * shape.span(wide) + wide) * 1024, shape.r * shape.s * wide * 33 * 4
     groups, strips = ceil_div(shape.c, 32), ceil_div(shape.q, wide) * ceil_div(shape.images, 16)
     for resident in (2, 1)[registers > 128 :]:
@@ -155,7 +155,7 @@ def _narrow(work: Contraction, shape: Geometry, resident: int) -> Iterator[Gener
     dense = (shape.c == 1 or shape.x_channel == 1) and shape.x_column == shape.c
     packed = dense and x.alignment >= 16 and gcd(shape.x_image, shape.x_row, shape.w * shape.c) % 8 == 0
     shift = -shape.pad_w * shape.c % 8 if packed else 0
-    wide = round_up(ceil_div(shape.q, ceil_div(shape.q, 128)), 16)
+    wide = round_up(even_share(shape.q, 128), 16)
     pitch = round_up(shift + shape.span(wide) * shape.c, 8)
 
     def shared_bytes(tall: int) -> int:
@@ -169,7 +169,7 @@ def _narrow(work: Contraction, shape: Geometry, resident: int) -> Iterator[Gener
     slices = work.affordable(max(1, resident * work.device.multiprocessors // groups))
     tall = min(fitting, key=lambda tall: ceil_div(strips * ceil_div(shape.p, tall), slices) * (tall + 0.5))
     items = strips * ceil_div(shape.p, tall)
-    slices = ceil_div(items, ceil_div(items, slices))
+    slices = even_share(items, slices)
     yield _sliced(
         work,
         shape,

@@ -11,7 +11,7 @@ from cudnn_compile.kernels.contraction import Contraction, fast_contractions, pl
 from cudnn_compile.kernels.source import Generated, Source, carveout_for, filled, power_of_two_from
 from cudnn_compile.kernels.values import literal
 from cudnn_compile.ops.attention import LENGTHS, Sdpa, half_type, has_dense_rows
-from cudnn_compile.rounding import ceil_div, round_up
+from cudnn_compile.rounding import ceil_div, even_share, round_up
 from cudnn_compile.steps import KernelLaunch
 
 _MOST_SLICES = 128
@@ -48,7 +48,7 @@ class _Attention:
         wanted, limit = min(self.blocks // self.row_tiles, _MOST_SLICES), self.work.region.options.max_workspace
         if limit is not None:
             wanted = min(wanted, limit // self._partial(1).nbytes)
-        return ceil_div(self.key_tiles, ceil_div(self.key_tiles, max(1, wanted)))
+        return even_share(self.key_tiles, max(1, wanted))
 
     def _partial(self, slices: int) -> Tensor:
         """For each row and slice: the sums for O, then the largest score, then the sum of the weights."""

@@ -16,14 +16,12 @@ from cudnn_compile import ops
 from cudnn_compile.codes import Code
 from cudnn_compile.ops.base import Op, Port
 from cudnn_compile.ops.modes import MODES
-from cudnn_compile.spec import limits
+from cudnn_compile.spec import limits, spelling
 from cudnn_compile.spec.expressions import Expression
 from cudnn_compile.spec.faults import Faults, Refusal, Where, describe, did_you_mean
 from cudnn_compile.spec.models import GraphModel, Model, NodeModel, TensorModel, node_model
 from cudnn_compile.spec.values import read_name
 
-# What other formats call these keys; spelling alone would not find them.
-_FOREIGN_KEYS = {"shape": "dim", "size": "dim", "dtype": "data_type", "type": "data_type", "op": "tag"}
 _NOTHING: frozenset[str] = frozenset()
 
 
@@ -122,11 +120,14 @@ def _report(entry: Entry, model: type[Model], data: Mapping[Any, Any], detail: A
     key, *inner = detail["loc"] or ["?"]
     if key not in model.model_fields:
         absent = [name for name in model.model_fields if name not in data]
-        meant = _FOREIGN_KEYS.get(key) if _FOREIGN_KEYS.get(key) in absent else faults.nearest(str(key), absent)
+        meant = spelling.intended(str(key), absent)
         help = did_you_mean(meant, f"the keys are {', '.join(model.model_fields)}")
-        message = f"{entry.subject}: unknown key {describe(key)}"
-        faults.add(Code.UNKNOWN_KEY, (*entry.where, key), message, help, on_key=True)
-        entry.doubted |= {meant} if meant else _NOTHING
+        is_real = spelling.is_among(key, spelling.UNSUPPORTED_KEYS)
+        problem = f"{describe(key)} is not supported" if is_real else f"unknown key {describe(key)}"
+        faults.add(Code.UNKNOWN_KEY, (*entry.where, key), f"{entry.subject}: {problem}", help, on_key=True)
+        # A guess that is too loose for a hint is still a reason not to report that key as missing.
+        if guess := meant or faults.nearest(str(key), absent):
+            entry.doubted |= {guess}
         return
     refusal = detail.get("ctx", {}).get("error")
     if not isinstance(refusal, Refusal):
@@ -213,7 +214,8 @@ def _report_tag(node: NodeEntry, tag: object, faults: Faults) -> None:
         return
     word = tag.upper() if isinstance(tag, str) else ""
     mode = next((mode for mode in (word, f"{word}_FWD") if mode in MODES), None)
-    help = f"write `tag: POINTWISE` and `mode: {mode}`" if mode else did_you_mean(faults.nearest(word, ops.by_tag()))
+    meant = spelling.intended(word, ops.by_tag())
+    help = f"write `tag: POINTWISE` and `mode: {mode}`" if mode else did_you_mean(meant)
     message = f"{node.subject}: the tag {describe(tag)} is not supported"
     faults.add(Code.UNKNOWN_TAG, (*node.where, "tag"), message, help or tags)
 
@@ -246,8 +248,9 @@ def _connect(node: NodeEntry, side: str, ports: tuple[Port, ...] | None, faults:
             node.doubted |= {side}
     for key in unknown:
         free = [port for port in known.values() if port not in connected]
-        help = did_you_mean(faults.nearest(str(key), free), f"its {side} are {', '.join(known.values())}")
-        message = f"{node.subject}: {describe(key)} is not one of its {side}"
+        help = did_you_mean(spelling.intended(str(key), free), f"its {side} are {', '.join(known.values())}")
+        is_real = spelling.is_among(key, spelling.UNSUPPORTED_PORTS)
+        message = f"{node.subject}: {describe(key)} is not {'supported as ' * is_real}one of its {side}"
         faults.add(Code.UNKNOWN_PORT, (*node.where, side, key), message, help, on_key=True)
         node.doubted |= {side}
     missing = [port.name for port in ports or () if not port.optional and port.name not in connected]

@@ -41,7 +41,7 @@ class Faults(list[Fault]):
 
 
 def nearest(word: str, names: Collection[str]) -> str | None:
-    """The name that `word` is most likely a typo of."""
+    """The name that `word` is most likely a typo of, among the user's own. `spelling` is for the format's words."""
     folded = {name.casefold(): name for name in names if name != word}
     matches = difflib.get_close_matches(word[:100].casefold(), folded, n=1)
     return folded[matches[0]] if matches else None

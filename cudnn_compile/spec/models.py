@@ -33,7 +33,7 @@ class GraphModel(Model):
 
     name: v.GraphName | None = _key("Names the plan file. The default is this file's stem.")
     params: Annotated[dict[v.ParameterName, v.FixedInteger], v.AsMapping] | None = _key(
-        "Named integers for the expressions in dims, strides and attributes. `--set NAME=VALUE` overrides one."
+        "Named integers for the expressions in dims, strides, values and attributes. `--set NAME=VALUE` overrides one."
     )
     sweep: Annotated[dict[v.ParameterName, Annotated[list[v.FixedInteger], v.AsList]], v.AsMapping] | None = _key(
         "Lists of values for some of `params`. `validate` checks every combination, and `cache build` compiles them."
@@ -65,7 +65,9 @@ class TensorModel(Model):
     data_type: v.DataType | None = _key("The element type, in place of the graph's default.")
     alignment: v.Integer | None = _key("What the tensor's address is a multiple of, in bytes; 16 by default.")
     uid: v.Integer | None = _key("A number that identifies the tensor, as in cudnn-frontend.")
-    value: v.Scalar | None = _key("Makes the tensor a constant scalar, FLOAT by default.")
+    value: v.Scalar | None = _key(
+        "Makes the tensor a constant scalar: a number, or arithmetic over `params` such as `1 / sqrt(D)`."
+    )
     is_pass_by_value: v.Flag | None = _key("Makes the tensor a host scalar, given at each call; FLOAT by default.")
     alias: v.Name | None = _key(
         "On an output: an input whose memory it may share. The result is as if every input were read first."

@@ -7,7 +7,7 @@ import math
 import numbers
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from pydantic import BeforeValidator, PlainValidator, WithJsonSchema
 
@@ -15,9 +15,9 @@ from cudnn_compile.codes import Code
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Shape, packed_strides
 from cudnn_compile.ops.shapes import channels_last, column_major
-from cudnn_compile.spec import expressions, limits
-from cudnn_compile.spec.expressions import Expression
-from cudnn_compile.spec.faults import Refusal, describe, did_you_mean, nearest
+from cudnn_compile.spec import expressions, limits, spelling
+from cudnn_compile.spec.expressions import Expression, Number
+from cudnn_compile.spec.faults import Refusal, describe, did_you_mean
 
 Strides = Callable[[Shape], Shape]
 
@@ -43,6 +43,7 @@ TYPE_SPELLINGS: Mapping[DType, tuple[str, ...]] = {
 }
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _WITH_POINT = re.compile(r"-?[0-9]+(\.0*|(\.[0-9]*)?[eE]\+?[0-9]+)")  # 32.0 and 1e9
+_WHOLE = re.compile(r"[-+]?[0-9_]+")
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
@@ -92,7 +93,12 @@ def _read_integer(value: Any) -> int | Expression:
         return int(value)
     if not isinstance(value, str):
         raise _expected("an integer", value)
-    expression = expressions.parse(value)
+    return cast(int | Expression, _read_expression(value, "integer"))
+
+
+def _read_expression(text: str, kind: expressions.Kind) -> Number | Expression:
+    """The expression or, if it has no parameters, its result."""
+    expression = expressions.parse(text, kind)
     return expression if expression.names else expression.evaluate({})
 
 
@@ -108,26 +114,30 @@ def _read_byte_count(value: Any) -> int:
     return count
 
 
-def _read_real(value: Any) -> float:
+def _read_real(value: Any, kind: expressions.Kind = "real") -> Number | Expression:
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
         raise _expected("a number", value)
     spelled = re.sub(r"\.(?=inf|nan)", "", value.lower()) if isinstance(value, str) else value
     try:
         number = float(spelled)
-    except (ValueError, OverflowError):
+    except OverflowError:
         raise _expected("a number", value) from None
+    except ValueError:
+        return _read_expression(str(value), kind)
     if math.isinf(number) and "inf" not in str(spelled):
         raise _expected("a number that a DOUBLE can hold", value, "infinity is `inf`")
     return math.nan if math.isnan(number) else number  # one NaN object, so that equal graphs compare equal
 
 
-def _read_scalar(value: Any) -> int | float:
-    """Integers stay exact, for an INT64 constant."""
+def _read_scalar(value: Any) -> Number | Expression:
+    """What is written as an integer stays an exact int, and what is written as a float stays a float."""
     if isinstance(value, bool) or (isinstance(value, str) and value.lower() in ("true", "false")):
         return int(read_flag(value))
-    number = _read_real(value)
-    is_whole = _is_integer(value) or (isinstance(value, str) and re.fullmatch(r"[-+]?[1-9][0-9_]*", value))
-    return int(value) if is_whole else number
+    number = _read_real(value, "number")
+    is_whole = _is_integer(value) or (isinstance(value, str) and _WHOLE.fullmatch(value))
+    if is_whole and isinstance(number, float) and value != "-0":  # only a float can hold the sign of -0
+        return int(value)
+    return number
 
 
 def read_flag(value: Any) -> bool:
@@ -177,8 +187,9 @@ def choice(options: Mapping[str, object], synonyms: Mapping[str, object] | None 
         if word.upper() in meanings:
             return meanings[word.upper()]
         listed = f"the choices are {', '.join(options)}"
-        guess = nearest(word, spellings)
-        raise Refusal(Code.INVALID_VALUE, f"{describe(value)} is not a choice", did_you_mean(guess, listed))
+        problem = "is not supported" if spelling.is_among(word, spelling.UNSUPPORTED_CHOICES) else "is not a choice"
+        help = did_you_mean(spelling.intended(word, spellings), listed)
+        raise Refusal(Code.INVALID_VALUE, f"{describe(value)} {problem}", help)
 
     schema = {"anyOf": [{"enum": list(options)}, {"type": "string", "pattern": any_case(spellings)}]}
     return PlainValidator(read), WithJsonSchema(schema)
@@ -202,7 +213,7 @@ Integers = Annotated[tuple[Integer, ...], BeforeValidator(_require_axes)]
 Ranges = Annotated[
     tuple[Annotated[tuple[Integer, ...], BeforeValidator(_require_pair)], ...], BeforeValidator(_require_axes)
 ]
-Real = Annotated[float, PlainValidator(_read_real), _json("number", "string")]
+Real = Annotated[Any, PlainValidator(_read_real), _json("number", "string")]
 Scalar = Annotated[Any, PlainValidator(_read_scalar), _json("number", "string", "boolean")]
 Flag = Annotated[bool, PlainValidator(read_flag), _json("boolean")]
 

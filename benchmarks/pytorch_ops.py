@@ -148,11 +148,12 @@ def _has_fused_kernel(x: Tensor, scale: Tensor) -> bool:
 
 @translate.register
 def _norm(op: RmsNorm, ports: Ports) -> Function:
-    axes, width, by_rows = _axes(ports), ports["SCALE"].size, _normalizes_rows(ports)
+    axes, by_rows = _axes(ports), _normalizes_rows(ports) and "SCALE" in ports
+    width = prod(ports["X"].dim[axis] for axis in axes)
     statistic = ports["INV_VARIANCE"].dim if "INV_VARIANCE" in ports else None
 
     def norm(given: Mapping[str, Any]) -> dict[str, Tensor]:
-        x, scale, epsilon = given["X"], given["SCALE"], given["EPSILON"]
+        x, scale, epsilon = given["X"], given.get("SCALE", 1), given["EPSILON"]
         is_plain = by_rows and isinstance(epsilon, float)
         if is_plain and statistic is None:
             y, inverse = F.rms_norm(x.reshape(-1, width), [width], scale.flatten(), epsilon), None
@@ -170,17 +171,20 @@ def _norm(op: RmsNorm, ports: Ports) -> Function:
 
 @translate.register
 def _norm_backward(op: RmsNormBprop, ports: Ports) -> Function:
-    axes, width, by_rows = _axes(ports), ports["SCALE"].size, _normalizes_rows(ports)
+    axes, by_rows = _axes(ports), _normalizes_rows(ports) and "SCALE" in ports
+    width = prod(ports["X"].dim[axis] for axis in axes)
     wants_bias = "DBIAS" in ports
 
     def backward(given: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        dy, x, scale, inverse = given["DY"], given["X"], given["SCALE"], given["INV_VARIANCE"]
+        dy, x, scale, inverse = given["DY"], given["X"], given.get("SCALE", 1), given["INV_VARIANCE"]
         if by_rows and _has_fused_kernel(x, scale) and x.element_size() == 2:
             dy_rows, x_rows, statistic = dy.reshape(-1, width), x.reshape(-1, width), inverse.reshape(-1, 1).float()
             dx, dscale = aten._fused_rms_norm_backward(dy_rows, x_rows, [width], statistic, scale.flatten(), [True] * 2)
         else:
             normalized, scaled = _widened(x) * inverse, _widened(dy) * scale
             dx = (scaled - normalized * _mean(scaled * normalized, axes)) * inverse
+            if "SCALE" not in given:
+                return {"DX": dx}
             dscale = (dy * normalized).sum_to_size(scale.shape)
         gradients = {"DX": dx.reshape(x.shape), "DSCALE": dscale.reshape(scale.shape)}
         return {**gradients, "DBIAS": dy.sum_to_size(scale.shape)} if wants_bias else gradients

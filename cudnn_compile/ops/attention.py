@@ -41,7 +41,7 @@ class Sdpa(Op):
         Port("K", "[B, a divisor of H, keys, D]. Neighbouring heads of Q share one of K.", meets_padding=True),
         Port("V", "[B, a divisor of H, keys, D_V].", meets_padding=True),
         Port("Attn_scale", "One element, above 0.", True, DType.FLOAT, data="positive", by_value=True),
-        Port("Bias", "Broadcasts to [B, H, queries, keys]; -inf hides a key.", optional=True, meets_padding=True),
+        Port("Bias", "Broadcasts to [B, H, queries, keys]; -inf hides a key.", True, data="mask", meets_padding=True),
         Port("SEQ_LEN_Q", _LENGTH.format("queries", "Q's"), True, DType.INT32, data="length", by_value=True),
         Port("SEQ_LEN_KV", _LENGTH.format("keys", "K's"), True, DType.INT32, data="length", by_value=True),
     )
@@ -56,13 +56,15 @@ class Sdpa(Op):
     }
     frontend_unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **dict.fromkeys(("alibi_mask", "stats_use_log2", "is_mxfp8"), (False, "false")),
-        **dict.fromkeys(("left_bound", "max_seq_len_kv", "max_total_seq_len_q", "max_total_seq_len_kv"), ()),
+        **dict.fromkeys(("left_bound", "sliding_window_length"), ()),
+        **dict.fromkeys(("max_seq_len_kv", "max_total_seq_len_q", "max_total_seq_len_kv"), ()),
         "dropout_probability": ("00000000",),
         "mma_core_mode": ("HALF",),
     }
 
     attn_scale_value: Annotated[
-        float | None, "The scale, usually 1 / sqrt(D). This or Attn_scale is required, except in cudnn-frontend's JSON."
+        float | None,
+        "The scale, usually `1 / sqrt(D)`. This or Attn_scale is required, except in cudnn-frontend's JSON.",
     ] = None
     right_bound: Annotated[int | None, "A query sees this many keys past the diagonal: 0 is the causal mask."] = None
     diagonal_alignment: Annotated[
@@ -76,10 +78,9 @@ class Sdpa(Op):
     def from_frontend(cls, node: dict[Any, Any], tensors: Mapping[str, dict[Any, Any]]) -> None:
         for hint in ("implementation", "unfuse_fma", "rescale_threshold"):
             node.pop(hint, None)
-        if "right_bound" in node:
-            node.setdefault("diagonal_alignment", "TOP_LEFT")
-        else:
-            node.pop("diagonal_alignment", None)
+        if "is_inference" in node:  # until release 1.12
+            node.setdefault("generate_stats", not _pop_flag(node, "is_inference"))
+        _mask_from_frontend(node)
         node.setdefault("attn_scale_value", 1.0)
         # Once it has built a graph, the frontend has turned the scale into a tensor too, and may have transposed K.
         if "Attn_scale" in tensors:
@@ -130,7 +131,7 @@ class Sdpa(Op):
             use.expect_scalar("Attn_scale")
             key, scale = "Attn_scale", use.inputs["Attn_scale"].value
         elif scale is None:
-            help = f"1 / sqrt({size}) is `attn_scale_value: {size**-0.5!r}`; or connect Attn_scale"
+            help = f"the usual one is `attn_scale_value: 1 / sqrt({size})`, or {size**-0.5!r}; or connect Attn_scale"
             use.fault(Code.MISSING_KEY, None, "its scale is missing", help)
         if scale is not None and not 0 < scale < math.inf:
             use.fault(Code.INVALID_VALUE, key, f"the scale is {scale}, but must be above 0 and finite")
@@ -152,6 +153,24 @@ class Sdpa(Op):
         return self.diagonal_alignment == "BOTTOM_RIGHT"
 
 
+def _pop_flag(node: dict[Any, Any], key: str) -> bool:
+    return node.pop(key, False) in (True, "true")
+
+
+def _mask_from_frontend(node: dict[Any, Any]) -> None:
+    """Until release 1.9, two flags set the mask. From 1.14 to 1.18 they are written again, but the bound decides."""
+    top_left, bottom_right = _pop_flag(node, "causal_mask"), _pop_flag(node, "causal_mask_bottom_right")
+    alignment = "BOTTOM_RIGHT" if bottom_right else "TOP_LEFT"
+    if "right_bound" in node:
+        node.setdefault("diagonal_alignment", alignment)
+    elif top_left or bottom_right:
+        node |= {"right_bound": 0, "diagonal_alignment": alignment}
+        if top_left and bottom_right:
+            node["causal_mask"] = True  # the frontend refuses two masks, and so does `check`
+    else:
+        node.pop("diagonal_alignment", None)
+
+
 def _check_bias_and_lengths(use: Use, scores: Shape) -> None:
     if bias := use.inputs.get("Bias"):
         if broadcast(bias.dim, scores) != scores:
@@ -161,7 +180,7 @@ def _check_bias_and_lengths(use: Use, scores: Shape) -> None:
             use.fault(Code.TYPE_MISMATCH, "Bias", f"Bias `{bias.name}` is BOOLEAN", help)
     for port in LENGTHS:
         if length := use.inputs.get(port):
-            use.expect_type(port, DType.INT32)
+            use.expect_type(port, DType.INT32, DType.INT64)
             if length.size > 1 and length.dim not in (scores[:1], (scores[0], 1, 1, 1)):
                 message = f"{use.show(port)} must be [{scores[0]}] or [{scores[0]}, 1, 1, 1]: one value a batch"
                 use.fault(Code.SHAPE_MISMATCH, port, message)

@@ -18,7 +18,7 @@ class Port(NamedTuple):
     default_type: DType | Literal["compute"] | None = None  # in place of the graph's default
     like: str | None = None  # the port that an input declared without dims takes its dims and layout from
     # The random data that it is verified on. A `weight` is scaled down, so that the node's sums stay near 1.
-    data: Literal["weight", "positive", "bits", "length"] | None = None
+    data: Literal["weight", "positive", "bits", "length", "mask"] | None = None
     meets_padding: bool = False  # engines differ, and may, on whether a NaN in it is multiplied by padding
     by_value: bool = False  # a contraction reads a constant or a host scalar here without a copy in memory
     repeats: bool = False  # the first of any number of ports, named 0, 1, 2 and so on
@@ -92,6 +92,8 @@ class Op(Operation):
     shorthands: ClassVar[Mapping[str, object]] = {}
     # The attributes in cudnn-frontend's JSON that cannot be honoured, each with the values that turn it off.
     frontend_unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    # The ports whose inputs and outputs default to `io_data_type` in that JSON, whatever their `default_type`.
+    frontend_io_typed: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def from_frontend(cls, node: dict[Any, Any], tensors: Mapping[str, dict[Any, Any]]) -> None:

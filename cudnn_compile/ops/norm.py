@@ -13,10 +13,10 @@ from cudnn_compile.ops.shapes import collapsed, collapsed_axes, crowded_axis, pa
 _STATISTICS = ("MEAN", "INV_VARIANCE")
 
 _X = Port("X", "The tensor to normalize.")
-_SCALE = Port("SCALE", "Of X's rank. The axes where it is not 1 are normalized, and have X's sizes.")
-_OPTIONAL_SCALE = Port(
+_SCALE = Port(
     "SCALE",
-    f"{_SCALE.description} Without it, they are the axes where the statistics are 1, or else all but the first.",
+    "Of X's rank. The axes where it is not 1 are normalized, and have X's sizes. "
+    "Without it, they are the axes where the statistics are 1, or else all but the first.",
     optional=True,
 )
 _EPSILON = Port("EPSILON", "One element.", data="positive")
@@ -24,7 +24,8 @@ _BIAS = Port("BIAS", "Of SCALE's dims.", optional=True)
 _Y = Port("Y", "Of X's dims and layout.")
 _DY = Port("DY", "The gradient of Y. Declared without dims, it takes X's dims and layout.", like="X")
 _DX = Port("DX", "Of X's dims and layout.")
-_DBIAS = Port("DBIAS", "Of SCALE's dims and layout. Naming it asks for it.", optional=True)
+_DSCALE = Port("DSCALE", "Of SCALE's dims and layout. Naming it asks for it.", optional=True)
+_DBIAS = _DSCALE._replace(name="DBIAS")
 
 
 def _statistic(name: str, meaning: str) -> Port:
@@ -50,7 +51,7 @@ def _statistic_dim(use: Use) -> Shape | None:
     if telling is None:
         if len(normalized_axes(dims)) > 1 or len(x) == 1:
             message = f"without SCALE, it is unclear which axes of {use.show('X')} to normalize"
-            help = f"a SCALE of ones with {last_axis}; in TRAINING, so can the `dim` of MEAN"
+            help = f"a SCALE of ones with {last_axis}; in TRAINING, so can the `dim` of INV_VARIANCE"
             use.fault(Code.MISSING_PORT, "inputs", message, help)
     elif len(dims[telling]) != len(x):
         message = f"{telling} `{use.names[telling]}` {list(dims[telling])} must have the rank of {use.show('X')}"
@@ -80,6 +81,7 @@ class Norm(Op):
     """What the norms and their gradients share."""
 
     pattern = "rows"
+    frontend_io_typed = _STATISTICS
     centred: ClassVar[bool] = False  # whether the mean is taken off first
 
     def terms(self, dims: Mapping[str, Shape]) -> int:
@@ -124,6 +126,8 @@ class NormForward(Norm):
 
 @dataclass(frozen=True)
 class NormBackward(Norm):
+    output_ports = (_DX, _DSCALE, _DBIAS)
+
     def infer(self, use: Use) -> Inference | None:
         x = use.inputs["X"]
         use.expect_dim("DY", x.dim, f"like X `{x.name}`")
@@ -155,7 +159,6 @@ class RmsNormBprop(NormBackward):
         _SCALE,
         Port("INV_VARIANCE", "As RMS_NORM wrote it in TRAINING.", default_type="compute", data="positive"),
     )
-    output_ports = (_DX, Port("DSCALE", "Of SCALE's dims and layout."), _DBIAS)
 
 
 @dataclass(frozen=True)
@@ -164,7 +167,7 @@ class LayerNorm(NormForward):
 
     tag = "LAYER_NORM"
     centred = True
-    input_ports = (_X, _OPTIONAL_SCALE, _EPSILON, _BIAS)
+    input_ports = (_X, _SCALE, _EPSILON, _BIAS)
     output_ports = (_Y, _statistic("MEAN", "mean(X)"), _statistic("INV_VARIANCE", "1 / sqrt(variance(X) + EPSILON)"))
 
 
@@ -177,9 +180,8 @@ class LayerNormBprop(NormBackward):
     input_ports = (
         _DY,
         _X,
-        _OPTIONAL_SCALE,
+        _SCALE,
         Port("MEAN", "As LAYER_NORM wrote it in TRAINING.", default_type="compute"),
         Port("INV_VARIANCE", "As LAYER_NORM wrote it in TRAINING.", default_type="compute", data="positive"),
         Port("EPSILON", "Unused, since INV_VARIANCE includes it.", optional=True),
     )
-    output_ports = (_DX, _DBIAS._replace(name="DSCALE"), _DBIAS)

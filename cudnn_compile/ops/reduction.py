@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from cudnn_compile.codes import Code
 from cudnn_compile.ir import Shape, Tensor
@@ -31,6 +31,11 @@ class Reduction(Op):
         "MUL_NO_ZEROS skips zeros. Every mode passes NaN on.",
     ]
     is_deterministic: Annotated[bool, "As the graph's `deterministic`, for this node alone."] = False
+
+    @classmethod
+    def from_frontend(cls, node: dict[Any, Any], tensors: Mapping[str, dict[Any, Any]]) -> None:
+        if "Y" in tensors and "stride" not in tensors["Y"]:
+            tensors["Y"]["layout"] = "channels_last"
 
     def terms(self, dims: Mapping[str, Shape]) -> int:
         """How many elements are combined with rounding."""

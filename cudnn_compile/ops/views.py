@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from math import prod
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -134,15 +135,16 @@ class Transpose(View):
     tag = "TRANSPOSE"
     output_ports = (Port("Y", f"Packed in X's order in memory. {_TYPE}"),)
 
-    permutation: Annotated[Shape, "Y's axis i is X's axis `permutation[i]`."]
+    permutation: Annotated[Shape, "Y's axis i is X's axis `permutation[i]`, from the end if negative."]
 
     def infer(self, use: Use) -> Inference | None:
         rank = len(use.inputs["X"].dim)
-        if sorted(self.permutation) != list(range(rank)):
+        axes = tuple(axis + rank if axis < 0 else axis for axis in self.permutation)
+        if sorted(axes) != list(range(rank)):
             message = f"`permutation` is {list(self.permutation)}, but must list each axis of {use.show('X')} once"
-            use.fault(Code.INVALID_VALUE, "permutation", message, f"the axes are 0 to {rank - 1}")
+            use.fault(Code.INVALID_VALUE, "permutation", message, f"the axes are 0 to {rank - 1}, or {-rank} to -1")
             return None
-        return self._inferred(use)
+        return Transpose(axes)._inferred(use)
 
     def result_dim(self, dim: Shape) -> Shape:
         return tuple(dim[axis] for axis in self.permutation)
@@ -154,6 +156,10 @@ class Transpose(View):
         return Transpose(tuple(map(self.permutation.index, range(len(dim)))))
 
 
+def _are_steps(value: object) -> bool:
+    return isinstance(value, list) and all(type(step) is int and step > 0 for step in value)
+
+
 @dataclass(frozen=True)
 class Slice(View):
     """A range of X along each axis."""
@@ -163,6 +169,14 @@ class Slice(View):
 
     slices: Annotated[Ranges, "`[start, stop]` for every axis, with 0 <= start < stop <= its size."]
     slice_strides: Annotated[Shape, "The step along each axis; 1 for those left out at the end."] = ()
+
+    @classmethod
+    def from_frontend(cls, node: dict[Any, Any], tensors: Mapping[str, dict[Any, Any]]) -> None:
+        """The frontend's Y has the strides of a window on X."""
+        outer, steps = tensors.get("X", {}).get("stride", []), node.get("slice_strides", [])
+        if "Y" in tensors and outer and _are_steps(outer) and _are_steps(steps):
+            window = [stride * step for stride, step in zip_longest(outer, steps, fillvalue=1)]
+            tensors["Y"].setdefault("stride", window)
 
     @classmethod
     def along(cls, dim: Shape, axis: int, start: int, stop: int) -> "Slice":

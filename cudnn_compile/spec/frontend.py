@@ -6,15 +6,17 @@ Keys that mean the same in both pass through, and so do unknown ones, which the 
 import re
 import struct
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cudnn_compile import ops
 from cudnn_compile.codes import Code
+from cudnn_compile.spec import frontend_forms
 from cudnn_compile.spec.faults import Faults, Where, describe
 from cudnn_compile.spec.models import attributes
 
 _LABELS = ("json_version", "cudnn_backend_version", "cudnn_frontend_version", "gid", "context")
+_RENAMED_TAGS = {"SDPA_FWD": "SDPA"}  # until release 1.18
 _UNSET: tuple[object, ...] = (None, [], "", "NOT_SET")
 _Switches = Mapping[str, tuple[object, ...]]
 # The features that cannot be honoured, each with the values that turn it off.
@@ -27,29 +29,30 @@ _UNSUPPORTED: _Switches = {
     "ragged_offset_name": (),
     "ragged_offset_multiplier": (1,),
 }
-# The scalar types in the order of the frontend's variant, each with its `struct` format.
-_SCALARS = {"INT64": ">q", "INT32": ">i", "HALF": ">e", "FLOAT": ">f", "DOUBLE": ">d", "BFLOAT16": ">f"}
+_STRUCT_FORMATS = {"INT64": ">q", "INT32": ">i", "HALF": ">e", "FLOAT": ">f", "DOUBLE": ">d", "BFLOAT16": ">f"}
+# The scalar types in the order of the frontend's variant, from each release on: 10800 is 1.8.0.
+_VARIANTS = {
+    0: ("INT32", "HALF", "FLOAT", "BFLOAT16"),
+    10800: ("INT64", "INT32", "HALF", "FLOAT", "BFLOAT16"),
+    12300: ("INT64", "INT32", "HALF", "FLOAT", "DOUBLE", "BFLOAT16"),
+}
 _HEX_FLOAT = re.compile(r"[0-9A-Fa-f]{8}")
 
 
-def translate(document: Mapping[Any, Any], moved: dict[Where, Where], faults: Faults) -> dict[Any, Any] | None:
+def translate(dump: Mapping[Any, Any], moved: dict[Where, Where], faults: Faults) -> dict[Any, Any] | None:
     """Records in `moved` where the keys came from. None, after a fault, if the document's outline is unknown."""
-    if describe(document["json_version"]) not in ("`1.0`", "`2.0`"):
-        message = f"`json_version` is {describe(document['json_version'])}; versions 1.0 and 2.0 are supported"
-        faults.add(Code.UNSUPPORTED_FEATURE, ("json_version",), message)
+    if (document := frontend_forms.outline(dump, moved, faults)) is None:
         return None
-    for key, kinds in (("context", Mapping), ("tensors", (Mapping, list)), ("nodes", list)):
-        if not isinstance(document.get(key, {}), kinds):
-            message = f"`{key}` is {describe(document.get(key))}, which is not what cudnn-frontend writes"
-            faults.add(Code.INVALID_VALUE, (key,), message)
-            return None
     context = _honoured(document.get("context", {}), ("context",), "graph", faults)
     context.pop("name", None)  # often a default that many graphs share, so the file's stem names the plan
     moved.update({(key,): ("context", key) for key in context})
     moved["outputs",] = ("tensors",)
-    tensors = _Tensors(document.get("tensors", {}), moved, faults)
+    tensors = _Tensors(document.get("tensors", {}), _variant(document), moved, faults)
     taken: set[str] = set()
-    nodes = [_node(node, index, tensors, taken) for index, node in enumerate(document["nodes"])]
+    nodes = [
+        _node(node, index, tensors, context.get("io_data_type"), taken) for index, node in enumerate(document["nodes"])
+    ]
+    tensors.check_unnamed()
     rest = {key: value for key, value in document.items() if key not in _LABELS}
     return rest | context | {"tensors": tensors.entries, "nodes": nodes, "outputs": tensors.outputs(nodes)}
 
@@ -80,25 +83,33 @@ def _float(value: object) -> object:
     return exact
 
 
-def _scalar(stored: Any) -> tuple[str, object]:
+def _variant(document: Mapping[Any, Any]) -> Sequence[str | None]:
+    """The type of a scalar at each `index`. If the release is not known, only the tensor's `data_type` tells it."""
+    release = document.get("cudnn_frontend_version")
+    if isinstance(release, int) and release > 0:
+        return _VARIANTS[max(first for first in _VARIANTS if first <= release)]
+    return [None] * len(_STRUCT_FORMATS)
+
+
+def _scalar(stored: Any, variant: Sequence[str | None]) -> tuple[str | None, object]:
     """The type and value of `{index, value}` or of `{type, raw}`."""
     if "raw" not in stored:
-        dtype = dict(enumerate(_SCALARS))[stored["index"]]
-        return dtype, _float(stored["value"]) if _SCALARS[dtype] in (">e", ">f") else stored["value"]
+        return dict(enumerate(variant))[stored["index"]], _float(stored["value"])
     dtype, raw = stored["type"], stored["raw"] + "0000" * (stored["type"] == "BFLOAT16")
-    (value,) = struct.unpack(_SCALARS[dtype], bytes.fromhex(raw))
+    (value,) = struct.unpack(_STRUCT_FORMATS[dtype], bytes.fromhex(raw))
     return dtype, _float(raw) if dtype == "FLOAT" else value
 
 
 class _Tensors:
     """Version 1.0 keys tensors by name or uid, and 2.0 lists them; either way a name may be missing or repeated."""
 
-    def __init__(self, listed: Any, moved: dict[Where, Where], faults: Faults) -> None:
-        self.faults = faults
+    def __init__(self, listed: Any, variant: Sequence[str | None], moved: dict[Where, Where], faults: Faults) -> None:
+        self.variant, self.faults = variant, faults
+        self.unnamed_ports: list[Where] = []  # those that refer to a tensor by an empty name
         self.entries: dict[str, Any] = {}
         self.names: dict[object, str] = {}  # by whatever a node may refer to a tensor by
-        self.virtual: list[str] = []
-        is_keyed = isinstance(listed, Mapping)
+        self.virtual: dict[str, None] = {}  # a set in the file's order
+        is_keyed, origins = isinstance(listed, Mapping), dict(moved)
         items = list(listed.items() if is_keyed else enumerate(listed))
         own = [data.get("name") if isinstance(data, Mapping) else None for _, data in items]
         counts = Counter(name for name in own if isinstance(name, str))
@@ -108,7 +119,7 @@ class _Tensors:
                 name = f"{name if isinstance(name, str) and name else 'tensor'}_{uid if isinstance(uid, int) else key}"
                 while name in counts or name in self.entries:
                     name += f"_{key}"
-            moved["tensors", name] = ("tensors", key)
+            moved["tensors", name] = origins.get(("tensors", key), ("tensors", key))
             if isinstance(uid, int):
                 self.names.setdefault(uid, name)
             if is_keyed:
@@ -122,12 +133,12 @@ class _Tensors:
         if _is_in(entry.pop("uid_assigned", True), (False, "false")):
             entry.pop("uid", None)
         if _is_in(entry.pop("is_virtual", False), (True, "true")):
-            self.virtual.append(name)
+            self.virtual[name] = None
         is_constant = _is_in(entry.pop("has_compile_time_constant", False), (True, "true"))
         for key in ("pass_by_value", "compile_time_constant_value"):
             if key in entry or (is_constant and key != "pass_by_value"):
                 try:
-                    dtype, entry["value"] = _scalar(entry.pop(key))
+                    dtype, entry["value"] = _scalar(entry.pop(key), self.variant)
                     entry.setdefault("data_type", dtype)
                 except (TypeError, LookupError, ValueError, struct.error):
                     message = f"{subject}: `{key}` is not a scalar as cudnn-frontend writes one"
@@ -138,6 +149,13 @@ class _Tensors:
         if isinstance(reference, int) and reference.bit_length() <= 64:
             return self.names.get(str(reference)) or self.names.get(reference, f"uid {reference}")
         return self.names.get(reference, reference) if isinstance(reference, str) else reference
+
+    def check_unnamed(self) -> None:
+        """A file that keys tensors by name keeps one entry for all those that have none."""
+        if len(self.unnamed_ports) > 1:
+            message = f"{len(self.unnamed_ports)} ports have a tensor with no name, so it is unknown which are the same"
+            help = "give each tensor a name of its own in the program, and save the graph again"
+            self.faults.add(Code.DUPLICATE_NAME, self.unnamed_ports[1], message, help)
 
     def outputs(self, nodes: list[Any]) -> list[str]:
         """The tensors that a node writes and that are not virtual."""
@@ -156,7 +174,7 @@ class _Tensors:
         return [name for name in self.entries if name in written]
 
 
-def _node(data: Any, index: int, tensors: _Tensors, taken: set[str]) -> Any:
+def _node(data: Any, index: int, tensors: _Tensors, io_type: object, taken: set[str]) -> Any:
     if not isinstance(data, Mapping):
         return data
     node = {key: value for key, value in data.items() if not _is_in(value, _UNSET)}
@@ -164,14 +182,19 @@ def _node(data: Any, index: int, tensors: _Tensors, taken: set[str]) -> Any:
         if name in taken:  # the frontend lets nodes share a name
             del node["name"]
         taken.add(name)
-    entries: dict[Any, Any] = {}
-    for side in ("inputs", "outputs"):
+    names: dict[Any, str] = {}
+    for side in frontend_forms.SIDES:
         if isinstance(node.get(side), Mapping):
+            tensors.unnamed_ports += (("nodes", index, side, port) for port, name in node[side].items() if name == "")
             node[side] = {port: tensors.name_of(reference) for port, reference in node[side].items()}
-            entries |= {port: tensors.entries.get(name) for port, name in node[side].items() if isinstance(name, str)}
-    if isinstance(tag := node.get("tag"), str) and (tag := tag.upper()) in ops.by_tag():
-        op = ops.by_tag()[tag]
+            names |= {port: name for port, name in node[side].items() if isinstance(name, str)}
+    if isinstance(tag := node.get("tag"), str) and (tag := _RENAMED_TAGS.get(tag, tag.upper())) in ops.by_tag():
+        node["tag"], op = tag, ops.by_tag()[tag]
         node = _honoured(node, ("nodes", index), f"a {tag} node", tensors.faults, op.frontend_unsupported)
-        op.from_frontend(node, {port: entry for port, entry in entries.items() if isinstance(entry, dict)})
+        entries = {port: entry for port, name in names.items() if isinstance(entry := tensors.entries.get(name), dict)}
+        op.from_frontend(node, entries)
+        for port in op.frontend_io_typed:
+            if port in entries and names[port] not in tensors.virtual:
+                entries[port].setdefault("data_type", io_type)
         node |= {key: _float(node[key]) for key, each in attributes(tag).items() if key in node and each.kind is float}
     return node

@@ -10,7 +10,7 @@ from typing import Any
 from cudnn_compile.codes import Code
 from cudnn_compile.diagnostics import Diagnostic, GraphError, UsageError
 from cudnn_compile.ir import Graph
-from cudnn_compile.spec import frontend, limits, reader
+from cudnn_compile.spec import frontend, frontend_forms, limits, reader
 from cudnn_compile.spec.declarations import declare
 from cudnn_compile.spec.faults import Fault, Faults, Refusal, Where, describe, did_you_mean, nearest
 from cudnn_compile.spec.inference import Resolver
@@ -109,7 +109,7 @@ class GraphFile:
 
     def _document(self, faults: Faults) -> Mapping[Any, Any]:
         document = self._source.data
-        if isinstance(document, Mapping) and "json_version" in document:
+        if isinstance(document, Mapping) and frontend_forms.is_dump(document):
             document = frontend.translate(document, self._source.moved, faults)
         elif not isinstance(document, Mapping) or GraphModel.model_fields.keys().isdisjoint(document):
             found = "none of a graph's keys" if isinstance(document, Mapping) else describe(document)

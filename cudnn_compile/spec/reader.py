@@ -23,6 +23,7 @@ _NULLS = frozenset(("", "~", "null", "Null", "NULL"))
 _CORE_TAGS = {"!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "map", "seq"))}
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,30}")
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[][{}]|\r\n?|\n|[^][{}\s,:]+')
+_LEADING_BLANKS = re.compile(r"(?<![^\r\n])[ \t]++(?=[#\r\n]|\Z)")
 _INVISIBLE = {"\t": "indent YAML with spaces, not tabs", "\xa0": "replace the no-break space (U+00A0) with a space"}
 _TOO_DEEP = f"nesting is over the limit of {limits.NESTING} levels"
 _JSON_WORDS = {"null": None, "true": True, "false": False}
@@ -43,10 +44,10 @@ def read(path: Path) -> tuple[Source, list[Diagnostic]]:
     if len(content) > limits.FILE_BYTES:
         builder.stop(Code.LIMIT, (0, 0), f"the file is over the limit of {limits.FILE_BYTES // 2**20} MiB")
     try:
-        source.text = content.decode("utf-8-sig")
+        source.text = content.decode(json.detect_encoding(content))  # YAML marks its encodings as JSON does
     except UnicodeDecodeError as error:
-        before = error.object[: error.start].decode()
-        message = f"byte 0x{error.object[error.start]:02x} is not UTF-8"
+        before = error.object[: error.start].decode(error.encoding).removeprefix("\ufeff")
+        message = f"byte 0x{error.object[error.start]:02x} is not {error.encoding.upper()}"
         source.text = before
         builder.stop(Code.ENCODING, _end_of(before), message, "save the file as UTF-8")
     (_parse_json if path.suffix.lower() == ".json" else _parse_yaml)(source.text, builder)
@@ -152,6 +153,8 @@ class _Builder:
 
 
 def _parse_yaml(text: str, builder: _Builder) -> None:
+    # YAML allows tabs on a line that is blank or only a comment, but libyaml does not.
+    text = _LEADING_BLANKS.sub(lambda blanks: " " * len(blanks[0]), text) if "\t" in text else text
     try:
         for event in iter(_LOADER(text).get_event, None):
             _take_event(event, builder)

@@ -14,7 +14,20 @@ from cudnn_compile.dtypes import DType
 from cudnn_compile.ops.modes import MODES
 from cudnn_compile.ops.shapes import broadcast, crowded_axis
 
-from .samples import FRONTEND, ROOT, SUITE, matmul, norm, norm_backward, pointwise, rng, then_copied, typed, wgrad
+from .samples import (
+    FRONTEND,
+    ROOT,
+    SUITE,
+    matmul,
+    norm,
+    norm_backward,
+    one_node,
+    pointwise,
+    rng,
+    then_copied,
+    typed,
+    wgrad,
+)
 
 NHWC = {"dim": [2, 3, 4, 5], "layout": "channels_last"}
 PADDED = {"dim": [4, 8], "stride": [16, 1]}
@@ -183,3 +196,18 @@ def test_the_suggested_padding_fits(x, dy, taps, stride, dilation, padding):
             assert faults(pre_padding=pre, post_padding=post) == []
         else:
             assert all(faults(pre_padding=[total]) for total in range(40))
+
+
+@pytest.mark.parametrize("permutation", [[0, -1, -2], [-3, 2, 1], [0, -1, 1]])
+def test_a_permutation_counts_negative_axes_from_the_end(permutation):
+    negative, positive = (
+        spec.load(one_node("TRANSPOSE", {"X": [2, 3, 4]}, {"Y": None}, permutation=order))
+        for order in (permutation, [0, 2, 1])
+    )
+    assert negative == positive and negative.tensors["y"].dim == (2, 4, 3)
+
+
+@pytest.mark.parametrize("permutation", [[0, 2, -1], [-4, 1, 2], [3, 1, 2], [-1, -2]])
+def test_a_permutation_lists_each_axis_once(permutation, check):
+    (fault,) = check(one_node("TRANSPOSE", {"X": [2, 3, 4]}, {"Y": None}, permutation=permutation))
+    assert f"`permutation` is {permutation}" in fault.message

@@ -39,6 +39,27 @@ def test_files_as_people_write_them(suffix, text, write):
     assert spec.load(write(text.encode(), f"größe/projection.{suffix}")) == spec.load(EXAMPLE)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize(
+    ("suffix", "text"), [("yaml", TEXT), ("json", json.dumps(DATA, indent=2))], ids=["yaml", "json"]
+)
+def test_a_byte_order_mark_gives_the_encoding(encoding, suffix, text, write, check):
+    text = "\ufeff" + text.replace("\n", "\r\n")
+    assert spec.load(write(text.encode(encoding), f"projection.{suffix}")) == spec.load(EXAMPLE)
+    faulty, name = text.replace("MATMUL", "行列😀"), f"faulty.{suffix}"
+    (fault,) = check(faulty.encode(encoding), name)
+    assert [fault] == check(faulty.encode(), name) and "行列😀" in fault.source_line
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("blank", ["\t", "  \t ", "\t# a note"])
+def test_a_line_of_tabs_is_blank_wherever_it_is(blank, ending, write):
+    lines = TEXT.splitlines()
+    for at in range(len(lines) + 1):
+        text = ending.join([*lines[:at], blank, *lines[at:]])
+        assert spec.load(write(text.encode(), "projection.yaml")) == spec.load(EXAMPLE)
+
+
 @pytest.mark.parametrize("name", ["on", "no", "1", "010", "1.0", "1e5", "true", "重み", "😀", "'null'", "'<<'"])
 def test_a_name_is_its_text(name, write):
     graph = spec.load(write(TEXT.replace("  w:", f"  {name}:").replace("B: w", f"B: {name}")))
@@ -62,7 +83,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" fo
         ("a.json", "\n", (1, 1), "not-a-graph", "nothing"),
         ("a.json", b"\n [1]", (2, 2), "not-a-graph", "a list"),
         ("a.yaml", b"name: a\n# caf\xe9", (2, 6), "encoding", "0xe9"),
-        ("a.yaml", TEXT.encode("utf-16"), (1, 1), "encoding", "UTF-8"),
+        ("a.yaml", "name: a\n# é".encode("utf-16") + b"!", (2, 4), "encoding", "0x21 is not UTF-16"),
         ("a.yaml", "name: é\nx: \0", (2, 4), "syntax", "U+0000"),
         ("a.yaml", "nodes:\n\t- a", (2, 1), "syntax", "tabs"),
         ("a.yaml", "nodes: [a\nname: b", (2, 5), "syntax", "line 1"),

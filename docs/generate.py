@@ -70,7 +70,8 @@ def nodes() -> str:
     return page(
         "Nodes",
         "Every node has a `tag`, `inputs` and `outputs`, and may have a `name` and a `compute_data_type`. Tags, ports "
-        "and choices may be in any letter case. [The graph format](graph-format.md) has the rules for types.",
+        "and choices may be in any letter case, and an integer or a number may be an "
+        "[expression](graph-format.md#expressions). [The graph format](graph-format.md) has the rules for types.",
         *(block for op in ops.by_tag().values() for block in node_section(op)),
         "## Pointwise modes",
         "The operands a, b and c are `IN_0`, `IN_1` and `IN_2`. An exact mode stays in integers when all its operands "
@@ -81,7 +82,8 @@ def nodes() -> str:
 
 def diagnostics() -> str:
     def codes(severity: str) -> str:
-        return table(["Code", "Meaning"], ([f"`{code}`", code.summary] for code in Code if code.severity == severity))
+        rows = ([f"`{code}`", code.summary, code.remedy] for code in Code if code.severity == severity)
+        return table(["Code", "Meaning", "Remedy"], rows)
 
     bounds = {
         "File size": f"{limits.FILE_BYTES // 2**20} MiB",
@@ -97,7 +99,8 @@ def diagnostics() -> str:
     return page(
         "Diagnostics",
         "`validate` reports every fault of every file, and is silent about what only follows from another fault. A "
-        "code keeps its meaning in every release. [Validating in CI](ci.md) has the output formats.",
+        "code keeps its meaning in every release. A hint mends a spelling, and never names another operation. "
+        "[Validating in CI](ci.md) has the output formats.",
         "## Errors",
         codes("error"),
         "## Warnings",

@@ -1,5 +1,6 @@
 """The command line: the only part that prints or exits."""
 
+import errno
 import importlib
 import io
 import os
@@ -45,8 +46,10 @@ class _Commands(click.Group):
             _fail(reports.failure(error), error.exit_status)
         except ImportError as error:
             _fail(f"installation: {error}; `cudnn-compile doctor` says what is missing", 2)
+        except MemoryError as error:
+            _fail(reports.out_of_memory(error), 2)
         except OSError as error:
-            _fail(f"error: {error}", 2)
+            _fail(reports.out_of_memory(error) if error.errno == errno.ENOMEM else f"error: {error}", 2)
         except Exception as error:
             if os.environ.get("CUDNN_COMPILE_TRACEBACK"):
                 raise

@@ -17,6 +17,11 @@ from cudnn_compile.version import __version__
 _TOKEN = re.compile(r'"[^"]*"|\'[^\']*\'|[^\s,:\[\]{}]+')
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _CONTEXT = 100  # characters on each side of the marker: a minified file is one line
+_CONSEQUENCES = {
+    "error": "The graph cannot be compiled.",
+    "warning": "The graph can be compiled, but this is probably unmeant.",
+    "note": "This is not a fault.",
+}
 
 
 def tally(diagnostics: Sequence[Diagnostic]) -> str:
@@ -36,6 +41,13 @@ def failure(error: Error) -> str:
     if isinstance(error, GraphError):
         return text(error.diagnostics) + f"{error.label}: {tally(error.diagnostics)}"
     return f"{error.label}: {error}"
+
+
+def out_of_memory(error: MemoryError | OSError) -> str:
+    detail = f" ({error})" if str(error) else ""
+    return (
+        f"out of memory: the host, not the GPU, has too little memory for this{detail}; free some, or use smaller sizes"
+    )
 
 
 def _paragraph(fault: Diagnostic) -> str:
@@ -92,16 +104,28 @@ def _uri(path: Path) -> str:
     return path.as_uri() if path.is_absolute() else quote(path.as_posix(), errors="surrogateescape")
 
 
+def _sarif_message(words: str) -> dict[str, str]:
+    """In SARIF's plain text, `{0}` would be a placeholder and `[a](b)` a link."""
+    return {"text": words.replace("{", "{{").replace("}", "}}").replace("](", "\\](")}
+
+
+def _sarif_rule(code: Code) -> dict[str, object]:
+    return {
+        "id": str(code),
+        "shortDescription": _sarif_message(code.summary),
+        "fullDescription": _sarif_message(f"{code.summary} {_CONSEQUENCES[code.severity]}"),
+        "help": _sarif_message(code.remedy),
+        "defaultConfiguration": {"level": code.severity},
+    }
+
+
 def _sarif(diagnostics: Sequence[Diagnostic]) -> str:
-    rules = [
-        {"id": str(code), "shortDescription": {"text": code.summary}, "defaultConfiguration": {"level": code.severity}}
-        for code in Code
-    ]
+    rules = [_sarif_rule(code) for code in Code]
     results = [
         {
             "ruleId": each.code,
             "level": each.severity,
-            "message": {"text": _with_help(each)},
+            "message": _sarif_message(_with_help(each)),
             "locations": [
                 {
                     "physicalLocation": {

@@ -1,3 +1,4 @@
+import errno
 import json
 import subprocess
 import sys
@@ -53,6 +54,20 @@ def test_github_and_sarif_escape_the_path(write, tmp_path, monkeypatch):
     }
 
 
+def test_sarif_rules_have_what_github_requires():
+    (sarif_run,) = json.loads(run("validate", EXAMPLE, "--format", "sarif").stdout)["runs"]
+    for rule in sarif_run["tool"]["driver"]["rules"]:
+        assert all(0 < len(rule[key]["text"]) <= 1024 for key in ("shortDescription", "fullDescription", "help"))
+
+
+def test_sarif_messages_hold_no_placeholder_and_no_link(write):
+    graph = pointwise("ABS", [4])
+    graph["nodes"][0]["inputs"]["IN_0"] = "{0} [a](1)"
+    (sarif_run,) = json.loads(run("validate", write(json.dumps(graph)), "--format", "sarif").stdout)["runs"]
+    message = sarif_run["results"][0]["message"]["text"]
+    assert "`{{0}} [a\\](1)`" in message and "{{dim: [...]}}" in message
+
+
 def test_only_strict_fails_on_warnings(write):
     path = write(yaml.dump(matmul(typed("FLOAT", [4, 4]), [4, 4])))
     assert [run("validate", path, *flags).exit_code for flags in ([], ["--strict"])] == [0, 1]
@@ -83,7 +98,15 @@ def test_failures_go_to_standard_error(arguments, status, words):
     assert words in result.stderr
 
 
-@pytest.mark.parametrize(("error", "status", "words"), [(KeyboardInterrupt, 130, ""), (KeyError, 2, "internal error")])
+@pytest.mark.parametrize(
+    ("error", "status", "words"),
+    [
+        (KeyboardInterrupt, 130, ""),
+        (KeyError, 2, "internal error"),
+        (MemoryError, 2, "out of memory"),
+        (OSError(errno.ENOMEM, "no memory"), 2, "out of memory"),
+    ],
+)
 def test_no_traceback(error, status, words, monkeypatch):
     def fail(*arguments):
         raise error

@@ -1,12 +1,16 @@
 """Tensor data in .npz and .safetensors files, keyed by tensor name and in logical shape."""
 
 import io
+import json
 import lzma
+import os
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -16,9 +20,9 @@ from numpy.typing import ArrayLike
 
 from cudnn_compile.diagnostics import UsageError
 from cudnn_compile.dtypes import DType
-from cudnn_compile.files import write_atomically
+from cudnn_compile.files import check_output, write_atomically
 from cudnn_compile.ir import Graph, Tensor
-from cudnn_compile.reference.conversion import Array, largest, storage_type, to_storage
+from cudnn_compile.reference.conversion import Array, storage_type, to_storage
 from cudnn_compile.reference.evaluation import check_shape
 
 _SAFETENSORS_TYPES = {
@@ -44,33 +48,89 @@ def check_format(path: str | Path) -> str:
     return suffix
 
 
-def read_inputs(path: str | Path, graph: Graph) -> dict[str, Array]:
-    """The graph's inputs and host scalars, each in its storage type. The file may hold other arrays too.
+def read_inputs(paths: str | Path | Sequence[str | Path], graph: Graph) -> dict[str, Array]:
+    """The graph's inputs and host scalars, each in its storage type, from the one file that has it.
 
-    Floats are rounded to their tensor's type. Any other change of value is refused.
+    The files may hold other arrays too, which are not read. Floats are rounded to their tensor's type. Any other
+    change of value is refused.
     """
-    read = _read_npz if check_format(path) == ".npz" else _read_safetensors
-    try:
-        found = read(Path(path), graph.having("input", "scalar"))
-        return {tensor.name: _convert(tensor, array) for tensor, array in found}
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from None
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror or error}") from None
-    except _DAMAGE as error:
-        raise UsageError(f"{path} is damaged, or is not a {check_format(path)} file: {error}") from None
+    listed = [paths] if isinstance(paths, str | Path) else paths
+    files = {os.path.realpath(path): Path(path) for path in listed}.values()
+    tensors = graph.having("input", "scalar")
+    values: dict[str, Array] = {}
+    for path, wanted in _locate(tensors, list(files)).items():
+        read = _read_npz if check_format(path) == ".npz" else _read_safetensors
+        with _reading(path):
+            values |= {tensor.name: _convert(tensor, array) for tensor, array in read(path, wanted)}
+    return {tensor.name: values[tensor.name] for tensor in tensors}
+
+
+def check_destination(path: Path, inputs: Iterable[Path] = ()) -> None:
+    """Of existing files, only one in the format that its name gives may be replaced."""
+    check_output(path, f"a {check_format(path)} file", _is_data_file, inputs)
 
 
 def write_outputs(path: str | Path, graph: Graph, values: Mapping[str, ArrayLike]) -> None:
     """Writes the graph's outputs in their declared types; in .npz, BFLOAT16 and FP8 are widened to float32."""
+    check_destination(Path(path))
     encode = _encode_npz if check_format(path) == ".npz" else _encode_safetensors
     arrays = {t.name: np.ascontiguousarray(to_storage(values[t.name], t.dtype)) for t in graph.having("output")}
     write_atomically(Path(path), encode(arrays))
 
 
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """Turns whatever goes wrong into an error that names the file."""
+    suffix = check_format(path)
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror or error}") from None
+    except _DAMAGE as error:
+        raise UsageError(f"{path} is damaged, or is not a {suffix} file: {error}") from None
+
+
+def _is_data_file(path: Path) -> bool:
+    try:
+        if check_format(path) == ".safetensors":
+            _safetensors_index(path)
+            return True
+        with zipfile.ZipFile(path) as archive:
+            return all(name.endswith(".npy") for name in archive.namelist())
+    except _DAMAGE:
+        return False
+
+
+def _names_in(path: Path) -> list[str]:
+    with _reading(path):
+        if check_format(path) == ".safetensors":
+            return list(_safetensors_index(path)[0])
+        with zipfile.ZipFile(path) as archive:
+            return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+
+
+def _locate(tensors: list[Tensor], files: list[Path]) -> dict[Path, list[Tensor]]:
+    """The tensors to read from each file."""
+    holders: dict[str, list[Path]] = {}
+    for path in files:
+        for name in dict.fromkeys(_names_in(path)):
+            holders.setdefault(name, []).append(path)
+    if missing := [tensor.name for tensor in tensors if tensor.name not in holders]:
+        present = f"{'the file has' if len(files) == 1 else 'the files have'} {_listed(list(holders)) or 'none'}"
+        raise UsageError(f"{', '.join(map(str, files))}: there is no data for {_listed(missing)}; {present}")
+    wanted: dict[Path, list[Tensor]] = {}
+    for tensor in tensors:
+        first, *others = holders[tensor.name]
+        if others:
+            raise UsageError(f"{tensor.name!r} is in both {first} and {others[0]}; keep it in one of them")
+        wanted.setdefault(first, []).append(tensor)
+    return wanted
+
+
 def _read_npz(path: Path, tensors: list[Tensor]) -> Iterator[tuple[Tensor, Array]]:
     with zipfile.ZipFile(path) as archive:
-        _check_names(tensors, (name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")))
         for tensor in tensors:
             with archive.open(f"{tensor.name}.npy") as member:
                 # The header is checked first, so that the graph, not the file, bounds the memory.
@@ -85,21 +145,27 @@ def _read_npz(path: Path, tensors: list[Tensor]) -> Iterator[tuple[Tensor, Array
                 yield tensor, npy.read_array(member, allow_pickle=False)
 
 
+def _safetensors_index(path: Path) -> tuple[dict[str, Any], int]:
+    """Each tensor's entry in the header, and where the data starts.
+
+    The library checks the header, but does not tell the offsets, and cannot give NumPy an FP8 tensor.
+    """
+    with path.open("rb") as file, safetensors.safe_open(path, "numpy") as checked:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        names = checked.keys()
+        return {name: header[name] for name in names}, file.tell()
+
+
 def _read_safetensors(path: Path, tensors: list[Tensor]) -> Iterator[tuple[Tensor, Array]]:
-    entries = dict(safetensors.deserialize(path.read_bytes()))  # type: ignore[no-untyped-call]
-    _check_names(tensors, entries)
+    entries, data_start = _safetensors_index(path)
     for tensor in tensors:
         entry = entries[tensor.name]
         check_shape(tensor, tuple(entry["shape"]))
         if entry["dtype"] not in _SAFETENSORS_TYPES:
             raise UsageError(f"{tensor.name!r} holds {entry['dtype']}, which cannot be read as {tensor.dtype}")
-        yield tensor, np.frombuffer(entry["data"], _SAFETENSORS_TYPES[entry["dtype"]])
-
-
-def _check_names(tensors: list[Tensor], present: Iterable[str]) -> None:
-    names = dict.fromkeys(present)
-    if missing := [tensor.name for tensor in tensors if tensor.name not in names]:
-        raise UsageError(f"there is no data for {_listed(missing)}; the file has {_listed(list(names)) or 'none'}")
+        start, end = entry["data_offsets"]
+        data = np.fromfile(path, np.uint8, count=end - start, offset=data_start + start)
+        yield tensor, data.view(_SAFETENSORS_TYPES[entry["dtype"]])
 
 
 def _listed(names: list[str], most: int = 12) -> str:
@@ -113,7 +179,7 @@ def _convert(tensor: Tensor, array: Array) -> Array:
         return stored
     if tensor.dtype.is_float:
         wide = array.astype(np.float64)
-        overflows = abs(wide) > largest(tensor.dtype) if tensor.dtype.is_fp8 else np.isinf(stored)
+        overflows = abs(wide) > tensor.dtype.largest if tensor.dtype.is_fp8 else np.isinf(stored)
         lost = overflows & np.isfinite(wide)
     else:
         lost = stored != (array if array.dtype.kind in "biu" else array.astype(np.float64))

@@ -2,9 +2,11 @@
 
 import struct
 from itertools import count
+from pathlib import Path
 from typing import NamedTuple
 
 from cudnn_compile.diagnostics import UnsupportedError
+from cudnn_compile.files import check_output, first_bytes
 from cudnn_compile.ir import Tensor
 from cudnn_compile.plan_file import PlanFile
 from cudnn_compile.steps import CudnnLaunch
@@ -62,6 +64,16 @@ def to_frontend(plan: PlanFile) -> Exported:
         "behavior_notes": [[]],  # the frontend asks cuDNN for them
     }
     return Exported(_ubjson(content), tensors)
+
+
+def check_destination(path: Path, plan: Path) -> None:
+    """Of existing files, only an earlier blob may be replaced."""
+    check_output(path, "a blob that `export` wrote", _is_blob, [plan])
+
+
+def _is_blob(path: Path) -> bool:
+    start = b"{" + _ubjson("json_version")[1:]  # the first key of `to_frontend`
+    return first_bytes(path, len(start)) == start
 
 
 def _numbered(tensors: tuple[Tensor, ...]) -> dict[int, Tensor]:

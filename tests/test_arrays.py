@@ -1,6 +1,9 @@
 """Reading inputs from, and writing outputs to, .npz and .safetensors files."""
 
 import contextlib
+import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -11,6 +14,7 @@ from cudnn_compile.diagnostics import UsageError
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph, Tensor, packed_strides
 from cudnn_compile.reference import to_storage
+from tests.spec.samples import ROOT
 
 formats = pytest.mark.parametrize("suffix", [".npz", ".safetensors"])
 
@@ -69,6 +73,41 @@ def test_a_scalar_may_have_any_rank_and_extra_arrays_are_ignored(tmp_path, suffi
 def test_data_that_does_not_fit_is_refused(tmp_path, suffix, dtype, arrays, message):
     with pytest.raises(UsageError, match=message):
         read_inputs(save(tmp_path / f"in{suffix}", **arrays), graph("input", dtype))
+
+
+def test_each_input_comes_from_the_one_file_that_has_it(tmp_path):
+    wanted = graph("input", names=("x", "w"))
+    batch = save(tmp_path / "batch.npz", x=np.full((2, 3), 1), step=np.zeros(1))
+    weights = save(tmp_path / "weights.safetensors", w=np.full((2, 3), 2), step=np.ones(1))
+    values = read_inputs([weights, batch, weights], wanted)
+    assert {name: array.mean() for name, array in values.items()} == {"x": 1, "w": 2}
+    with pytest.raises(UsageError, match=r"'x' is in both .*batch.npz and .*other.npz"):
+        read_inputs([batch, weights, save(tmp_path / "other.npz", x=np.zeros((2, 3)))], wanted)
+    with pytest.raises(UsageError, match="no data for 'y'; the files have 'x', 'step', 'w'"):
+        read_inputs([batch, weights], graph("input", names=("x", "y")))
+    with pytest.raises(UsageError, match=r"cannot read .*absent"):
+        read_inputs([batch, weights, tmp_path / "absent.safetensors"], wanted)
+
+
+def test_small_tensors_of_a_huge_safetensors_file_take_little_memory(tmp_path):
+    huge, x = 2**30, np.arange(6, dtype="<f4")
+    entries = {
+        "__metadata__": {"format": "pt"},
+        "huge": {"dtype": "U8", "shape": [huge], "data_offsets": [0, huge]},
+        "x": {"dtype": "F32", "shape": [2, 3], "data_offsets": [huge, huge + x.nbytes]},
+    }
+    header = json.dumps(entries).encode()
+    with (tmp_path / "in.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.seek(huge, 1)  # a hole takes no disk
+        file.write(x.tobytes())
+    script = (
+        "import sys; from tests.test_arrays import graph, read_inputs\n"
+        "assert read_inputs(sys.argv[1], graph('input'))['x'].tolist() == [[0, 1, 2], [3, 4, 5]]\n"
+        "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    )
+    peak_kib = subprocess.check_output([sys.executable, "-c", script, tmp_path / "in.safetensors"], cwd=ROOT)
+    assert int(peak_kib) * 1024 < huge / 4
 
 
 def test_pickles_are_not_loaded(tmp_path):

@@ -118,5 +118,21 @@ def test_an_operand_that_the_caller_cannot_bind_is_refused(wgrad):
         export.to_frontend(with_step(wgrad, launches=(launch.renamed({"x": "part"}),)))
 
 
+def test_export_replaces_an_earlier_blob_and_no_other_file(wgrad, run, tmp_path):
+    assert [run(wgrad).exit_code, run(wgrad).exit_code] == [0, 0]
+    source = (GRAPHS / "wgrad_stem.yaml").read_bytes()
+    for name, content in {
+        "g.yaml": source,
+        "g.json": b'{"json_version": "1.0"}',
+        "b.plan": plan_file.encode(wgrad),
+    }.items():
+        (tmp_path / name).write_bytes(content)
+        (tmp_path / f"{name}.bin").symlink_to(name)
+        for output in (name, f"{name}.bin"):
+            result = run(wgrad, output)
+            assert result.exit_code == 2 and "is not a blob" in result.stderr
+            assert (tmp_path / name).read_bytes() == content
+
+
 def test_export_never_replaces_the_plan(wgrad, run, tmp_path):
     assert run(wgrad, "a.plan").exit_code == 2 and plan_file.read(tmp_path / "a.plan").name == wgrad.name

@@ -46,12 +46,12 @@ def test_a_failed_graph_keeps_its_earlier_plan_and_stops_no_other(for_h100, tmp_
     write(tmp_path, "huge", bias_relu(2**20, 2**16))
     (tmp_path / "typo.yaml").write_bytes((FOLDER / "misspelled_tag.yaml").read_bytes())
     (plans := tmp_path / "plans").mkdir()
-    (plans / "huge.plan").write_bytes(b"earlier")
+    (plans / "huge.plan").write_bytes(plan_file.MAGIC + b"earlier")
     result = cli("compile", tmp_path, "--target", "h100", "-o", plans)
     assert result.exit_code == 1 and "Wrote 1 plan" in result.stdout and "2 failed" in result.stdout
     assert "invalid graph: 1 error" in result.stderr and "unsupported graph: huge: " in result.stderr
     assert sorted(path.name for path in plans.iterdir()) == ["fine.plan", "huge.plan"]
-    assert (plans / "huge.plan").read_bytes() == b"earlier"
+    assert (plans / "huge.plan").read_bytes() == plan_file.MAGIC + b"earlier"
 
 
 def test_no_gpu_and_no_target_names_the_option(for_h100, tmp_path):

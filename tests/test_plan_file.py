@@ -92,8 +92,8 @@ def test_an_interrupted_write_leaves_the_earlier_plan(content, tmp_path, monkeyp
     def interrupt(_):
         raise KeyboardInterrupt
 
-    (tmp_path / "p.plan").write_bytes(b"earlier")
+    (tmp_path / "p.plan").write_bytes(plan_file.MAGIC + b"earlier")
     monkeypatch.setattr("os.fsync", interrupt)
     with pytest.raises(KeyboardInterrupt):
         plan_file.write(content, tmp_path / "p.plan")
-    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"earlier"]
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [plan_file.MAGIC + b"earlier"]

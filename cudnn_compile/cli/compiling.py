@@ -8,15 +8,17 @@ from typing import Any, Self
 
 import click
 
+from cudnn_compile.cli.options import single_option
+from cudnn_compile.diagnostics import UsageError
 from cudnn_compile.tune.settings import EFFORTS
 
-device_option = click.option("--device", type=click.IntRange(min=0), metavar="N", help="The GPU to use.  [default: 0]")
+device_option = single_option("--device", type=click.IntRange(min=0), metavar="N", help="The GPU to use.  [default: 0]")
 
 _OPTIONS = (
-    click.option(
+    single_option(
         "--target", metavar="DEVICE", help="Build without a GPU, for h100, h200 or a file of device properties."
     ),
-    click.option(
+    single_option(
         "--effort", type=click.Choice(EFFORTS, case_sensitive=False), help="How long to search.  [default: default]"
     ),
     click.option("--engine", "engines", metavar="NAME", multiple=True, help="Use this engine wherever it can run."),
@@ -30,7 +32,7 @@ _OPTIONS = (
     click.option(
         "--deterministic/--no-deterministic", default=None, help="Use only engines whose results repeat exactly."
     ),
-    click.option(
+    single_option(
         "--max-workspace", type=click.IntRange(min=0), metavar="BYTES", help="The most workspace that a plan may need."
     ),
 )
@@ -40,6 +42,11 @@ def compile_options(command: Callable[..., Any]) -> Callable[..., Any]:
     for option in reversed(_OPTIONS):
         command = option(command)
     return command
+
+
+def check_device(device: int | None, target: str | None) -> None:
+    if device is not None and target is not None:
+        raise UsageError("--device names a GPU to tune on, and --target builds without one: give one")
 
 
 class Progress:

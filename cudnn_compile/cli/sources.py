@@ -10,8 +10,11 @@ from cudnn_compile.diagnostics import Error, UsageError
 from cudnn_compile.pipeline.building import FAULTS, Source
 
 
-def _files(paths: Sequence[Path]) -> list[Path]:
-    """A folder that holds plans and no graphs stands for its plans."""
+def find_sources(paths: Sequence[Path]) -> list[Path]:
+    """Each file once. A folder that holds plans and no graphs stands for its plans.
+
+    A plan is rebuilt under its file's name, so a link to it under another name counts too.
+    """
     found: list[Path] = []
     for path in paths:
         try:
@@ -20,18 +23,18 @@ def _files(paths: Sequence[Path]) -> list[Path]:
             if not (path.is_dir() and any(map(plan_file.is_plan, path.iterdir()))):
                 raise
             found += plans.find_plans([path])
-    return list({path.resolve(): path for path in found}.values())
+    return list({(path.resolve(), path.name if plan_file.is_plan(path) else None): path for path in found}.values())
 
 
 def read_sources(
-    paths: Sequence[Path],
+    files: Sequence[Path],
     params: Mapping[str, int],
     options: Mapping[str, Any],
     report: Callable[[Path, Error], object],
 ) -> Iterator[tuple[Source, dict[str, int]]]:
     """Each file that can be read, with those of `params` that it has. The others go to `report`."""
     given = {name: value for name, value in options.items() if value != ()}
-    files, unused = _files(paths), set(params)
+    unused = set(params)
     for path in files:
         try:
             source = Source(path, **given)

@@ -16,10 +16,10 @@ from cudnn_compile.cache.store import Store
 from cudnn_compile.cache.sweeps import Builders, open_builders, survey
 from cudnn_compile.cli import plans
 from cudnn_compile.cli.caching import cache_dir_option
-from cudnn_compile.cli.compiling import Progress, compile_options
-from cudnn_compile.cli.options import paths_argument, set_option
+from cudnn_compile.cli.compiling import Progress, check_device, compile_options
+from cudnn_compile.cli.options import paths_argument, set_option, single_option
 from cudnn_compile.cli.reports import failure, plural
-from cudnn_compile.cli.sources import read_sources
+from cudnn_compile.cli.sources import find_sources, read_sources
 from cudnn_compile.diagnostics import Error, GraphError, UsageError
 from cudnn_compile.ir import Graph
 from cudnn_compile.tune.settings import Settings
@@ -41,7 +41,7 @@ def sweep_points(
     paths: Sequence[Path], params: Mapping[str, int], options: Mapping[str, Any], failures: Failures
 ) -> Iterator[tuple[Graph, Settings]]:
     """Every valid point of every sweep. A fault that many points of a file share is shown in full once."""
-    for source, own in read_sources(paths, params, options, failures.add):
+    for source, own in read_sources(find_sources(paths), params, options, failures.add):
         reported = set()
         for point in source.file.points(own):
             try:
@@ -86,8 +86,8 @@ def _build(requests: Sequence[Request], builders: Builders, store: Store, failur
 @cache_dir_option
 @set_option
 @click.option("--check", is_flag=True, help="Build nothing, and exit with 1 if there is anything to build.")
-@click.option("--scheduler", metavar="ADDRESS", help="Build on the workers of this Dask scheduler.")
-@click.option("--device", type=click.IntRange(min=0), metavar="N", help="The GPU to use.  [default: all]")
+@single_option("--scheduler", metavar="ADDRESS", help="Build on the workers of this Dask scheduler.")
+@single_option("--device", type=click.IntRange(min=0), metavar="N", help="The GPU to use.  [default: all]")
 @compile_options
 def build(
     paths: tuple[Path, ...],
@@ -106,6 +106,7 @@ def build(
     """
     if scheduler is not None and device is not None:
         raise UsageError("--device is for this machine; on a cluster, each worker uses the first GPU that it sees")
+    check_device(device, target)
     store, failures, built = Store(cache_dir), Failures(), 0
     gc.set_threshold(100_000)  # as `validate` does: reading points makes many objects, and no cycles
     with open_builders(target, device, scheduler, _warn) as builders:

@@ -1,6 +1,7 @@
 """`cudnn-compile cache`."""
 
 import json
+import math
 import sys
 from collections import Counter
 from pathlib import Path
@@ -13,7 +14,7 @@ from cudnn_compile.cache.entries import UNFINISHED, Entry
 from cudnn_compile.cache.store import PLANS, REGIONS, Store
 from cudnn_compile.cli.caching import cache_dir_option
 from cudnn_compile.cli.commands._cache_build import Failures, build, sweep_points
-from cudnn_compile.cli.options import format_option
+from cudnn_compile.cli.options import format_option, single_option
 from cudnn_compile.cli.reports import plural
 from cudnn_compile.diagnostics import UsageError
 
@@ -30,9 +31,12 @@ command.add_command(build)
 
 def _existing(folder: Path | None) -> Store:
     """The user's cache may not be there yet; a folder that is named must be."""
-    if folder is not None and not folder.is_dir():
-        raise UsageError(f"{folder} is not a folder")
-    return Store(folder)
+    store = Store(folder)
+    if store.folder.exists() and not store.folder.is_dir():
+        raise UsageError(f"{store.folder} is not a folder")
+    if folder is not None and not folder.exists():
+        raise UsageError(f"{folder} is not a folder: it does not exist")
+    return store
 
 
 def _size(count: int) -> str:
@@ -61,7 +65,7 @@ def _line(entry: Entry) -> str:
 @format_option("text", "json")
 def list_entries(cache_dir: Path | None, output_format: str) -> None:
     """List the plans in a cache."""
-    store, listed = Store(cache_dir), []
+    store, listed = _existing(cache_dir), []
     for _, found in upkeep.examine(store, PLANS):
         if isinstance(found, Entry):
             listed.append((_row(found), _line(found)))
@@ -123,9 +127,9 @@ def merge(sources: tuple[Path, ...], cache_dir: Path | None) -> None:
 @click.option("--dry-run", "-n", is_flag=True, help="List what would go, and remove nothing.")
 @click.option("--all", "everything", is_flag=True, help="Every entry.")
 @click.option("--regions", is_flag=True, help="Tuned regions, which only speed up later builds.")
-@click.option("--gpu", metavar="TEXT", help="Entries for a GPU whose model has this text, such as H200.")
-@click.option("--cudnn", "cudnn_version", metavar="VERSION", help="Entries for this cuDNN, such as 9.19.")
-@click.option(
+@single_option("--gpu", metavar="TEXT", help="Entries for a GPU whose model has this text, such as H200.")
+@single_option("--cudnn", "cudnn_version", metavar="VERSION", help="Entries for this cuDNN, such as 9.19.")
+@single_option(
     "--older-than", "older_than_days", metavar="DAYS", type=click.FloatRange(min=0), help="Entries written earlier."
 )
 @click.option(
@@ -144,6 +148,8 @@ def prune(cache_dir: Path | None, dry_run: bool, unused_by: tuple[Path, ...], **
     store, failures = _existing(cache_dir), Failures()
     if "" in (conditions["gpu"], conditions["cudnn_version"]):
         raise UsageError("--gpu and --cudnn take a text that is not empty")
+    if math.isnan(conditions["older_than_days"] or 0):
+        raise UsageError("--older-than takes a number of days")
     used = {upkeep.graph_key(graph) for graph, _ in sweep_points(unused_by, {}, {}, failures)} if unused_by else None
     if failures:
         click.echo(f"Nothing was removed: {failures[0]}", err=True)

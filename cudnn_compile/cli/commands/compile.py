@@ -1,50 +1,63 @@
 """`cudnn-compile compile`."""
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
-from cudnn_compile import plan_file, spec
+from cudnn_compile import plan_file
 from cudnn_compile.cache.compiling import Compiler
 from cudnn_compile.cli import plans
 from cudnn_compile.cli.caching import cache_options, chosen_cache
-from cudnn_compile.cli.compiling import Progress, compile_options, device_option
-from cudnn_compile.cli.options import paths_argument, set_option
-from cudnn_compile.cli.reports import failure, plural
-from cudnn_compile.cli.sources import read_sources
-from cudnn_compile.diagnostics import DeviceError, Error, GraphError
+from cudnn_compile.cli.compiling import Progress, check_device, compile_options, device_option
+from cudnn_compile.cli.destinations import Destinations
+from cudnn_compile.cli.options import paths_argument, set_option, single_option
+from cudnn_compile.cli.reports import failure, out_of_memory, plural
+from cudnn_compile.cli.sources import find_sources, read_sources
+from cudnn_compile.diagnostics import DeviceError, Error
 from cudnn_compile.ir import Graph
 from cudnn_compile.pipeline.building import FAULTS
 from cudnn_compile.tune.settings import Settings
 from cudnn_compile.tune.threads import in_parallel
 
-Job = tuple[Graph, Settings]
+
+class _Job(NamedTuple):
+    graph: Graph
+    settings: Settings
+    destination: Path
 
 
-def _read(paths: tuple[Path, ...], params: dict[str, int], options: dict[str, Any]) -> tuple[list[Job], int]:
-    """The valid graphs, and how many others were reported."""
-    jobs, names, invalid = [], spec.PlanNames(), []
+def _read(
+    paths: Sequence[Path], output: Path, params: dict[str, int], options: dict[str, Any]
+) -> tuple[list[_Job], list[int]]:
+    """The work that can start, and the exit status of each file that was reported instead."""
+    files = find_sources(paths)
+    destinations = Destinations(output, files)
+    jobs, statuses = [], []
 
     def report(path: object, error: Error) -> None:
-        invalid.append(path)
+        statuses.append(error.exit_status)
         click.echo(failure(error), err=True)
 
-    for source, own in read_sources(paths, params, options, report):
+    for source, own in read_sources(files, params, options, report):
         try:
             graph = source.resolve(own)
-            if clashes := names.claim(source.file):
-                raise GraphError(clashes)
-            jobs.append((graph, source.settings))
         except FAULTS as error:
             report(source.file.path, error)
-    return jobs, len(invalid)
+            continue
+        try:
+            if destination := destinations.claim(source.file):
+                jobs.append(_Job(graph, source.settings, destination))
+        except Error as error:
+            report(source.file.path, error)
+    return jobs, statuses
 
 
 @click.command()
 @paths_argument
-@click.option(
+@single_option(
     "-o",
     "--output",
     metavar="DIR",
@@ -69,25 +82,30 @@ def command(
     """Write DIR/NAME.plan for each graph.
 
     A plan is tuned and verified on the local GPU or, with --target, built without one, unless the cache has it. Given
-    a plan, this compiles the graph inside it again, with the options that it records unless others are given. A graph
-    that fails leaves its earlier plan as it was, and does not stop the others.
+    a plan, this compiles the graph inside it again, under the file's name and with the options that it records unless
+    others are given. A graph that fails leaves its earlier plan as it was, and does not stop the others. A file that
+    is not a plan is never replaced.
     """
-    jobs, invalid = _read(paths, params, options)
+    check_device(device, target)
+    cache = chosen_cache(cache_dir, no_cache)
+    jobs, statuses = _read(paths, output, params, options)
     if not jobs:
-        sys.exit(1)
+        sys.exit(max(statuses))
     written: list[Path] = []
     progress = Progress(lambda: f"{len(written)} of {len(jobs)} plans, {compiler.judged} candidates tried")
-    compiler = Compiler(
-        chosen_cache(cache_dir, no_cache), target, device, lambda text: progress.say(f"warning: {text}")
-    )
+    compiler = Compiler(cache, target, device, lambda text: progress.say(f"warning: {text}"))
 
-    def compile_one(job: Job) -> None:
-        graph, settings = job
-        path = output / f"{graph.name}.plan"
+    def compile_one(job: _Job) -> None:
+        graph, settings, path = job
         try:
             plan, cached = compiler.compile(graph, settings)
         except FAULTS as error:
+            statuses.append(error.exit_status)
             progress.say(failure(error) + f" (in {graph.name})" * isinstance(error, DeviceError))
+            return
+        except MemoryError as error:
+            statuses.append(2)
+            progress.say(f"{out_of_memory(error)} (in {graph.name})")
             return
         plan_file.write(plan, path)
         written.append(path)
@@ -95,8 +113,8 @@ def command(
 
     with compiler, progress:
         in_parallel(compile_one, jobs)
-    failed = invalid + len(jobs) - len(written)
+    failed = len(statuses)
     click.echo(
         f"Wrote {plural(len(written), 'plan')} in {progress.seconds:.1f} s" + f"; {failed} failed" * bool(failed)
     )
-    sys.exit(bool(failed))
+    sys.exit(max(statuses, default=0))

@@ -7,8 +7,8 @@ import click
 
 from cudnn_compile import export, plan_file
 from cudnn_compile.cli import plans
-from cudnn_compile.cli.options import format_option
-from cudnn_compile.diagnostics import PlanError, UsageError
+from cudnn_compile.cli.options import format_option, single_option
+from cudnn_compile.diagnostics import PlanError
 from cudnn_compile.files import write_atomically
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -17,14 +17,13 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.command()
 @click.argument("plan", type=_FILE)
 @format_option("frontend")
-@click.option("-o", "--output", metavar="FILE", required=True, type=_FILE, help="The blob to write.")
+@single_option("-o", "--output", metavar="FILE", required=True, type=_FILE, help="The blob to write.")
 def command(plan: Path, output_format: str, output: Path) -> None:
     """Write a one-step cuDNN plan as a blob for cudnn-frontend's Graph::deserialize, and print its tensors' uids.
 
     `compile --whole-graph` makes such plans. Needs no GPU.
     """
-    if output.resolve() == plan.resolve():
-        raise UsageError(f"{output} is the plan, which the blob would replace")
+    export.check_destination(output, plan)
     content, quoted = plan_file.read(plan), shlex.quote(str(plan))
     if reason := export.obstacle(content):
         raise PlanError(

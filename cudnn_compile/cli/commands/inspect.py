@@ -11,6 +11,7 @@ from cudnn_compile.cli.drawing.diagrams import DIAGRAMS
 from cudnn_compile.cli.drawing.page import page
 from cudnn_compile.cli.drawing.picture import picture
 from cudnn_compile.cli.options import format_option
+from cudnn_compile.diagnostics import UsageError
 
 
 def _drawing(plan: plan_file.PlanFile, output_format: str) -> str:
@@ -29,6 +30,8 @@ def command(plan: Path, output_format: str, everything: bool) -> None:
 
     html is one self-contained page, with the graph drawn and coloured by step; mermaid and dot are the drawing alone.
     """
+    if everything and output_format in DIAGRAMS:
+        raise UsageError(f"--all lists candidates, which --format {output_format} does not show")
     content = plan_file.read(plan)
     if output_format == "text":
         click.echo(plans.to_text(content, everything=everything))

@@ -7,8 +7,8 @@ import click
 
 from cudnn_compile import api, arrays, plan_file, reference
 from cudnn_compile.cli.caching import cache_options, chosen_cache
-from cudnn_compile.cli.options import set_option
-from cudnn_compile.diagnostics import InstallationError, UsageError
+from cudnn_compile.cli.options import set_option, single_option
+from cudnn_compile.diagnostics import InstallationError
 from cudnn_compile.pipeline.building import read_graph
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -17,9 +17,14 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.command()
 @click.argument("source", metavar="GRAPH|PLAN", type=_FILE)
 @click.option(
-    "--inputs", metavar="FILE", required=True, type=_FILE, help="A .npz or .safetensors file, keyed by tensor name."
+    "--inputs",
+    metavar="FILE",
+    required=True,
+    multiple=True,
+    type=_FILE,
+    help="A .npz or .safetensors file, keyed by tensor name. May be repeated.",
 )
-@click.option(
+@single_option(
     "-o", "--output", metavar="FILE", required=True, type=_FILE, help="The .npz or .safetensors file to write."
 )
 @click.option("--reference", "on_cpu", is_flag=True, help="Evaluate on the CPU, in float64.")
@@ -27,7 +32,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @cache_options
 def command(
     source: Path,
-    inputs: Path,
+    inputs: tuple[Path, ...],
     output: Path,
     on_cpu: bool,
     params: dict[str, int],
@@ -35,9 +40,8 @@ def command(
     no_cache: bool,
 ) -> None:
     """Run a graph or a plan on data in logical shape. In .npz, BFLOAT16 and FP8 travel as float32."""
-    arrays.check_format(output)
-    if output.resolve() == inputs.resolve():
-        raise UsageError(f"{output} holds the inputs, which the outputs would replace")
+    cache = chosen_cache(cache_dir, no_cache)
+    arrays.check_destination(output, [source, *inputs])
     graph = read_graph(source, params)
     values = arrays.read_inputs(inputs, graph)
     if on_cpu:
@@ -51,7 +55,6 @@ def command(
             raise InstallationError(f"{error}; --reference evaluates on the CPU") from None
         from cudnn_compile.pipeline.running import run_on_host_arrays
 
-        cache = chosen_cache(cache_dir, no_cache)
         open_plan = api.load if plan_file.is_plan(source) else partial(api.compile, params=params)
         with open_plan(source, cache=cache) as plan:
             results = run_on_host_arrays(plan, values)

@@ -27,6 +27,17 @@ class _Head(ctypes.Structure):
     )
 
 
+class _VersionedHead(ctypes.Structure):
+    """The start of a DLManagedTensorVersioned."""
+
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("manager_and_deleter", ctypes.c_void_p * 2),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Head),
+    )
+
+
 class DeviceArray:
     """`values` in logical shape, stored as `dtype`. `stride` is in elements, and `offset` in bytes."""
 
@@ -60,11 +71,21 @@ class DeviceArray:
         return _CUDA, 0
 
     def __dlpack__(self, **_):
+        return self.capsule()
+
+    def capsule(self, flags=None):
+        """A DLPack 1 capsule with those flags or, without any, one of the unversioned kind."""
         # NumPy builds the capsule and owns its lifetime; it never reads the memory. Then the device and type are set.
         dtype = self.tensor.dtype
         data = (ctypes.c_char * self.tensor.nbytes).from_address(self.address)
         data.owner = self
-        capsule = self._view(data, np.dtype(f"u{dtype.size}")).__dlpack__()
-        head = _Head.from_address(_capsule_pointer(capsule, b"dltensor"))
+        words = self._view(data, np.dtype(f"u{dtype.size}"))
+        if flags is None:
+            capsule = words.__dlpack__()
+            head = _Head.from_address(_capsule_pointer(capsule, b"dltensor"))
+        else:
+            capsule = words.__dlpack__(max_version=(1, 0))
+            versioned = _VersionedHead.from_address(_capsule_pointer(capsule, b"dltensor_versioned"))
+            versioned.flags, head = flags, versioned.tensor
         head.device_type, head.code = _CUDA, _TYPE_CODES.get(dtype.name, _TYPE_CODES[dtype.kind])
         return capsule

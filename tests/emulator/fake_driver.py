@@ -1,4 +1,5 @@
-"""The functions of `cuda.bindings.driver` that we call, over host memory. Work is done at once unless captured."""
+"""The functions of `cuda.bindings.driver` that we call, over host memory. Work is done at once, unless its stream
+is captured or stalled."""
 
 import ctypes
 import itertools
@@ -7,10 +8,11 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from graphlib import TopologicalSorter
 
 from cuda.bindings import driver as cu
 
-from tests.emulator import compiler, memory
+from tests.emulator import compiler, memory, streams
 
 ARCHITECTURE = "sm_80"
 _DEFAULT_SHARED_BYTES = 48 << 10
@@ -157,7 +159,8 @@ def cuCtxGetDevice():
 
 @fake()
 def cuCtxSynchronize():
-    _require(not _captures, "STREAM_CAPTURE_UNSUPPORTED")
+    _spoil(list(_captures.values()))
+    streams.finish()
 
 
 # Streams, events and graphs
@@ -168,6 +171,27 @@ class _Capture:
     mode: object
     id: int = field(default_factory=lambda: next(_handles))
     work: list = field(default_factory=list)
+    is_spoiled: bool = False
+
+
+@dataclass
+class _Event:
+    mark: object = None  # of its last record outside a capture
+    capture: object = None  # that of its last record
+    time: float | None = None
+
+
+@dataclass
+class Graph:
+    work: dict = field(default_factory=dict)  # by node
+    edges: list = field(default_factory=list)  # (from, to, type, port)
+
+
+def _spoil(captures, error="STREAM_CAPTURE_UNSUPPORTED"):
+    """Fails the call if there are such captures, and they fail too."""
+    for capture in captures:
+        capture.is_spoiled = True
+    _require(not captures, error)
 
 
 def _capture_of(stream):
@@ -176,21 +200,29 @@ def _capture_of(stream):
     return _captures.get(int(stream))
 
 
+def _captures_that_bar(stream):
+    """The legacy stream waits for all blocking streams, so it cannot be used while one is captured."""
+    if int(stream) not in _BUILT_IN_STREAMS[:2]:
+        return []
+    return [capture for handle, capture in _captures.copy().items() if not _find(cu.CUstream, handle)]
+
+
 def _submit(stream, work):
+    _spoil(_captures_that_bar(stream), "STREAM_CAPTURE_IMPLICIT")
     if capture := _capture_of(stream):
         capture.work.append(work)
     else:
-        work()
+        streams.submit(int(stream), work)
 
 
 def _require_no_strict_capture():
-    strict = any(capture.mode != _RELAXED for capture in _captures.copy().values())
-    _require(_thread.capture_mode == _RELAXED or not strict, "STREAM_CAPTURE_UNSUPPORTED")
+    if _thread.capture_mode != _RELAXED:
+        _spoil([capture for capture in _captures.copy().values() if capture.mode != _RELAXED])
 
 
 @fake(1)
 def cuStreamCreate(flags):
-    return _create(cu.CUstream, None)
+    return _create(cu.CUstream, int(flags))
 
 
 @fake()
@@ -201,6 +233,7 @@ def cuStreamDestroy(stream):
 @fake()
 def cuStreamSynchronize(stream):
     _require(not _capture_of(stream), "STREAM_CAPTURE_UNSUPPORTED")
+    streams.finish()
 
 
 @fake(1, needs_context=False)
@@ -218,6 +251,7 @@ def cuStreamBeginCapture(stream, mode):
 
 @fake(1)
 def cuStreamIsCapturing(stream):
+    _require(not _captures_that_bar(stream), "STREAM_CAPTURE_IMPLICIT")
     return cu.CUstreamCaptureStatus(1 if _capture_of(stream) else 0)
 
 
@@ -229,19 +263,42 @@ def cuStreamGetCaptureInfo(stream):
 
 @fake(1)
 def cuStreamEndCapture(stream):
-    _require(_capture_of(stream), "ILLEGAL_STATE")
-    return _create(cu.CUgraph, _captures.pop(int(stream)).work)
+    capture = _capture_of(stream)
+    _require(capture, "ILLEGAL_STATE")
+    for member in [member for member, joined in _captures.items() if joined is capture]:
+        del _captures[member]
+    _require(not capture.is_spoiled, "STREAM_CAPTURE_INVALIDATED")
+    edges = [(a, b, 0, 0) for a, b in itertools.pairwise(range(len(capture.work)))]
+    return _create(cu.CUgraph, Graph(dict(enumerate(capture.work)), edges))
+
+
+@fake(1)
+def cuGraphCreate(flags):
+    return _create(cu.CUgraph, Graph())
+
+
+def _add_dependencies(graph, sources, targets, edge_data, count):
+    edges = zip(sources[:count], targets[:count], edge_data[:count], strict=True)
+    _find(cu.CUgraph, graph).edges += [(int(a), int(b), data.type, data.from_port) for a, b, data in edges]
+
+
+_add_dependencies.__name__ = "cuGraphAddDependencies" + ("_v2" if hasattr(cu, "cuGraphAddDependencies_v2") else "")
+fake()(_add_dependencies)
 
 
 @fake(1)
 def cuGraphInstantiate(graph, flags):
+    _require_no_strict_capture()
     return _create(cu.CUgraphExec, _find(cu.CUgraph, graph))
 
 
 @fake()
 def cuGraphLaunch(graph, stream):
-    for work in _find(cu.CUgraphExec, graph):
-        _submit(stream, work)
+    found = _find(cu.CUgraphExec, graph)
+    # Nodes that no edge orders run backwards, so that a missing edge shows.
+    earlier = {node: [a for a, b, *_ in found.edges if b == node] for node in reversed(found.work)}
+    for node in TopologicalSorter(earlier).static_order():
+        _submit(stream, found.work[node])
 
 
 @fake(needs_context=False)
@@ -256,7 +313,7 @@ def cuGraphExecDestroy(graph):
 
 @fake(1)
 def cuEventCreate(flags):
-    return _create(cu.CUevent, [])
+    return _create(cu.CUevent, _Event())
 
 
 @fake()
@@ -266,26 +323,44 @@ def cuEventDestroy(event):
 
 @fake()
 def cuEventRecord(event, stream):
-    times = _find(cu.CUevent, event)
-    _submit(stream, lambda: times.append(time.perf_counter()))
+    found = _find(cu.CUevent, event)
+    _submit(stream, lambda: setattr(found, "time", time.perf_counter()))
+    found.capture = _capture_of(stream)
+    found.mark = None if found.capture else streams.mark(int(stream))
+
+
+@fake()
+def cuEventQuery(event):
+    _require_no_strict_capture()
+    found = _find(cu.CUevent, event)
+    _spoil([found.capture] if found.capture else [], "CAPTURED_EVENT")
+    _require(found.mark is None or found.mark.is_set(), "NOT_READY")
 
 
 @fake()
 def cuEventSynchronize(event):
     _find(cu.CUevent, event)
+    streams.finish()
 
 
 @fake()
 def cuStreamWaitEvent(stream, event, flags):
-    _capture_of(stream)
-    _find(cu.CUevent, event)
+    _spoil(_captures_that_bar(stream), "STREAM_CAPTURE_IMPLICIT")
+    capture, found = _capture_of(stream), _find(cu.CUevent, event)
+    if capture and found.capture is not capture:
+        _spoil([capture], "STREAM_CAPTURE_ISOLATION")
+    elif found.capture:
+        _spoil([found.capture] * (int(stream) in _BUILT_IN_STREAMS[:2]), "STREAM_CAPTURE_IMPLICIT")
+        _captures[int(stream)] = found.capture
+    elif found.mark:
+        streams.submit(int(stream), found.mark)
 
 
 @fake(1)
 def cuEventElapsedTime(start, end):
-    started, ended = _find(cu.CUevent, start), _find(cu.CUevent, end)
+    started, ended = _find(cu.CUevent, start).time, _find(cu.CUevent, end).time
     _require(started and ended, "INVALID_HANDLE")
-    return 1e3 * (ended[-1] - started[-1])
+    return 1e3 * (ended - started)
 
 
 # Memory
@@ -315,6 +390,7 @@ def cuMemAlloc(size):
 @fake()
 def cuMemFree(address):
     _require_no_strict_capture()
+    streams.finish()
     _require(memory.allocations.pop(int(address), None), "INVALID_VALUE")
 
 
@@ -335,11 +411,13 @@ def cuMemcpyDtoDAsync(to, source, size, stream):
 
 @fake()
 def cuMemcpyHtoD(to, source, size):
+    _require_no_strict_capture()
     ctypes.memmove(_device_bytes(to, size), _host_bytes(source, size), size)
 
 
 @fake()
 def cuMemcpyDtoH(to, source, size):
+    _require_no_strict_capture()
     ctypes.memmove(_host_bytes(to, size), _device_bytes(source, size), size)
 
 
@@ -372,6 +450,7 @@ def cuModuleLoadData(cubin):
 
 @fake()
 def cuModuleUnload(module):
+    _require_no_strict_capture()
     for function in _find(cu.CUmodule, module).functions:
         _destroy(cu.CUfunction, function)
     _destroy(cu.CUmodule, module)
@@ -393,12 +472,11 @@ def cuFuncSetAttribute(function, attribute, value):
         _find(cu.CUfunction, function).shared_limit = value
 
 
-@fake()
-def cuLaunchKernelEx(config, handle, parameters, extra):
+def _kernel_work(config, handle, parameters):
     function, shape = _find(cu.CUfunction, handle), (config.gridDimX, config.blockDimX, config.sharedMemBytes)
     _require(config.gridDimY == config.gridDimZ == config.blockDimY == config.blockDimZ == 1, "NOT_SUPPORTED")
     _require(0 < shape[0] < 2**31 and 0 < shape[1] <= 1024 and shape[2] <= function.shared_limit, "INVALID_VALUE")
-    # The driver copies the arguments at the launch, even one that is captured.
+    # The driver copies the arguments at the launch, or when it makes a graph's node.
     addresses = ctypes.cast(parameters, ctypes.POINTER(ctypes.c_void_p))
     arguments = [ctypes.string_at(addresses[i], size) for i, size in enumerate(function.argument_sizes)]
 
@@ -409,4 +487,17 @@ def cuLaunchKernelEx(config, handle, parameters, extra):
             if fault := compiler.scheduler().emulator_launch(function.run, copies, *shape):
                 raise _Failure(cu.CUresult(fault))
 
-    _submit(config.hStream, run)
+    return run
+
+
+@fake()
+def cuLaunchKernelEx(config, handle, parameters, extra):
+    _submit(config.hStream, _kernel_work(config, handle, parameters))
+
+
+@fake(1)
+def cuGraphAddKernelNode(graph, dependencies, count, node):
+    found, handle = _find(cu.CUgraph, graph), next(_handles)
+    found.work[handle] = _kernel_work(node, node.func, node.kernelParams)
+    found.edges += [(int(earlier), handle, 0, 0) for earlier in dependencies[:count]]
+    return cu.CUgraphNode(handle)

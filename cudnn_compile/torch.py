@@ -9,7 +9,7 @@ from typing import Any
 
 from cudnn_compile import ir
 from cudnn_compile.diagnostics import InstallationError, UsageError
-from cudnn_compile.runtime import checks
+from cudnn_compile.runtime import checks, torch_arrays
 from cudnn_compile.runtime.plan import Plan
 from cudnn_compile.version import __version__
 
@@ -23,6 +23,7 @@ __all__ = ["Op", "custom_op", "differentiable"]
 _ops: dict[tuple[Plan, str], "Op"] = {}  # PyTorch keeps an op for good, so each is defined once
 _taken: set[str] = set()
 _lock = threading.Lock()
+_library = torch.library.Library("cudnn_compile", "FRAGMENT")
 
 
 class Op:
@@ -111,9 +112,12 @@ def _repeats_elements(tensor: ir.Tensor) -> bool:
 
 
 def _conformed(tensor: ir.Tensor, array: Any) -> Any:
-    """The array, or a copy with the plan's strides and alignment. One that no copy could fit is left to be refused."""
-    if (_lies_as(tensor, array.stride()) and array.data_ptr() % tensor.alignment == 0) or _repeats_elements(tensor):
+    """The array, or a copy with the plan's strides, alignment and sign. One that no copy could fit is left to fail."""
+    is_plain = array.layout == torch.strided and not array.is_neg()
+    fits = is_plain and _lies_as(tensor, array.stride()) and array.data_ptr() % tensor.alignment == 0
+    if fits or _repeats_elements(tensor):
         return array
+    torch_arrays.checked_storage(tensor.name, array)  # the copy would read its memory unchecked
     return _empty(tensor, array.device).copy_(array.reshape(tensor.dim))
 
 
@@ -257,6 +261,8 @@ def _register(name: str, kernel: _Kernel, derivative: _Derivative | None) -> Any
         tags=[torch.Tag.cudagraph_unsafe] * has_scalars,  # a CUDA graph would freeze them
     )
     definition.register_fake(kernel.fake)
+    # `run` resolves negated views itself, since PyTorch's way fails for an op that writes one in place.
+    _library.impl(name, torch.library.fallthrough_kernel, "Negative")
     if derivative:
         definition.register_autograd(derivative.backward, setup_context=derivative.save)
     return getattr(torch.ops.cudnn_compile, name).default

@@ -3,7 +3,7 @@ import json
 from click.testing import CliRunner
 
 from cudnn_compile.cli import main
-from cudnn_compile.cuda import cudnn
+from cudnn_compile.cuda import cudnn, nvrtc
 from cudnn_compile.diagnostics import InstallationError
 
 
@@ -28,3 +28,12 @@ def test_a_missing_library_is_the_installations_fault(monkeypatch):
     result = doctor()
     assert result.exit_code == 2
     assert "missing: install the cu12 extra" in result.stdout and "but not compiled" in result.stdout
+
+
+def test_an_nvrtc_that_is_too_new_for_the_driver_is_reported(libraries, machine, monkeypatch):
+    assert json.loads(doctor("--format", "json").stdout)["can_tune_and_run"]
+    monkeypatch.setattr(nvrtc, "version", lambda: "99.0")
+    report = json.loads(doctor("--format", "json").stdout)
+    assert report["can_compile_for_target"] and not report["can_tune_and_run"]
+    assert any("NVRTC 99.0 needs a driver for CUDA 99" in warning for warning in report["warnings"])
+    assert "the driver is too old" in doctor().stdout

@@ -1,5 +1,6 @@
 """Loading and calling plans."""
 
+import multiprocessing
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cudnn_compile
-from cudnn_compile import DeviceError, Plan, PlanError, UsageError, ir, plan_file
+from cudnn_compile import DeviceError, InstallationError, Plan, PlanError, UsageError, ir, plan_file, spec
 from cudnn_compile.dtypes import DType
 from cudnn_compile.runtime import arrays, checks
 from tests.lowering.graphs import graph, matmul, pointwise
@@ -201,11 +202,9 @@ def test_a_binding_keeps_its_tensors_and_repeats_its_result(chain, place):
     check(CHAIN, inputs, y)
 
 
-def test_a_plan_that_cannot_be_recorded_is_launched_directly(chain, place, monkeypatch):
-    def refuse(*_):
-        raise DeviceError("CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED")
-
-    monkeypatch.setattr(driver.Stream, "capture", refuse)
+def test_a_plan_whose_graph_cannot_be_built_is_launched_directly(chain, place, monkeypatch):
+    refusal = driver.cu.CUresult.CUDA_ERROR_NOT_SUPPORTED, None
+    monkeypatch.setattr(driver.cu, "cuGraphInstantiate", lambda *_: refusal)
     test_a_binding_keeps_its_tensors_and_repeats_its_result(chain, place)
 
 
@@ -267,7 +266,7 @@ def test_a_plan_loads_if_any_gpu_suits_it_and_refuses_the_other(chain, place, ma
     with cudnn_compile.load(tmp_path / "p.plan") as plan:
         plan.execute({name: moved(array, ordinal=1) for name, array in tensors.items()})
         with pytest.raises(PlanError, match="GPU 0 is Other"):
-            plan.execute(tensors)
+            plan.execute({name: moved(array) for name, array in tensors.items()})
     assert used == [1]
 
 
@@ -279,6 +278,69 @@ def test_a_plan_for_another_machine_is_refused_with_its_command(change, contents
         cudnn_compile.load(path)
     assert next(iter(change.values())) in str(refusal.value)
     assert str(refusal.value).endswith(f"cudnn-compile compile '{path}' -o {tmp_path}")
+
+
+def made_with_nvrtc(content, version):
+    return replace(content, libraries={**content.libraries, "nvrtc": version})
+
+
+def test_a_plan_from_a_newer_cuda_than_the_drivers_names_both(contents, place, tmp_path):
+    major = int(driver.version().split(".")[0])
+    Plan(made_with_nvrtc(contents["chain"], f"{major}.99")).execute(place(CHAIN)[1])
+    newer = made_with_nvrtc(contents["chain"], f"{major + 1}.0")
+    plan_file.write(newer, tmp_path / "p.plan")
+    message = rf"NVRTC {major + 1}\.0 needs a driver for CUDA {major + 1}, and this one is for CUDA {major}\..*no-cache"
+    for use in (lambda: cudnn_compile.load(tmp_path / "p.plan"), lambda: Plan(newer).on_gpu(0)):
+        with pytest.raises(PlanError, match=message):
+            use()
+
+
+def test_a_plan_of_cudnns_alone_is_too_new_only_if_it_does_not_load(contents, monkeypatch):
+    def refuse(*_):
+        raise DeviceError("cuDNN could not finalize EXECUTION_PLAN")
+
+    no_kernels = made_with_nvrtc(replace(contents["chain"], steps=()), "99.0")
+    assert Plan(no_kernels).on_gpu(0).loaded
+    monkeypatch.setattr("cudnn_compile.runtime.loaded.Loaded.__init__", refuse)
+    with pytest.raises(PlanError, match=r"NVRTC 99\.0 needs a driver for CUDA 99"):
+        Plan(no_kernels).on_gpu(0)
+
+
+def test_compiling_with_too_new_an_nvrtc_names_it(machine, monkeypatch):
+    monkeypatch.setattr("cudnn_compile.cuda.nvrtc.version", lambda: "99.0")
+    with pytest.raises(InstallationError, match=r"NVRTC 99\.0 needs a driver for CUDA 99.*upgrade the driver"):
+        cudnn_compile.compile(spec.to_document(UPDATE), cache=False, effort="heuristic")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_use_after_fork_names_the_cause(chain, contents, place):
+    inputs, tensors = place(CHAIN)
+    launch, forking = chain.bind(tensors), multiprocessing.get_context("fork")
+    messages = forking.SimpleQueue()
+    uses = launch, lambda: chain.execute(tensors), lambda: chain(tensors), lambda: Plan(contents["update"]).on_gpu(0)
+
+    def child():
+        for use in uses:
+            try:
+                messages.put(f"it returned {use()}")
+            except Exception as error:
+                messages.put(repr(error))
+        chain.close()
+
+    process = forking.Process(target=child, daemon=True)
+    process.start()
+    process.join(30)
+    assert process.exitcode == 0
+    for message in (messages.get() for _ in uses):
+        assert message.startswith("UsageError") and "forked after CUDA had started" in message and "spawn" in message
+    launch()
+    check(CHAIN, inputs, tensors["y"])
+
+
+def test_a_driver_that_another_library_started_before_a_fork_names_the_cause(monkeypatch):
+    monkeypatch.setattr(driver.cu, "cuInit", lambda flags: (driver.cu.CUresult.CUDA_ERROR_NOT_INITIALIZED,))
+    with pytest.raises(InstallationError, match=r"forked after CUDA had started.*spawn"):
+        driver.gpu_count.__wrapped__()
 
 
 def test_an_unverified_plan_is_verified_on_load_and_replaced_if_wrong(contents, place, tmp_path):

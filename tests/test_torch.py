@@ -19,6 +19,7 @@ from cudnn_compile.runtime import arrays, checks  # noqa: E402
 from cudnn_compile.torch import custom_op, differentiable  # noqa: E402
 from tests import torch_graphs as graphs  # noqa: E402
 from tests.torch_graphs import NORM, NORM_BACKWARD, ROWS, SGD, WIDTH, graph, pointwise  # noqa: E402
+from tests.torch_tensors import with_storage_of  # noqa: E402
 
 
 class StandIn:
@@ -101,6 +102,31 @@ def test_only_an_in_place_op_changes_its_input(wrap, step):
     fresh, in_place = custom_op(plan), custom_op(plan, in_place=True)
     assert (wrap(lambda: fresh(given, lr=0.25))()["w:new"] == 0.75).all() and (w == 1).all()
     assert wrap(lambda: in_place(given, lr=0.25))()["w:new"] is w and (w == 0.75).all()
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, traced], ids=["eager", "compiled"])
+def test_autograd_notices_an_in_place_op(wrap):
+    op, w, x = custom_op(StandIn(SGD), in_place=True), torch.ones(WIDTH), torch.ones(WIDTH, requires_grad=True)
+    loss = (w * x).sum()
+    wrap(lambda: op({"w.old": w, "g": torch.ones(WIDTH)}, lr=0.25))()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_an_op_keeps_the_sign_of_a_negated_view():
+    w = torch.ones(WIDTH)
+    given = {"w.old": torch._neg_view(w), "g": torch._neg_view(torch.ones(2 * WIDTH)[::2]), "lr": 0.25}
+    assert (custom_op(StandIn(SGD))(given)["w:new"] == -0.75).all()
+    custom_op(StandIn(SGD), in_place=True)(given)
+    assert (w == 0.75).all()
+
+
+@pytest.mark.parametrize("step", [1, 2], ids=["as it lies", "to be copied"])
+def test_an_op_refuses_a_tensor_without_memory(step):
+    op, g = custom_op(StandIn(SGD)), torch.ones(WIDTH * step)[::step]
+    for unreadable in (g.to_sparse(), with_storage_of(g, 0)):
+        with pytest.raises(UsageError, match="`g` has no memory of its own"):
+            op({"w.old": torch.ones(WIDTH), "g": unreadable, "lr": 0.25})
 
 
 def test_a_changing_host_scalar_is_not_compiled_for_each_value():

@@ -4,19 +4,21 @@ import ctypes
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from typing import Any
 
-from cudnn_compile.cuda.nvrtc import INSTALL_HELP
+from cudnn_compile.cuda import fork, nvrtc
 from cudnn_compile.devices import Device
 from cudnn_compile.diagnostics import DeviceError, InstallationError
 
 try:
     from cuda.bindings import driver as cu
 except ImportError as error:
-    raise InstallationError(f"cuda-python is missing ({error}): {INSTALL_HELP}") from None
+    raise InstallationError(f"cuda-python is missing ({error}): {nvrtc.INSTALL_HELP}") from None
 
 PER_THREAD_STREAM = 2
+_inherited: list[object] = []  # in a forked child: the parent's resources, which must never reach the driver
 
 
 class OutOfMemoryError(DeviceError):
@@ -26,6 +28,7 @@ class OutOfMemoryError(DeviceError):
 def check(result: tuple[Any, ...]) -> Any:
     """The value of a driver call, or its failure as an exception."""
     if result[0]:
+        fork.check()
         full = result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY
         raise (OutOfMemoryError if full else DeviceError)(result[0].name)
     return result[-1]
@@ -35,7 +38,14 @@ def check(result: tuple[Any, ...]) -> Any:
 def gpu_count() -> int:
     """How many GPUs are visible. Raises InstallationError, with the cause, where there is none."""
     try:
-        check(cu.cuInit(0))
+        started = cu.cuInit(0)
+        if started[0] == cu.CUresult.CUDA_ERROR_NOT_INITIALIZED:  # some other library had started it in the parent
+            raise InstallationError(
+                f"the NVIDIA driver does not start ({started[0].name}), as happens in a process that was forked after "
+                f"CUDA had started: {fork.HELP}"
+            )
+        check(started)
+        fork.driver_started = True
         return int(check(cu.cuDeviceGetCount()))
     except DeviceError as error:
         raise InstallationError(f"the NVIDIA driver found no usable GPU ({error})") from None
@@ -48,6 +58,23 @@ def version() -> str:
     gpu_count()
     number = check(cu.cuDriverGetVersion())
     return f"{number // 1000}.{number % 1000 // 10}"
+
+
+def nvrtc_mismatch(nvrtc_version: str) -> str | None:
+    """Why the driver cannot load cubins from that NVRTC, if so. It takes those of any minor version of its CUDA."""
+    needed, supported = int(nvrtc_version.partition(".")[0]), version()
+    if needed <= int(supported.partition(".")[0]):
+        return None
+    return f"code from NVRTC {nvrtc_version} needs a driver for CUDA {needed}, and this one is for CUDA {supported}"
+
+
+def check_nvrtc() -> None:
+    """Refuses an installed NVRTC whose kernels the driver could not load."""
+    if mismatch := nvrtc_mismatch(nvrtc.version()):
+        major = version().partition(".")[0]
+        raise InstallationError(
+            f"{mismatch}: upgrade the driver, or install the CUDA {major} build of cudnn-compile's extra or of PyTorch"
+        )
 
 
 @cache
@@ -88,6 +115,11 @@ class Context:
         self._handle = check(cu.cuDevicePrimaryCtxRetain(check(cu.cuDeviceGet(ordinal))))
         self._address = int(self._handle)
 
+    @property
+    def has_dependent_launch(self) -> bool:
+        """Whether a kernel can start before the one ahead of it ends: programmatic dependent launch."""
+        return self.device.capability >= 90
+
     def __enter__(self) -> "Context":
         check(cu.cuCtxPushCurrent(self._handle))
         return self
@@ -99,12 +131,26 @@ class Context:
         return int(cu.cuCtxGetCurrent()[1]) == self._address
 
     def synchronize(self) -> None:
+        """Waits for the GPU, and breaks any stream capture in the process. Only for processes of our own."""
         check(cu.cuCtxSynchronize())
+
+    def wait_until_idle(self) -> None:
+        """Waits for the GPU without harm to a stream capture, by freeing memory: the driver waits before it does that.
+
+        To wait for the streams that we launched on is no option, since each may be destroyed or capturing by now.
+        """
+        try:
+            Memory(self, 1).close()
+        except OutOfMemoryError:
+            self.synchronize()
 
     def owning(self, owner: object, release: Callable[[Any], object], handle: Any) -> Callable[[], object]:
         """Has `handle` released, in this context, when `owner` is collected or the result is called."""
 
         def finalize() -> None:
+            if fork.inherited_driver:
+                _inherited.append(handle)
+                return
             with self, capture_exempt():
                 release(handle)
 
@@ -120,7 +166,7 @@ def context(ordinal: int) -> Context:
 
 @contextmanager
 def capture_exempt() -> Iterator[None]:
-    """Lets this thread allocate and load while a stream is being captured, without spoiling the capture."""
+    """Lets this thread allocate, load, free and poll without spoiling a stream capture, its own or another thread's."""
     previous = check(cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
     try:
         yield
@@ -130,9 +176,39 @@ def capture_exempt() -> Iterator[None]:
 
 def capture_id(stream: int) -> int:
     """The id of the graph capture that `stream` is in, or 0."""
-    if not check(cu.cuStreamIsCapturing(stream)):
+    result = cu.cuStreamIsCapturing(stream)
+    if not result[0] and not result[1]:  # every launch comes this way
         return 0
+    check(result)
     return int(cu.cuStreamGetCaptureInfo(stream)[2])
+
+
+def is_in_capture(stream: int, capture: int) -> bool:
+    """Whether work on `stream` now goes into the capture with that id or, for 0, straight to the GPU."""
+    try:
+        return capture_id(stream) == capture
+    except DeviceError:  # the legacy stream is out of use while a blocking stream is captured
+        return False
+
+
+class Event:
+    """A mark in a stream, without a time."""
+
+    def __init__(self, where: Context) -> None:
+        self._handle = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        self.close = where.owning(self, cu.cuEventDestroy, self._handle)
+
+    def record(self, stream: int) -> None:
+        check(cu.cuEventRecord(self._handle, stream))
+
+    def order(self, earlier: int, later: int) -> None:
+        """Has the stream `later` wait for the work that is now in the stream `earlier`."""
+        self.record(earlier)
+        check(cu.cuStreamWaitEvent(later, self._handle, 0))
+
+    def is_pending(self) -> bool:
+        """Whether the GPU has yet to reach the mark. Call it under `capture_exempt`."""
+        return bool(cu.cuEventQuery(self._handle)[0] == cu.CUresult.CUDA_ERROR_NOT_READY)
 
 
 class Memory:
@@ -194,30 +270,42 @@ class Module:
         self.close = where.owning(self, cu.cuModuleUnload, self.handle)
 
 
+@dataclass(slots=True)
+class KernelCall:
+    """One launch of a kernel. It owns the host memory that the launch reads."""
+
+    kernel: "Kernel"
+    grid: int
+    block: int
+    arguments: Sequence[Any]
+    pointers: Any  # the array of the arguments' addresses
+
+
 class Kernel:
     """A function of a module."""
 
     def __init__(self, module: Module, entry: str, shared_bytes: int = 0, carveout: int | None = None) -> None:
-        self._module, self._shared_bytes = module, shared_bytes
-        self._function = check(cu.cuModuleGetFunction(module.handle, entry.encode()))
+        self._module, self.shared_bytes = module, shared_bytes
+        self._overlaps = module.context.has_dependent_launch
+        self.function = check(cu.cuModuleGetFunction(module.handle, entry.encode()))
         if shared_bytes:
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            check(cu.cuFuncSetAttribute(self._function, limit, shared_bytes))
+            check(cu.cuFuncSetAttribute(self.function, limit, shared_bytes))
         if carveout is not None:
             share = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
-            check(cu.cuFuncSetAttribute(self._function, share, carveout))
+            check(cu.cuFuncSetAttribute(self.function, share, carveout))
 
     def prepare(
         self, grid: int, block: int, arguments: Sequence[Any], stream: int
-    ) -> tuple[Callable[[], tuple[Any, ...]], object]:
+    ) -> tuple[Callable[[], tuple[Any, ...]], KernelCall]:
         """A call that launches the kernel and returns a status for `check`, and what must be kept alive for it.
 
         `arguments` are ctypes objects, which are read at each launch.
         """
         pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-        config = _configure(grid, block, self._shared_bytes, stream, self._module.context.device.capability >= 90)
-        call = partial(cu.cuLaunchKernelEx, config, self._function, ctypes.addressof(pointers), 0)
-        return call, (self, arguments, pointers)
+        config = _configure(grid, block, self.shared_bytes, stream, self._overlaps)
+        call = partial(cu.cuLaunchKernelEx, config, self.function, ctypes.addressof(pointers), 0)
+        return call, KernelCall(self, grid, block, arguments, pointers)
 
 
 @lru_cache(1024)
@@ -245,7 +333,7 @@ class Stream:
         self.close = where.owning(self, cu.cuStreamDestroy, self.handle)
 
     def capture(self, work: Callable[[], object]) -> "Replay":
-        """Records what `work` launches on this stream."""
+        """Records what `work` launches on this stream. Only for processes of our own: it disturbs other threads."""
         check(cu.cuStreamBeginCapture(self.handle, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
         try:
             work()
@@ -280,3 +368,7 @@ class Replay:
 
     def launch(self, stream: int) -> None:
         check(cu.cuGraphLaunch(self._handle, stream))
+
+    def prepare(self, stream: int) -> Callable[[], tuple[Any, ...]]:
+        """A call that launches the graph and returns a status for `check`. It does not keep the graph alive."""
+        return partial(cu.cuGraphLaunch, self._handle, cu.CUstream(stream))

@@ -11,8 +11,8 @@ from cudnn_compile.diagnostics import UsageError
 from cudnn_compile.ir import Tensor
 from cudnn_compile.reference import to_storage
 from cudnn_compile.reference.conversion import Array
-from cudnn_compile.runtime.arrays import View
 from cudnn_compile.runtime.plan import Plan
+from cudnn_compile.runtime.view import View
 
 
 def _elements(memory: Array, tensor: Tensor) -> Array:
@@ -36,7 +36,8 @@ def _laid_out(tensor: Tensor, values: Array) -> Array:
 def run_on_host_arrays(plan: Plan, inputs: Mapping[str, Array], ordinal: int = 0) -> dict[str, Array]:
     """Copies `inputs`, in logical shape, to the GPU, runs the plan, and returns its outputs in their storage types."""
     given: dict[str, Any] = {}
-    with driver.context(ordinal) as context:
+    # The copies and the launch are all on the default stream, which orders them.
+    with driver.context(ordinal) as context, driver.capture_exempt():
         for name, tensor in plan.tensors.items():
             if tensor.role == "scalar":
                 value = np.asarray(inputs[name])
@@ -49,7 +50,6 @@ def run_on_host_arrays(plan: Plan, inputs: Mapping[str, Array], ordinal: int = 0
                 host = _laid_out(tensor, inputs[name])
                 driver.upload(address, host.ctypes.data, host.nbytes)
         plan.execute(given)
-        context.synchronize()
         outputs = {}
         for tensor in (tensor for tensor in plan.tensors.values() if tensor.role == "output"):
             host = np.frombuffer(driver.download(given[tensor.name].address, tensor.nbytes), np.uint8)

@@ -1,56 +1,24 @@
-"""A plan on one GPU, and a plan bound to memory."""
+"""A plan bound to memory."""
 
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
-from cudnn_compile.cuda import driver
+from cudnn_compile.cuda import driver, fork
 from cudnn_compile.diagnostics import DeviceError, UsageError
 from cudnn_compile.ir import Tensor
+from cudnn_compile.runtime import torch_arrays
 from cudnn_compile.runtime.arrays import stream_handle
-from cudnn_compile.runtime.checks import scalar_value
-from cudnn_compile.runtime.loaded import Launches, Loaded
+from cudnn_compile.runtime.checks import WORKSPACE, scalar_value
+from cudnn_compile.runtime.handover import Handover
+from cudnn_compile.runtime.loaded import Launches
+from cudnn_compile.runtime.resident import Resident
 from cudnn_compile.runtime.scalars import Scalar
-from cudnn_compile.steps import Executable, KernelLaunch
+from cudnn_compile.runtime.view import View
 
 _MOST_PREPARED = 64  # streams for which a binding keeps its launches ready
-# A captured CUDA graph refers to a plan's kernels and workspace without owning them, so they stay until `close`.
-_captured: set["Resident"] = set()
-
-
-class Resident:
-    """A plan's kernels and workspaces on one GPU. Threads take turns to launch, so their steps never interleave."""
-
-    def __init__(self, ordinal: int, executable: Executable) -> None:
-        self.context = driver.context(ordinal)
-        self.loaded: Loaded | None = Loaded(self.context, executable)
-        self.lock = threading.Lock()
-        self._workspace_bytes = executable.workspace.size
-        self._workspaces: dict[Hashable, driver.Memory] = {}
-        self._recorder: driver.Stream | None = None
-        first, *others = executable.launches
-        self.is_one_launch = not others and isinstance(first, KernelLaunch)
-
-    def workspace(self, user: Hashable) -> int:
-        if self._workspace_bytes and user not in self._workspaces:
-            self._workspaces[user] = driver.Memory(self.context, self._workspace_bytes)
-        return self._workspaces[user].address if self._workspace_bytes else 0
-
-    @property
-    def recorder(self) -> driver.Stream:
-        self._recorder = self._recorder or driver.Stream(self.context)
-        return self._recorder
-
-    def close(self) -> None:
-        with self.lock:
-            if self.loaded:
-                self.loaded.close()
-            self.loaded = None
-            for memory in self._workspaces.values():
-                memory.close()
-            self._recorder = None
-            self._workspaces.clear()
-            _captured.discard(self)
 
 
 class Binding:
@@ -59,24 +27,39 @@ class Binding:
     def __init__(
         self,
         resident: Resident,
-        addresses: Mapping[str, int],
+        views: Mapping[str, View],
         scalars: Mapping[str, Tensor],
         defaults: Mapping[str, Any],
-        workspace: int | None,
         current_stream: Callable[[], int],
-        owners: object,
+        *,
+        overwritten: Collection[int],
+        allocated: Collection[str],
+        for_one_call: bool,
     ) -> None:
-        self._resident, self._addresses, self._workspace = resident, addresses, workspace
+        """`views` has the tensors and, if the caller gave one, the workspace.
+
+        `overwritten` has the addresses of the caller's arrays that the plan writes, and `allocated` the names of the
+        outputs that it made itself. `for_one_call` says that the views were taken for the call that follows at once.
+        """
+        self._resident, self._views, self._allocated, self._for_one_call = resident, views, allocated, for_one_call
         self._scalar_tensors = scalars
         self._defaults = {name: scalar_value(scalars[name], value) for name, value in defaults.items()}
         self._scalars = {name: Scalar(tensor.dtype) for name, tensor in scalars.items()}
-        self._current_stream, self._owners = current_stream, owners
-        self._ready: dict[Hashable, Callable[[], None]] = {}
-        self._replays = not scalars and not resident.is_one_launch
+        self._current_stream = current_stream
+        libraries = {view.library for view in views.values()}
+        self._has_one_library = len(libraries) == 1 and None not in libraries
+        self._storages = [] if for_one_call else torch_arrays.storage_addresses(views)
+        self._bump_versions = torch_arrays.version_bumper(views.values(), overwritten) if overwritten else None
+        self._called_once: dict[Hashable, Launches] = {}  # by stream
+        self._ready: dict[Hashable, Callable[[], None]] = {}  # by stream, from its second call
 
     def __call__(self, values: Mapping[str, Any] | None = None, /, *, stream: Any = None, **scalars: Any) -> None:
         """Launches on `stream`, or on the current one. Host scalars go by name, as keywords or in one mapping."""
-        handle = self._current_stream() if stream is None else stream_handle(stream)
+        if fork.inherited_driver:
+            fork.check()
+        for name, current_address, bound_address in self._storages:
+            if current_address() != bound_address:
+                raise UsageError(f"`{name or 'workspace'}` had its storage freed or moved after `bind`: bind it again")
         resident = self._resident
         with resident.lock:
             if resident.loaded is None:
@@ -84,10 +67,14 @@ class Binding:
             if self._scalars or scalars or values:
                 self._set_scalars({**(values or {}), **scalars})
             if resident.context.is_current():
-                self._launch(handle)
+                capture = self._launch(stream)
             else:
                 with resident.context:
-                    self._launch(handle)
+                    capture = self._launch(stream)
+        if self._bump_versions:
+            self._bump_versions()
+        if resident.in_flight.by_stream and not capture:
+            resident.in_flight.release_finished()
 
     def _set_scalars(self, given: Mapping[str, Any]) -> None:
         for name in given.keys() - self._scalars.keys():
@@ -97,39 +84,51 @@ class Binding:
                 raise UsageError(f"host scalar `{name}` has no value")
             scalar.set(scalar_value(self._scalar_tensors[name], given[name]) if name in given else self._defaults[name])
 
-    def _launch(self, stream: int) -> None:
-        if capture := driver.capture_id(stream):
-            self._capture(stream, capture)
-            return
-        user = (stream, threading.get_ident()) if stream == driver.PER_THREAD_STREAM else stream
-        ready = self._ready.get(user)
-        if ready is None:
-            if len(self._ready) >= _MOST_PREPARED:
+    def _launch(self, stream: Any) -> int:
+        """Returns the id of the capture that took the work, or 0."""
+        current = self._current_stream()
+        handle = current if stream is None else stream_handle(stream)
+        if capture := driver.capture_id(handle):
+            launches: Callable[[], None] = self._prepare_capture(handle, capture)
+        else:
+            user = (handle, threading.get_ident()) if handle == driver.PER_THREAD_STREAM else handle
+            launches = self._ready.get(user) or self._get_ready(user, handle)
+        if self._has_one_library and handle == current:
+            launches()
+        else:
+            self._handover.launch(launches, handle, capture, stream, exported=self._for_one_call)
+        return capture
+
+    @cached_property
+    def _handover(self) -> Handover:
+        return Handover(self._resident, self._views, self._allocated)
+
+    def _get_ready(self, user: Hashable, stream: int) -> Launches:
+        launches = self._called_once.pop(user, None)
+        if launches is None:
+            if len(self._called_once) + len(self._ready) >= _MOST_PREPARED:
+                self._called_once.clear()
                 self._ready.clear()
-            ready = self._ready[user] = self._prepare(user, stream)
-        elif self._replays and isinstance(ready, Launches):  # it is called again, so one graph launch will pay
-            try:
-                ready = self._ready[user] = self._record(user, stream)
-            except DeviceError:  # not every cuDNN engine can be captured
-                self._replays = False
-        ready()
+            launches = self._called_once[user] = self._prepare(user, stream)
+            return launches
+        if not self._scalars:  # it is called again, so building graphs will pay
+            with suppress(DeviceError):  # direct launches do the same work
+                launches = launches.as_graphs(self._resident.context, stream)
+        self._ready[user] = launches.__call__  # a bound method is the quicker call
+        return launches
 
     def _prepare(self, user: Hashable, stream: int) -> Launches:
         resident = self._resident
         assert resident.loaded
-        workspace = resident.workspace(user) if self._workspace is None else self._workspace
-        return resident.loaded.prepare(self._addresses, self._scalars, workspace, stream)
+        addresses = {name: view.address for name, view in self._views.items()}
+        workspace = addresses.pop(WORKSPACE) if WORKSPACE in addresses else resident.workspace(user)
+        return resident.loaded.prepare(addresses, self._scalars, workspace, stream)
 
-    def _record(self, user: Hashable, stream: int) -> Callable[[], None]:
-        recorder = self._resident.recorder
-        replay = recorder.capture(self._prepare(user, recorder.handle))
-        return lambda: replay.launch(stream)
-
-    def _capture(self, stream: int, capture: int) -> None:
+    def _prepare_capture(self, stream: int, capture: int) -> Launches:
         for name in self._scalars:
             raise UsageError(
                 f"a CUDA graph would freeze the host scalar `{name}`: to capture this plan, "
                 "make it a one-element device tensor in place of `is_pass_by_value`"
             )
-        _captured.add(self._resident)
-        self._prepare(("capture", capture, stream), stream)()
+        self._resident.keep_until_closed()
+        return self._prepare(("capture", capture, stream), stream)

@@ -3,12 +3,13 @@
 import math
 import operator
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 from cudnn_compile.diagnostics import UsageError
 from cudnn_compile.dtypes import DType
-from cudnn_compile.ir import Shape, Tensor
-from cudnn_compile.runtime.arrays import View
+from cudnn_compile.ir import Shape, Tensor, packed_strides
+from cudnn_compile.runtime.view import View
 
 Placed = tuple[Tensor, int]  # and its address
 WORKSPACE = ""  # a name that no tensor has
@@ -23,10 +24,28 @@ def check_type_and_shape(tensor: Tensor, type_name: str, dim: Shape) -> None:
         raise UsageError(f"`{tensor.name}` has shape {list(dim)}, but the plan takes {list(tensor.dim)}")
 
 
+def check_writable(name: str, view: View) -> None:
+    if view.read_only_because:
+        raise UsageError(f"the plan writes `{name}`, but {view.read_only_because}: pass an array that may be written")
+
+
+def check_workspace(view: View, needed_bytes: int, ordinal: int) -> None:
+    if view.ordinal != ordinal:
+        raise UsageError(f"`workspace` is not on device {ordinal}, where the tensors are")
+    check_writable("workspace", view)
+    size = next((dtype.size for dtype in DType if dtype.array_name == view.type_name), 1) * math.prod(view.dim)
+    if size < needed_bytes:
+        raise UsageError(f"`workspace` has {size} bytes, but the plan takes {needed_bytes}")
+    if view.address % 16 or view.stride != packed_strides(view.dim):
+        raise UsageError("`workspace` must be contiguous, and aligned to 16 bytes")
+
+
 def check_array(tensor: Tensor, view: View) -> None:
     name = f"`{tensor.name}`"
     if view.ordinal is None:
         raise UsageError(f"{name} is not on a GPU device")
+    if tensor.role == "output":
+        check_writable(tensor.name, view)
     check_type_and_shape(tensor, view.type_name, view.dim)
     if view.stride != tensor.stride and any(
         size > 1 and have != want for size, have, want in zip(tensor.dim, view.stride, tensor.stride, strict=False)
@@ -61,12 +80,19 @@ def _interleave(a: Placed, b: Placed) -> bool:
     return any(reach(a[0], p) <= (b[1] - a[1]) % p <= p - reach(b[0], p) for p in periods)
 
 
+@lru_cache(4096)
+def _span(dim: Shape, stride: Shape) -> int:
+    """`Tensor.span`, remembered, since every call asks for it."""
+    return Tensor("", dim, stride, DType.UINT8, "input").span
+
+
 def check_overlaps(placed: list[Placed]) -> None:
     """Refuses an output that shares memory with any tensor but its alias."""
-    open_spans: list[Placed] = []
+    open_spans: list[tuple[Placed, int]] = []  # each with the address of its end
     for current in sorted(placed, key=operator.itemgetter(1)):
-        open_spans = [(tensor, address) for tensor, address in open_spans if address + tensor.nbytes > current[1]]
-        for earlier in open_spans:
+        tensor, address = current
+        open_spans = [(earlier, end) for earlier, end in open_spans if end > address]
+        for earlier, _ in open_spans:
             (output, at), (other, other_at) = (current, earlier) if current[0].role == "output" else (earlier, current)
             if (
                 output.role != "output"
@@ -79,7 +105,7 @@ def check_overlaps(placed: list[Placed]) -> None:
             in_place = other.role == "input" and output.alias != other.name
             advice = f"; to work in place, declare `alias: {other.name}` on it" if in_place else ""
             raise UsageError(f"output `{output.name}` overlaps `{other.name}` in memory{advice}")
-        open_spans.append(current)
+        open_spans.append((current, address + _span(tensor.dim, tensor.stride) * tensor.dtype.size))
 
 
 def scalar_value(tensor: Tensor, given: Any) -> float:

@@ -3,9 +3,10 @@
 import ctypes
 from collections.abc import Callable, Mapping
 from functools import cache, partial
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from cudnn_compile.cuda import driver
+from cudnn_compile.cuda import driver, graphs
 from cudnn_compile.runtime.scalars import Scalar
 from cudnn_compile.steps import CudnnLaunch, Executable, KernelLaunch
 
@@ -26,13 +27,32 @@ class Launches:
 
     def __init__(self) -> None:
         self.calls: list[Callable[[], tuple[Any, ...] | None]] = []
-        self.arguments: list[object] = []  # the host memory that the calls read
+        self.arguments: list[object] = []  # for each call, what must be kept alive: a KernelCall, if it is a kernel
+
+    def add(self, call: Callable[[], tuple[Any, ...] | None], arguments: object) -> None:
+        self.calls.append(call)
+        self.arguments.append(arguments)
 
     def __call__(self) -> None:
         for call in self.calls:
             status = call()
             if status and status[0]:
                 driver.check(status)
+
+    def as_graphs(self, context: driver.Context, stream: int) -> "Launches":
+        """The same work, with each run of our kernels as one CUDA graph. That freezes their host scalars."""
+        merged = Launches()
+        pairs = zip(self.calls, self.arguments, strict=True)
+        for _, group in groupby(pairs, key=lambda pair: isinstance(pair[1], driver.KernelCall)):
+            run = list(group)
+            kernels = [arguments for _, arguments in run if isinstance(arguments, driver.KernelCall)]
+            if len(kernels) > 1:
+                graph = graphs.chain(context, kernels)
+                merged.add(graph.prepare(stream), graph)
+            else:
+                for call, arguments in run:
+                    merged.add(call, arguments)
+        return merged
 
 
 class Loaded:
@@ -41,6 +61,7 @@ class Loaded:
         self._modules: dict[bytes, driver.Module] = {}
         self._kernels: dict[bytes, driver.Kernel] = {}
         self._plans: dict[bytes, cudnn.ExecutionPlan] = {}
+        self._have_run: set[cudnn.ExecutionPlan] = set()
         with context, driver.capture_exempt():
             for launch in executable.launches:
                 if isinstance(launch, CudnnLaunch):
@@ -62,7 +83,6 @@ class Loaded:
         where = {**addresses, **{name: workspace + at for name, at in self.executable.workspace.offsets.items()}}
         where |= {name: where[base] + offset for name, base, offset in self.executable.workspace.windows}
         prepared = Launches()
-        prepared.arguments.append(scalars)
         for launch in self.executable.launches:
             if isinstance(launch, KernelLaunch):
                 self._prepare_kernel(launch, where, scalars, stream, prepared)
@@ -73,17 +93,15 @@ class Loaded:
     def _prepare_kernel(
         self, launch: KernelLaunch, where: Mapping[str, int], scalars: Mapping[str, Scalar], stream: int, into: Launches
     ) -> None:
-        tilings = (
-            driver.encode_tensor_map(where[name], t.dim, t.byte_strides, t.box, t.steps) for name, t in launch.maps
-        )
-        values = [
-            *map(ctypes.create_string_buffer, tilings),
-            *(ctypes.c_uint64(where[name]) for name in launch.pointers),
-            *(scalars[name].wide for name in launch.scalars),
-        ]
-        call, held = self._kernels[launch.cubin].prepare(launch.grid, launch.block, values, stream)
-        into.calls.append(call)
-        into.arguments.append(held)
+        values: list[Any] = []
+        for name, tiling in launch.maps:
+            encoded = driver.encode_tensor_map(where[name], tiling.dim, tiling.byte_strides, tiling.box, tiling.steps)
+            values.append(ctypes.create_string_buffer(encoded))
+        for name in launch.pointers:
+            values.append(ctypes.c_uint64(where[name]))
+        for name in launch.scalars:
+            values.append(scalars[name].wide)
+        into.add(*self._kernels[launch.cubin].prepare(launch.grid, launch.block, values, stream))
 
     def _prepare_plan(
         self, launch: CudnnLaunch, where: Mapping[str, int], scalars: Mapping[str, Scalar], stream: int, into: Launches
@@ -94,13 +112,22 @@ class Loaded:
             pointers[uid] = ctypes.addressof(scalars[name].own) if name in scalars else where[name]
         plan = self._plans[launch.plan]
         pack = plan.bind(pointers, where[launch.scratch] if launch.scratch else 0)
-        into.calls.append(partial(plan.execute, cudnn_handle(self.context), pack, stream))
-        into.arguments.append(constants)
+        into.add(partial(self._execute, plan, cudnn_handle(self.context), pack, stream), (constants, scalars))
+
+    def _execute(
+        self, plan: "cudnn.ExecutionPlan", handle: "cudnn.Handle", pack: "cudnn.VariantPack", stream: int
+    ) -> None:
+        if plan in self._have_run:
+            plan.execute(handle, pack, stream)
+            return
+        with driver.capture_exempt():  # an engine may load and allocate when it first runs
+            plan.execute(handle, pack, stream)
+        self._have_run.add(plan)
 
     def close(self) -> None:
         """Unloads the kernels, once the GPU has finished with them."""
-        with self.context:
-            self.context.synchronize()
+        with self.context, driver.capture_exempt():
+            self.context.wait_until_idle()
             for plan in self._plans.values():
                 plan.close()
         for module in self._modules.values():

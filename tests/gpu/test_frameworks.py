@@ -63,7 +63,7 @@ def test_pytorch_tensors_on_the_current_stream(kind, workshop, torch):
         outputs = plan(**real)
         assert_right(region, inputs, on_host(outputs))
         launch, side = plan.bind({**late, **outputs}), torch.cuda.Stream()
-        for _ in range(3):  # on its own, while it is recorded, and as a replay
+        for _ in range(3):  # launched directly, as a new CUDA graph, and as that graph again
             for tensor in (*late.values(), *outputs.values()):
                 tensor.zero_()
             torch.cuda.synchronize()

@@ -46,6 +46,14 @@ def _driver() -> Any:
     return importlib.import_module("cudnn_compile.cuda.driver")
 
 
+def _nvrtc_mismatch() -> str | None:
+    try:
+        _driver().check_nvrtc()
+    except Error as error:
+        return str(error)
+    return None
+
+
 def _examine() -> dict[str, Any]:
     names = {str(package.name).lower() for package in metadata.distributions()}
     packages = {name: metadata.version(name) for name in sorted(names) if _PACKAGES.fullmatch(name)}
@@ -61,6 +69,9 @@ def _examine() -> dict[str, Any]:
             "nvidia-cudnn-cu12 and nvidia-cudnn-cu13 overwrite each other's files: uninstall both, then install one"
         )
     can_compile = all(library.found for library in libraries)
+    mismatch = _nvrtc_mismatch() if libraries[1].found and driver.found else None
+    if mismatch:
+        warnings.append(mismatch)
     return {
         "version": __version__,
         "python": platform.python_version(),
@@ -71,7 +82,7 @@ def _examine() -> dict[str, Any]:
         "cache_keys": [each._asdict() for each in dict.fromkeys(map(Machine.of, gpus))] if libraries[0].found else [],
         "warnings": warnings,
         "can_compile_for_target": can_compile,
-        "can_tune_and_run": can_compile and bool(gpus),
+        "can_tune_and_run": can_compile and bool(gpus) and not mismatch,
     }
 
 
@@ -86,6 +97,8 @@ def _as_text(report: dict[str, Any]) -> str:
     rows += [("warning", warning) for warning in report["warnings"]]
     if report["can_tune_and_run"]:
         verdict = "Graphs can be compiled, tuned and run here."
+    elif report["can_compile_for_target"] and report["gpus"]:
+        verdict = "Graphs can be compiled here with --target, but the driver is too old for this NVRTC's kernels."
     elif report["can_compile_for_target"]:
         verdict = "Graphs can be compiled here with --target; tuning and running plans need a GPU."
     else:

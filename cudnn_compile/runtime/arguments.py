@@ -1,0 +1,87 @@
+"""From a caller's arrays to a binding: viewing and checking them, and allocating the outputs that are missing."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cudnn_compile.cuda import driver, fork
+from cudnn_compile.diagnostics import UsageError
+from cudnn_compile.dtypes import DType
+from cudnn_compile.ir import Tensor
+from cudnn_compile.runtime import arrays, checks
+from cudnn_compile.runtime.binding import Binding
+from cudnn_compile.runtime.handover import stream_to_export_for
+from cudnn_compile.runtime.resident import Resident
+from cudnn_compile.runtime.view import Library, View
+
+
+class Arguments:
+    """The tensors and host scalars of one call or binding, checked against those of a plan."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], given: Mapping[str, Any], stream: Any) -> None:
+        """`given` has only names of `tensors`. `stream` is the caller's argument, and may be None."""
+        fork.check()
+        self._tensors = tensors
+        self._stream = None if stream is None else arrays.stream_handle(stream)
+        self._library: Library | None = None  # the first array's: it gives the current stream, and the outputs
+        self._views: dict[str, View] = {}
+        self._scalars: dict[str, Any] = {}
+        self._allocated: dict[str, Any] = {}
+        foreign = {}
+        for name, value in given.items():
+            if tensors[name].role == "scalar":
+                self._scalars[name] = value
+            elif library := arrays.library_of(value):
+                self._add(name, library.view_of(name, value))
+                self._library = self._library or library
+            else:
+                foreign[name] = value
+        for name, value in foreign.items():  # they come last, since they are told the stream that the others decide
+            self._add(name, arrays.view_of(name, value, self._stream_to_export_for))
+        if not self._views:
+            self._library = arrays.imported_library()
+
+    def _add(self, name: str, view: View) -> None:
+        checks.check_array(self._tensors[name], view)
+        self._views[name] = view
+
+    def _stream_to_export_for(self, ordinal: int) -> int | None:
+        stream = arrays.stream_getter(self._library, ordinal)() if self._stream is None else self._stream
+        return stream_to_export_for(stream, ordinal)
+
+    def ordinal(self) -> int:
+        """The GPU that the arrays are on or, where there are none, the current one."""
+        if self._views:
+            return checks.common_ordinal(self._views)
+        return self._library.current_ordinal() if self._library else 0
+
+    def allocate(self, outputs: Sequence[Tensor], ordinal: int) -> dict[str, Any]:
+        """Adds outputs, which belong to the stream that will write them."""
+        if self._library is None:
+            raise UsageError(f"only PyTorch and CuPy outputs can be allocated: pass `{outputs[0].name}` to `execute`")
+        with driver.capture_exempt():  # the allocator may need more memory while another thread captures
+            made = self._library.allocate(outputs, ordinal, self._stream)
+        for tensor, array in zip(outputs, made, strict=True):
+            self._add(tensor.name, self._library.view_of(tensor.name, array))
+            self._allocated[tensor.name] = array
+        return self._allocated
+
+    def bind(self, resident: Resident, workspace: Any, *, for_one_call: bool) -> Binding:
+        views = self._views
+        placed = [(self._tensors[name], view.address) for name, view in views.items()]
+        if workspace is not None and resident.workspace_bytes:
+            scratch = arrays.view_of("workspace", workspace, self._stream_to_export_for)
+            checks.check_workspace(scratch, resident.workspace_bytes, resident.ordinal)
+            views = {**views, checks.WORKSPACE: scratch}
+            as_output = Tensor(checks.WORKSPACE, (resident.workspace_bytes,), (1,), DType.UINT8, "output")
+            placed.append((as_output, scratch.address))
+        checks.check_overlaps(placed)
+        return Binding(
+            resident,
+            views,
+            {name: tensor for name, tensor in self._tensors.items() if tensor.role == "scalar"},
+            self._scalars,
+            arrays.stream_getter(self._library, resident.ordinal),
+            overwritten=[at for tensor, at in placed if tensor.role == "output" and tensor.name not in self._allocated],
+            allocated=self._allocated.keys(),
+            for_one_call=for_one_call,
+        )

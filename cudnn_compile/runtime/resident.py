@@ -1,0 +1,59 @@
+"""A plan on one GPU."""
+
+import threading
+from collections.abc import Hashable
+from functools import cached_property
+
+from cudnn_compile.cuda import driver
+from cudnn_compile.runtime.in_flight import InFlight, in_flight_on
+from cudnn_compile.runtime.loaded import Loaded
+from cudnn_compile.steps import Executable
+
+# A captured CUDA graph refers to a plan's kernels and workspace without owning them, so they stay until `close`.
+_captured: set["Resident"] = set()
+
+
+class Resident:
+    """A plan's kernels and workspaces on one GPU. Threads take turns to launch, so their steps never interleave."""
+
+    def __init__(self, ordinal: int, executable: Executable) -> None:
+        self.ordinal, self.context = ordinal, driver.context(ordinal)
+        self.in_flight = in_flight_on(self.context)
+        self.loaded: Loaded | None = Loaded(self.context, executable)
+        self.lock = threading.Lock()
+        self.workspace_bytes = executable.workspace.size
+        self._workspaces: dict[Hashable, driver.Memory] = {}
+        self._captured_arrays: list[object] = []
+        # Collection may strike in any thread, even within a capture. It takes the same care as `close`.
+        held = self.loaded, self._workspaces, self._captured_arrays, self.in_flight
+        self._unload = self.context.owning(self, _unload, held)
+
+    def workspace(self, user: Hashable) -> int:
+        if self.workspace_bytes and user not in self._workspaces:
+            self._workspaces[user] = driver.Memory(self.context, self.workspace_bytes)
+        return self._workspaces[user].address if self.workspace_bytes else 0
+
+    @cached_property
+    def event(self) -> driver.Event:
+        """For ordering streams. It is used under `lock`."""
+        return driver.Event(self.context)
+
+    def keep_until_closed(self, *owners: object) -> None:
+        """Keeps the plan, and those arrays' memory, for a CUDA graph that captured them."""
+        _captured.add(self)
+        self._captured_arrays.extend(owners)
+
+    def close(self) -> None:
+        with self.lock:
+            self.loaded = None
+        self._unload()
+        _captured.discard(self)
+
+
+def _unload(held: tuple[Loaded, dict[Hashable, driver.Memory], list[object], InFlight]) -> None:
+    loaded, workspaces, captured_arrays, in_flight = held
+    loaded.close()
+    while workspaces:
+        workspaces.popitem()[1].close()
+    captured_arrays.clear()
+    in_flight.release_finished()

@@ -1,0 +1,37 @@
+"""What the runtime knows of a caller's array, and what it asks of the libraries that it works with directly."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from cudnn_compile.ir import Shape, Tensor
+
+
+class View(NamedTuple):
+    """Where an array is and how it lies."""
+
+    address: int
+    dim: Shape
+    stride: Shape
+    type_name: str
+    ordinal: int | None  # None off the GPU
+    owner: Any  # keeps the memory alive
+    array: Any = None  # the caller's object; None for memory of our own
+    library: "Library | None" = None  # None for an array that we know only through DLPack
+    read_only_because: str | None = None
+
+
+class Library(Protocol):
+    """PyTorch or CuPy: a library that has a current stream, and allocates memory for one stream at a time."""
+
+    def view_of(self, name: str, array: Any) -> View: ...
+
+    def current_ordinal(self) -> int: ...
+
+    def stream_getter(self, ordinal: int) -> Callable[[], int]:
+        """A quick call that gives the handle of the calling thread's current stream on that GPU."""
+
+    def allocate(self, tensors: Sequence[Tensor], ordinal: int, stream: int | None) -> list[Any]:
+        """Uninitialized arrays for use on `stream`, or on the current one."""
+
+    def delay_reuse(self, view: View, stream: Any) -> bool:
+        """Has the allocator wait for the caller's `stream` before it reuses this memory. False if it cannot."""

@@ -17,8 +17,11 @@ from cudnn_compile import ir, reference
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.ops.pointwise import Pointwise
+from cudnn_compile.ops.precision import precision_of
 from cudnn_compile.ops.rng import Rng
 from cudnn_compile.reference.conversion import Array
+
+_SATURATING = ("ADD", "ADD_SQUARE", "SUB", "MUL", "MUL_NO_ZEROS", "POW", "NEG", "ABS")
 
 
 def to_torch(values: Any, dtype: DType, device: str = "cpu") -> Tensor:
@@ -47,6 +50,7 @@ def evaluate(
         t.name: to_torch(t.value if t.role == "constant" else inputs[t.name], t.dtype, device).reshape(t.dim)
         for t in graph.having("input", "scalar", "constant")
     }
+    always_rounded = precision_of(graph).rounded
     with torch.backends.cudnn.flags(enabled=False):  # cuDNN is among the things being checked
         for node in graph.nodes:
             if isinstance(node.op, Rng):
@@ -57,14 +61,26 @@ def evaluate(
                     port: values[name].to(torch.bool if port == "IN_2" else compute)
                     for port, name in node.inputs.items()
                 }
-                results = translate(node.op, _ports(graph, node))(operands)
+                function = translate(node.op, _ports(graph, node))
+                results = function(operands)
+                if compute is torch.int64 and getattr(node.op, "mode", None) in _SATURATING:
+                    results = _saturated(results, function({port: value.double() for port, value in operands.items()}))
             for port, name in node.outputs.items():
                 dtype = graph.tensors[name].dtype
                 if dtype.is_float and not dtype.is_fp8:
-                    values[name] = results[port].to(torch_type(dtype) if rounded else torch.float64)
+                    is_rounded = rounded or name in always_rounded
+                    values[name] = results[port].to(torch_type(dtype) if is_rounded else torch.float64)
                 else:
                     values[name] = to_torch(results[port], dtype, device)
     return {tensor.name: to_numpy(values[tensor.name]) for tensor in graph.having("output")}
+
+
+def _saturated(wrapped: Mapping[str, Tensor], estimates: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """PyTorch's integers wrap around. `estimates` has the same results in float64, which shows where they did."""
+    ((port, result),) = wrapped.items()
+    estimate, limits = estimates[port], torch.iinfo(torch.int64)
+    overflows = (estimate - result).abs() > 2.0**62
+    return {port: torch.where(overflows, torch.where(estimate < 0, limits.min, limits.max), result)}
 
 
 def _compute_type(node: ir.Node, rounded: bool) -> torch.dtype:

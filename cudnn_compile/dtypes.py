@@ -5,6 +5,15 @@ from typing import Literal
 
 Kind = Literal["float", "int", "uint", "bool"]
 
+_LARGEST_FINITE = {
+    "DOUBLE": (2 - 2**-52) * 2.0**1023,
+    "FLOAT": (2 - 2**-23) * 2.0**127,
+    "HALF": 65504.0,
+    "BFLOAT16": (2 - 2**-7) * 2.0**127,
+    "FP8_E4M3": 448.0,
+    "FP8_E5M2": 57344.0,
+}
+
 
 class DType(Enum):
     """A data type, named as cudnn-frontend names it."""
@@ -50,3 +59,8 @@ class DType(Enum):
     def roundoff(self) -> float:
         """The largest relative error of rounding to this type; 0 for integers."""
         return 2.0**-self.bits if self.is_float else 0.0
+
+    @property
+    def largest(self) -> float:
+        """The largest finite value."""
+        return _LARGEST_FINITE[self.name] if self.is_float else 2**self.bits - 1

@@ -82,6 +82,7 @@ class Node:
     outputs: Mapping[str, str]
     compute: DType = DType.FLOAT
     fine: bool = False  # its result reaches an output without passing through fewer than 32 bits; set by `simplify`
+    rounds_result: bool = False  # its readers get no more bits than its type has; see ops/precision.py
 
 
 @dataclass(frozen=True)

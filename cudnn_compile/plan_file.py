@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 
 from cudnn_compile.diagnostics import PlanError, UsageError
 from cudnn_compile.dtypes import DType
-from cudnn_compile.files import write_atomically
+from cudnn_compile.files import check_output, first_bytes, write_atomically
 from cudnn_compile.ir import Tensor
+from cudnn_compile.old_plans import changed_result
 from cudnn_compile.steps import CudnnLaunch, Executable, KernelLaunch, Launch, Step, TensorMap, Trial, Workspace
 
 Made = TypeVar("Made")
@@ -51,6 +52,12 @@ class PlanFile:
     @property
     def executable(self) -> Executable:
         return Executable(tuple(launch for step in self.steps for launch in step.launches), self.workspace)
+
+    @property
+    def obsolete(self) -> str | None:
+        """Why the plan must not run: the release that made it had other rules for its numbers."""
+        steps = [(step.kind, step.nodes) for step in self.steps]
+        return changed_result(self.libraries["cudnn_compile"], self.graph, steps)
 
 
 def is_plan(path: Path) -> bool:
@@ -151,5 +158,17 @@ def read(path: str | os.PathLike[str]) -> PlanFile:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
 
 
+def _looks_like_plan(path: Path) -> bool:
+    """Also if it is truncated, or a copy in text mode has changed the bytes around the name."""
+    start = first_bytes(path, len(MAGIC) + 4)
+    return MAGIC.startswith(start) or b"CUDNNPLAN" in start
+
+
+def check_destination(path: Path, inputs: Iterable[Path] = ()) -> None:
+    """Other tools, such as TensorRT, call their files NAME.plan too."""
+    check_output(path, "a cudnn-compile plan", _looks_like_plan, inputs)
+
+
 def write(plan: PlanFile, path: str | os.PathLike[str]) -> None:
+    check_destination(Path(path))
     write_atomically(path, encode(plan))

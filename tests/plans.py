@@ -4,11 +4,12 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-from cudnn_compile import kernels, reference
+from cudnn_compile import Plan, kernels, reference
 from cudnn_compile.passes.assembly import executable
 from cudnn_compile.passes.partition import partition
 from cudnn_compile.passes.simplify import simplify
 from cudnn_compile.pipeline import building
+from cudnn_compile.pipeline.running import run_on_host_arrays
 from cudnn_compile.reference.accuracy import wrong_outputs
 from cudnn_compile.tune.settings import Settings
 from cudnn_compile.tune.threads import in_parallel
@@ -40,6 +41,12 @@ def mlp(blocks=1, rows=8, width=16, **options):
 
 def build(region, workshop, effort="heuristic", engines=(), exclude=()):
     return building.build(region, workshop, Settings.of(effort, engines, exclude))
+
+
+def on_machine(region, inputs, workshop, **settings):
+    """The results of the graph's plan, in their storage types."""
+    with Plan(build(region, workshop, **settings)) as plan:
+        return run_on_host_arrays(plan, inputs)
 
 
 def fast_kernels(whole, device):

@@ -144,7 +144,7 @@ INTEGER_MODES = {
     "DIV": lambda a, b: truncated(a, b) if b else 0,
     "MOD": lambda a, b: a - b * truncated(a, b) if b else 0,
     "FLOOR_MOD": lambda a, b: a % b if b else 0,
-    "POW": lambda a, b: pow(a, abs(b), 2**64) if b >= 0 or abs(a) == 1 else 0,
+    "POW": lambda a, b: a ** min(abs(b), 64 + b % 2) if b >= 0 or abs(a) == 1 else 0,
     "FLOOR": lambda a, b: a,
     "CMP_LT": lambda a, b: a < b,
 }
@@ -153,9 +153,9 @@ int64s = st.one_of(st.integers(-3, 3), st.sampled_from([-(2**63), 2**63 - 1]), s
 
 @pytest.mark.parametrize("mode", INTEGER_MODES)
 @given(a=int64s, b=int64s)
-def test_integer_arithmetic_is_exact_and_wraps(mode, a, b):
+def test_integer_arithmetic_is_exact_and_saturates(mode, a, b):
     result = pointwise(mode, *[[a], [b]][: MODES[mode].arity], dtype=DType.INT64, compute=DType.INT64)
-    assert result.item() == (INTEGER_MODES[mode](a, b) + 2**63) % 2**64 - 2**63
+    assert result.item() == max(-(2**63), min(INTEGER_MODES[mode](a, b), 2**63 - 1))
 
 
 @pytest.mark.parametrize(

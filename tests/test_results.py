@@ -3,20 +3,18 @@
 import numpy as np
 import pytest
 
-from cudnn_compile import Plan, UnsupportedError, reference
+from cudnn_compile import UnsupportedError, reference
 from cudnn_compile.ops.modes import MODES
-from cudnn_compile.pipeline.running import run_on_host_arrays
 from cudnn_compile.tune.settings import Settings
 from cudnn_compile.tune.threads import in_parallel
 from tests.lowering.graphs import graph, matmul, norm, pointwise
-from tests.plans import EPS, build
+from tests.plans import EPS, build, on_machine
 from tests.random_graphs import random_graph, random_inputs
 from tests.random_graphs.campaign import check, run_plan
 
 
 def run(region, inputs, workshop, **settings):
-    with Plan(build(region, workshop, **settings)) as plan:
-        return {name: np.float64(values) for name, values in run_on_host_arrays(plan, inputs).items()}
+    return {name: np.float64(values) for name, values in on_machine(region, inputs, workshop, **settings).items()}
 
 
 def test_a_short_campaign(workshop):
@@ -122,3 +120,8 @@ def test_a_mask_is_the_same_alone_and_fused_in_any_layout(place, workshop):
     inputs = {tensor.name: KEY.get(tensor.name, np.ones(tensor.dim)) for tensor in region.having("input")}
     for name, result in run(region, inputs, workshop).items():
         np.testing.assert_array_equal(result != 0, expected[name] != 0, name)
+
+
+@pytest.mark.parametrize(("seed", "engines"), [(730326, []), (732027, ["cudnn"])])
+def test_random_graphs_that_once_failed(seed, engines, workshop):
+    assert check(random_graph(seed), seed, workshop, Settings.of("default", engines, ()))[1] == {}

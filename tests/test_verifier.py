@@ -9,7 +9,7 @@ import pytest
 
 from cudnn_compile.passes.assembly import executable
 from cudnn_compile.tune.threads import in_parallel
-from tests.lowering.graphs import graph, matmul, pointwise
+from tests.lowering.graphs import graph, matmul, pointwise, reduction
 from tests.plans import fast_kernels
 
 
@@ -112,3 +112,53 @@ def test_float_computed_at_lower_precision_is_rejected(faults):
         return graph({"x": [1000], "t": {"data_type": through}}, pointwise("NEG", "x", "t"), pointwise("ABS", "t"))
 
     assert faults(negated("FLOAT"), negated("HALF"))[0]
+
+
+def test_a_cast_that_does_not_round_is_rejected(faults):
+    def remainder(high):
+        nodes = pointwise("MUL", "xx", "whole"), pointwise("IDENTITY", ["whole"], "high")
+        return graph({"x": [4096], "high": {"data_type": high}}, *nodes, pointwise("SUB", ["whole", "high"]))
+
+    right, wrong = faults(remainder("BFLOAT16"), remainder("BFLOAT16"), remainder("FLOAT"))
+    assert right is None and wrong
+
+
+def test_a_maximum_that_is_not_found_is_rejected(faults):
+    def hits(top):
+        tensors = {"x": [8, 64], "c": {"value": 0.7}, "top": {"data_type": top}}
+        nodes = pointwise("DIV", "xc", "l"), reduction("MAX", [-1], "l", "top"), pointwise("CMP_EQ", ["l", "top"])
+        return graph(tensors, *nodes)
+
+    right, wrong = faults(hits("FLOAT"), hits("FLOAT"), hits("BFLOAT16"))
+    assert right is None and "ties the other way" in wrong
+
+
+def test_a_16_bit_output_excuses_nothing_in_a_float_one(faults):
+    def pair(error):
+        tensors = {"x": [4096], "c": {"value": 1 + error}, "z": {"data_type": "BFLOAT16"}}
+        return graph(tensors, pointwise("MUL", "xc"), pointwise("NEG", "y", "z"), outputs="yz")
+
+    right, wrong = faults(pair(0), pair(0), pair(1e-6))
+    assert right is None and "relative error" in wrong
+
+
+def test_a_variance_that_cancels_under_a_large_mean_is_rejected(faults):
+    def variance(*nodes):
+        return graph({"x": [8, 64]}, reduction("AVG", [-1], "x", "mean"), *nodes)
+
+    centred = pointwise("SUB", ["x", "mean"], "c"), pointwise("MUL", "cc", "squares"), reduction("AVG", [-1], "squares")
+    one_pass = [pointwise("MUL", "xx", "squares"), reduction("AVG", [-1], "squares", "second")]
+    one_pass += [pointwise("MUL", ["mean", "mean"], "square"), pointwise("SUB", ["second", "square"])]
+    right, wrong = faults(variance(*centred), variance(*centred), variance(*one_pass))
+    assert right is None and "large means" in wrong
+
+
+def test_attention_that_takes_a_finite_mask_for_minus_infinity_is_rejected(faults):
+    def attention(bias, *before, **tensors):
+        node = {"tag": "SDPA", "attn_scale_value": 0.25, "inputs": {"Q": "q", "K": "k", "V": "v", "Bias": bias}}
+        operands = {"q": [1, 2, 8, 16], "k": [1, 2, 24, 16], "v": [1, 2, 24, 16], "mask": [1, 1, 8, 24]}
+        return graph({**operands, **tensors}, *before, {**node, "outputs": {"O": "y"}}, io="BFLOAT16")
+
+    nodes = pointwise("MUL", ["mask", "two"], "doubled"), pointwise("DIV", ["doubled", "two"], "overflowed")
+    right, wrong = faults(attention("mask"), attention("mask"), attention("overflowed", *nodes, two={"value": 2}))
+    assert right is None and "extreme masks" in wrong

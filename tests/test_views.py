@@ -11,6 +11,7 @@ from cudnn_compile import GraphError, reference, spec
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import packed_strides
 from cudnn_compile.ops.views import Reshape
+from cudnn_compile.ops.precision import Precision
 from cudnn_compile.passes.partition import partition
 from cudnn_compile.passes.placement import place_views
 from cudnn_compile.passes.simplify import simplify
@@ -189,7 +190,9 @@ def lone_operands(region):
     return [t for t in lone if all(getattr(n.op, "mode", "GEN_INDEX") != "GEN_INDEX" for n in region.consumers[t.name])]
 
 
-def test_rewriting_and_placing_keep_the_results():
+def test_rewriting_and_placing_keep_the_results(monkeypatch):
+    # Nothing is rounded, so that the copies which placing adds leave every bit.
+    monkeypatch.setattr(reference.evaluation, "precision_of", lambda graph: Precision(*[frozenset()] * 3))
     for seed in range(300):
         whole = spec.load(random_layer(seed, 20, [_views]))
         if all(node.op.tag != "RNG" for node in whole.nodes):  # float64 does not hold its seeds

@@ -1,22 +1,21 @@
 """One file of a cache: what it holds, how good it is, and its plan as the asking graph would have it."""
 
-import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from cudnn_compile import plan_file, spec
 from cudnn_compile.cache.key import BOUND, Machine, Request, node_digests, title
 from cudnn_compile.diagnostics import GraphError, PlanError
+from cudnn_compile.old_plans import changed_result, release_numbers
 from cudnn_compile.pipeline.building import settings_in
 from cudnn_compile.plan_file import PlanFile
 from cudnn_compile.tune.settings import EFFORTS, Effort
 from cudnn_compile.version import __version__
 
-UNFINISHED, UNVERIFIED, VERIFIED = range(3)
+OBSOLETE, UNFINISHED, UNVERIFIED, VERIFIED = range(4)
 
 
 class UnreadableError(PlanError):
@@ -28,11 +27,6 @@ def level_of(effort: Effort) -> int:
     return VERIFIED + EFFORTS.index(effort)
 
 
-@cache
-def _numbers(release: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", release)[:3]))
-
-
 class Merit(NamedTuple):
     """Of two plans for one key, a cache keeps the greater."""
 
@@ -40,28 +34,32 @@ class Merit(NamedTuple):
     release: tuple[int, ...]
 
     @classmethod
-    def of(cls, plan: Mapping[str, Any], finished: bool) -> Self:
-        """`plan` is a plan's fields."""
-        if plan["verified"]:
+    def of(cls, plan: Mapping[str, Any], steps: Sequence[Mapping[str, Any]]) -> Self:
+        """`plan` is a plan's fields, and `steps` has those of its steps."""
+        release, finished = plan["libraries"]["cudnn_compile"], all(step["finished"] for step in steps)
+        if changed_result(release, plan["graph"], [(step["kind"], step["nodes"]) for step in steps]):
+            level = OBSOLETE
+        elif plan["verified"]:
             level = level_of(plan["settings"]["effort"]) if plan["tuned"] else VERIFIED
         else:
             level = UNVERIFIED if finished else UNFINISHED
-        return cls(level, _numbers(plan["libraries"]["cudnn_compile"]))
+        return cls(level, release_numbers(release))
 
     @classmethod
     def of_plan(cls, plan: PlanFile) -> Self:
-        return cls.of(vars(plan), all(step.finished for step in plan.steps))
+        return cls.of(vars(plan), [vars(step) for step in plan.steps])
 
     @property
     def is_outdated(self) -> bool:
-        return self.release < _numbers(__version__)
+        return self.release < release_numbers(__version__)
 
     @property
     def effort(self) -> Effort:
         return EFFORTS[max(self.level - VERIFIED, 0)]
 
     def __str__(self) -> str:
-        return ("unfinished", "unverified", "untuned", *(f"tuned ({each})" for each in EFFORTS[1:]))[self.level]
+        tuned = (f"tuned ({effort})" for effort in EFFORTS[1:])
+        return ("obsolete", "unfinished", "unverified", "untuned", *tuned)[self.level]
 
 
 @dataclass(frozen=True)
@@ -85,7 +83,7 @@ class Entry:
             raise UnreadableError(f"{path} cannot be read: {error.strerror}") from None
         header, _ = plan_file.unpack(data, str(path))
         try:
-            merit = Merit.of(header, all(step["finished"] for step in header["steps"]))
+            merit = Merit.of(header, header["steps"])
         except (ValueError, LookupError, TypeError) as error:
             raise PlanError(f"{path} is damaged: its header is malformed ({error!r})") from None
         if header.get("cache_key") != path.stem.rpartition("-")[2]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from cudnn_compile import spec
-from cudnn_compile.cache.entries import UNVERIFIED, VERIFIED, Entry
+from cudnn_compile.cache.entries import OBSOLETE, UNVERIFIED, VERIFIED, Entry
 from cudnn_compile.cache.key import Machine, Request
 from cudnn_compile.cache.nearest import explain
 from cudnn_compile.cache.store import Store
@@ -91,6 +91,8 @@ class PlanCache:
 
     def _usable(self, request: Request, level: int) -> tuple[Entry, Request] | None:
         entry = self._store.find(request)
+        if entry and entry.merit.level == OBSOLETE:
+            raise PlanError(f"its entry is obsolete: {entry.plan().obsolete}")
         if entry and entry.merit.level < level:
             raise PlanError(f"its entry was built without a GPU and is {entry.merit}; {_REMEDY}")
         return (entry, request) if entry else None

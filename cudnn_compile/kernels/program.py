@@ -18,6 +18,7 @@ from cudnn_compile.kernels.values import (
     literal,
     register_type,
     rounded,
+    unfused,
 )
 from cudnn_compile.ops.sensitivity import sensitive_ports
 
@@ -110,10 +111,14 @@ def build_program(region: Graph, *, literal_types: bool, given: Sequence[tuple[N
             inputs = {port: read(name) for port, name in node.inputs.items()}
             results = express(node.op, Operands(inputs, tensors, register_type(node.compute)))
         for port, name in node.outputs.items():
-            dtype = region.tensors[name].dtype
-            unconverted[name] = results[port]
-            wider = dtype.is_16bit and not literal_types and results[port].ctype == "float"
-            values[name] = results[port] if wider else rounded(results[port], dtype)
+            tensor, result = region.tensors[name], results[port]
+            unconverted[name] = result
+            if node.rounds_result or tensor.role == "output":  # its readers here get what those elsewhere do
+                values[name] = unfused(rounded(result, tensor.dtype), tensor.dtype)
+            elif tensor.dtype.is_16bit and result.ctype == "float" and not literal_types:
+                values[name] = result
+            else:
+                values[name] = rounded(result, tensor.dtype)
     outputs = region.having("output")
     smooth = not any(sensitive_ports(node, region) for node in region.nodes)
     return Program(

@@ -111,6 +111,11 @@ def rounded(value: Value, dtype: DType) -> Value:
     return apply(register_type(dtype), f"widen(narrow<{dtype.cuda}>({{0}}))", value)
 
 
+def unfused(value: Value, dtype: DType) -> Value:
+    """A `value` of `dtype` that the compiler may not fold into a reader's multiply-add, unrounded."""
+    return apply(value.ctype, "unfused({0})", value) if dtype in (DType.FLOAT, DType.DOUBLE) else value
+
+
 def in_order(roots: Iterable[Value], known: Iterable[Value] = ()) -> list[Value]:
     """The values that `roots` need, operands first, without looking at or behind those that are `known`."""
     seen, ordered = set(known), []

@@ -7,7 +7,6 @@ from typing import Any
 from cudnn_compile import ir
 from cudnn_compile.dtypes import DType
 from cudnn_compile.lowering.axes import Frame, Refused, View
-from cudnn_compile.lowering.saturation import LARGEST
 
 # An attribute's kind of value, in cuDNN's name, and the values.
 Attribute = tuple[str, Sequence[Any]]
@@ -137,6 +136,6 @@ def _value_bytes(value: float, dtype: DType) -> bytes:
     if dtype.is_fp8 or dtype is DType.BFLOAT16:
         import ml_dtypes  # noqa: F401  (it teaches NumPy these types, and takes half a second to import)
     if dtype.is_fp8:
-        value = float(np.clip(value, -LARGEST[dtype], LARGEST[dtype]))
+        value = float(np.clip(value, -dtype.largest, dtype.largest))
     with np.errstate(over="ignore"):
         return np.array(value).astype(dtype.array_name).tobytes()

@@ -35,7 +35,8 @@ def _widened_from(name: str, region: ir.Graph) -> ir.Graph:
     for node in region.nodes:
         if not later.isdisjoint(node.inputs.values()):
             later.update(node.outputs.values())
-    narrow = (t for t in region.having("virtual") if t.name in later and t.dtype.is_16bit)
+    loose = {name for name in later if not region.producers[name].rounds_result}
+    narrow = (t for t in region.having("virtual") if t.name in loose and t.dtype.is_16bit)
     return replace(region, tensors={**region.tensors, **{t.name: replace(t, dtype=DType.FLOAT) for t in narrow}})
 
 
@@ -53,7 +54,7 @@ def _residual_first(name: str, region: ir.Graph) -> ir.Graph:
     if not (first := _addition(name, region)):
         return region
     middle = first[0].outputs["OUT_0"]
-    if not (second := _addition(middle, region)):
+    if first[0].rounds_result or not (second := _addition(middle, region)):
         return region
     bias, residual = first[1], second[1]
     if not region.tensors[bias].size < region.tensors[residual].size == region.tensors[name].size:

@@ -17,7 +17,7 @@ from cudnn_compile.rounding import round_up
 
 _TILE = (1, 16, 32)  # the least that one block of the pointwise engine covers
 _MOST_BATCHES = 65535  # the first axis is the grid's last
-_LARGEST_FLOAT = float.fromhex("0x1.fffffep127")
+_LARGEST_FLOAT = DType.FLOAT.largest
 _LARGEST_EXACT_INTEGER = 1 << DType.FLOAT.bits
 
 # The first version in which we have seen each mode that 9.19 lacks.

@@ -6,8 +6,6 @@ from cudnn_compile import ir
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ops.pointwise import Pointwise
 
-LARGEST = {DType.FP8_E4M3: 448.0, DType.FP8_E5M2: 57344.0}
-
 
 def with_saturation(region: ir.Graph) -> ir.Graph:
     """The region with each FP8 result computed as a FLOAT, and then clipped. The clip lets NaN through."""
@@ -20,7 +18,7 @@ def with_saturation(region: ir.Graph) -> ir.Graph:
                     outputs[port] += "'"
                 wide = outputs[port]
                 tensors[wide] = replace(tensor, name=wide, dtype=DType.FLOAT, role="virtual", alignment=16)
-                bound = LARGEST[tensor.dtype]
+                bound = tensor.dtype.largest
                 clip = Pointwise("RELU_FWD", relu_lower_clip=-bound, relu_upper_clip=bound)
                 clips.append(ir.Node(node.name, clip, {"IN_0": wide}, {"OUT_0": name}))
         nodes += [replace(node, outputs=outputs), *clips]

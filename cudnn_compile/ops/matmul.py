@@ -78,7 +78,7 @@ class Matmul(Op):
     def _check_overrides(self, use: Use, per_batch: Shape) -> None:
         for port in _OVERRIDES:
             if port in use.inputs:
-                use.expect_type(port, DType.INT32)
+                use.expect_type(port, DType.INT32, DType.INT64)
                 if broadcast(use.inputs[port].dim, per_batch) != per_batch:
                     message = f"{use.show(port)} must broadcast to {list(per_batch)}: one value a batch"
                     use.fault(Code.SHAPE_MISMATCH, port, message)

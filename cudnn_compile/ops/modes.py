@@ -38,10 +38,10 @@ def _test(arity: int, meaning: str, cuda: str, numpy: Callable[..., Any], *sensi
 
 
 MODES: dict[str, Mode] = {
-    "ADD": _exact(2, "a + b", "{a} + {b}", lambda m, op, a, b: a + b),
-    "ADD_SQUARE": _exact(2, "a + b^2", "{a} + {b} * {b}", lambda m, op, a, b: a + b * b),
-    "SUB": _exact(2, "a - b", "{a} - {b}", lambda m, op, a, b: a - b),
-    "MUL": _exact(2, "a * b", "{a} * {b}", lambda m, op, a, b: a * b),
+    "ADD": _exact(2, "a + b", "plus({a}, {b})", lambda m, op, a, b: m.plus(a, b)),
+    "ADD_SQUARE": _exact(2, "a + b^2", "plus({a}, times({b}, {b}))", lambda m, op, a, b: m.plus(a, m.times(b, b))),
+    "SUB": _exact(2, "a - b", "minus({a}, {b})", lambda m, op, a, b: m.minus(a, b)),
+    "MUL": _exact(2, "a * b", "times({a}, {b})", lambda m, op, a, b: m.times(a, b)),
     "DIV": _exact(2, "a / b; integers truncate", "divide({a}, {b})", lambda m, op, a, b: m.divide(a, b), 1),
     "MOD": _exact(2, "C's fmod: the sign is a's", "modulo({a}, {b})", lambda m, op, a, b: m.modulo(a, b), 0, 1),
     "FLOOR_MOD": _exact(
@@ -52,8 +52,8 @@ MODES: dict[str, Mode] = {
     "MIN": _exact(2, "the smaller; NaN if either is", "minimum({a}, {b})", lambda m, op, a, b: m.minimum(a, b)),
     "ATAN2": _real(2, "the angle of the point (b, a)", "atan2({a}, {b})", lambda m, op, a, b: m.arctan2(a, b), 0, 1),
     "IDENTITY": _exact(1, "a, in the output's type and layout", "{a}", lambda m, op, a: a),
-    "ABS": _exact(1, "the magnitude of a", "magnitude({a})", lambda m, op, a: abs(a)),
-    "NEG": _exact(1, "-a", "-{a}", lambda m, op, a: -a),
+    "ABS": _exact(1, "the magnitude of a", "magnitude({a})", lambda m, op, a: m.magnitude(a)),
+    "NEG": _exact(1, "-a", "negated({a})", lambda m, op, a: m.negated(a)),
     "CEIL": _exact(1, "a rounded up", "round_up({a})", lambda m, op, a: m.ceil(a), 0),
     "FLOOR": _exact(1, "a rounded down", "round_down({a})", lambda m, op, a: m.floor(a), 0),
     "RECIPROCAL": _real(1, "1 / a", "1 / {a}", lambda m, op, a: 1 / a, 0),

@@ -6,13 +6,17 @@ from cudnn_compile.ir import Graph, Node, Operation
 from cudnn_compile.ops.modes import MODES
 from cudnn_compile.ops.pointwise import Pointwise
 
+# Of a 16-bit type's roundoff: the error of values that round the other way where the float64 evaluation rounds too.
+# It is about twice that of rounding, which is what an output is allowed where that evaluation does not round.
+ROUNDING_FLIPS = 0.8
+
 
 @dataclass(frozen=True)
 class Nudge(Operation):
-    """OUT_0 = IN_0 + direction * IN_1 * (|IN_0| + typical). Only the verifier's yardstick holds this node."""
+    """OUT_0 = IN_0 + step * IN_1 * (|IN_0| + typical). Only the verifier's yardstick holds this node."""
 
     tag = "NUDGE"
-    direction: int
+    step: float
     typical: float
 
 
@@ -26,6 +30,12 @@ def sensitive_ports(node: Node, graph: Graph) -> list[str]:
     """The input ports that feed an inexact value to a jump or a pole."""
     ports = [f"IN_{i}" for i in MODES[node.op.mode].sensitive] if isinstance(node.op, Pointwise) else []
     return [port for port in ports if is_inexact(node.inputs[port], graph)]
+
+
+def may_flip(node: Node, graph: Graph) -> bool:
+    """Whether two right evaluations may round the node's results differently: not if they only copy inputs."""
+    copies = node.op.pattern == "view" or node.op == Pointwise("IDENTITY")
+    return not copies or any(is_inexact(name, graph) for name in node.inputs.values())
 
 
 def needs_short_chains(node: Node, graph: Graph) -> bool:

@@ -47,7 +47,8 @@ class Editor:
         if getattr(op, "mode", op) == "GEN_INDEX" or not any(dtype.is_float for dtype in values):
             compute = DType.INT64
         ports = {f"IN_{i}": name for i, name in enumerate(inputs)}
-        self.add(Node(served.name, Pointwise(op) if isinstance(op, str) else op, ports, {"OUT_0": output}, compute))
+        function = Pointwise(op) if isinstance(op, str) else op
+        self.add(Node(served.name, function, ports, {"OUT_0": output}, compute, rounds_result=served.rounds_result))
         return output
 
     def view(self, served: Node, op: View, name: str, output: str | None = None) -> str:

@@ -197,7 +197,8 @@ class Cut:
     repacks: bool = False
 
 
-def _split(region: Graph, first: Collection[Node]) -> list[Graph]:
+def split(region: Graph, first: Collection[Node]) -> list[Graph]:
+    """The regions of the nodes `first`, then those of the rest."""
     chosen = set(map(id, first))
     before = [node for node in region.nodes if id(node) in chosen]
     after = [node for node in region.nodes if id(node) not in chosen]
@@ -218,7 +219,7 @@ def cuts(region: Graph) -> Iterator[Cut]:
             yield Cut(region, parts)
         return
     if prologue := ancestors(node.inputs.values(), region.producers):
-        yield Cut(region, _split(region, prologue))
+        yield Cut(region, split(region, prologue))
         return
     if region.twin:
         yield Cut(region, partition(region, ambitious=False))
@@ -228,12 +229,12 @@ def cuts(region: Graph) -> Iterator[Cut]:
         first = copies or editor.nodes[:1]
         editor.nodes += [other for other in region.nodes if other is not node]
         graph = editor.result()
-        yield Cut(graph, _split(graph, first), repacks=True)
+        yield Cut(graph, split(graph, first), repacks=True)
     norm = next((other for other in region.nodes if other.op.pattern == "rows"), None)
     if norm and len(before := ancestors(norm.inputs.values(), region.producers)) > 1:
-        yield Cut(region, _split(region, before))
+        yield Cut(region, split(region, before))
     if len(region.nodes) > 1:
-        yield Cut(region, _split(region, [node]))
+        yield Cut(region, split(region, [node]))
 
 
 def with_workspace_limit(region: Graph, limit: int | None) -> Graph:

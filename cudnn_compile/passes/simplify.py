@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from cudnn_compile.ir import Graph, Node
 from cudnn_compile.ops.base import connected_inputs
+from cudnn_compile.ops.precision import with_fixed_values
 from cudnn_compile.passes.editing import Editor
 from cudnn_compile.passes.rules import expand
 from cudnn_compile.passes.view_motion import hoist_views, sink_views
@@ -11,7 +12,7 @@ from cudnn_compile.regions import ancestors
 
 
 def simplify(graph: Graph) -> Graph:
-    graph = _share_repeats(_expand(_drop_dead(graph)))
+    graph = _share_repeats(_expand(with_fixed_values(_drop_dead(graph))))
     if any(node.op.pattern == "view" for node in graph.nodes):
         for motion in (sink_views, hoist_views):
             graph = _share_repeats(_drop_dead(motion(graph)))
@@ -22,7 +23,8 @@ def _mark_fine(graph: Graph) -> Graph:
     """Marks the contractions whose last bits show in an output, where the truncation of tensor cores would too."""
     shown, nodes = {tensor.name for tensor in graph.having("output")}, []
     for node in reversed(graph.nodes):
-        fine = any(name in shown and graph.tensors[name].dtype.size >= 4 for name in node.outputs.values())
+        results = (graph.tensors[name].dtype for name in node.outputs.values() if name in shown)
+        fine = any(dtype.is_float and dtype.size >= 4 for dtype in results)
         if fine:
             shown.update(node.inputs.values())
         nodes.append(replace(node, fine=True) if fine and node.op.pattern == "contraction" else node)
@@ -42,7 +44,8 @@ def _share_repeats(graph: Graph) -> Graph:
     for node in graph.nodes:
         inputs = {port: same.get(name, name) for port, name in node.inputs.items()}
         written = {port: graph.tensors[name] for port, name in sorted(node.outputs.items())}
-        key = repr((node.op, node.compute, sorted(inputs.items()), [(p, t.dim, t.dtype) for p, t in written.items()]))
+        results = [(port, tensor.dim, tensor.dtype) for port, tensor in written.items()]
+        key = repr((node.op, node.compute, node.rounds_result, sorted(inputs.items()), results))
         first = seen.setdefault(key, node)
         if first is node or any(tensor.role == "output" for tensor in written.values()):
             editor.keep(node, inputs)

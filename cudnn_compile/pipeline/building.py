@@ -1,5 +1,6 @@
 """From a graph file, or the graph inside a plan, to a plan. The tuner is imported only once there is work for it."""
 
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -18,12 +19,15 @@ from cudnn_compile.diagnostics import (
     UsageError,
 )
 from cudnn_compile.ir import Graph, Options
+from cudnn_compile.old_plans import changed_types
 from cudnn_compile.plan_file import PlanFile
 from cudnn_compile.tune.settings import Settings
 
 if TYPE_CHECKING:
     from cudnn_compile.tune.search import Results
     from cudnn_compile.tune.workshop import Workshop
+
+_log = logging.getLogger(__name__)
 
 Target = str | os.PathLike[str]
 FAULTS = (GraphError, PlanError, UnsupportedError, DeviceError)  # of one graph: the others go on
@@ -50,6 +54,9 @@ class Source:
             plan = plan_file.read(source)
             self.file, given = spec.GraphFile(plan.graph), {**plan.settings, **given}
             self.file.path = os.fspath(source)
+            if reason := changed_types(plan.libraries["cudnn_compile"], plan.graph):
+                message = "%s holds its graph with the types of an earlier release, which stay: %s; %s"
+                _log.warning(message, source, reason, "compile its graph file to get this release's")
         else:
             self.file = spec.GraphFile(source)
         self.settings = settings_in(given)
@@ -86,6 +93,10 @@ def workshop_for(device: Device, ordinal: int | None) -> "Workshop":
     from cudnn_compile.tune.workshop import Workshop
 
     cudnn.version(), nvrtc.version()  # a missing library is reported as such, not as a worker's failure
+    if ordinal is not None:
+        from cudnn_compile.cuda import driver
+
+        driver.check_nvrtc()
     return Workshop(device, ordinal)
 
 
@@ -111,7 +122,7 @@ def _simplified(plan: PlanFile) -> Graph:
 
 def find_fault(plan: PlanFile, workshop: "Workshop") -> str | None:
     """What is wrong with the plan's results, if anything."""
-    return workshop.judge(_simplified(plan), [plan.executable], timed=False)[0].fault
+    return plan.obsolete or workshop.judge(_simplified(plan), [plan.executable], timed=False)[0].fault
 
 
 def finish(plan: PlanFile, workshop: "Workshop") -> PlanFile:

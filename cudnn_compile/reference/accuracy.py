@@ -14,6 +14,8 @@ from numpy.typing import ArrayLike
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph
+from cudnn_compile.ops.precision import precision_of
+from cudnn_compile.ops.sensitivity import ROUNDING_FLIPS, may_flip
 from cudnn_compile.reference.conversion import Array, to_storage
 from cudnn_compile.reference.evaluation import summed_terms
 
@@ -27,7 +29,7 @@ class _Slack:
     """Relative errors that a tensor inherits from the nodes before it."""
 
     arithmetic: float = 0.0  # of the compute types
-    chance: float = 0.0  # of rounding tensors too small to average out, and of values that flip in FP8
+    chance: float = 0.0  # of rounding tensors too small to average out, and of values that round the other way
     roundoff: float = 0.0  # of the coarsest type
 
 
@@ -55,14 +57,15 @@ def wrong_outputs(
 
 
 def _slacks(graph: Graph) -> dict[str, _Slack]:
-    slacks = dict.fromkeys(graph.tensors, _Slack())
+    slacks, always_rounded = dict.fromkeys(graph.tensors, _Slack()), precision_of(graph).rounded
     for node in graph.nodes:
         before = [_Slack(), *(slacks[name] for name in node.inputs.values())]
         roundoffs = _FUNCTION_ROUNDOFFS + sqrt(summed_terms(node.op, graph.dims_at(node))) / 2
         arithmetic = min(node.compute.roundoff, DType.FLOAT.roundoff) * roundoffs
         for name in node.outputs.values():
             dtype, size = graph.tensors[name].dtype, graph.tensors[name].size
-            chance = dtype.roundoff * (2 / sqrt(size) + _FP8_FLIPS * dtype.is_fp8)
+            flips = ROUNDING_FLIPS if name in always_rounded and may_flip(node, graph) else _FP8_FLIPS * dtype.is_fp8
+            chance = dtype.roundoff * (2 / sqrt(size) + flips)
             slacks[name] = _Slack(
                 hypot(arithmetic, max(slack.arithmetic for slack in before)),
                 hypot(chance, max(slack.chance for slack in before)),

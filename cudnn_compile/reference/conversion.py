@@ -18,11 +18,6 @@ def storage_type(dtype: DType) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, dtype.array_name, dtype.array_name))
 
 
-def largest(dtype: DType) -> float:
-    """The largest finite value of a float type."""
-    return float(ml_dtypes.finfo(storage_type(dtype)).max)  # type: ignore[no-untyped-call]
-
-
 def to_storage(values: ArrayLike, dtype: DType) -> Array:
     """Converts `values` to `dtype`, rounding to nearest even. The result may be `values` itself.
 
@@ -39,7 +34,7 @@ def to_storage(values: ArrayLike, dtype: DType) -> Array:
         if array.dtype not in (np.float32, np.float64):
             array = array.astype(np.float64)
         if dtype.is_fp8:
-            array = np.clip(array, -largest(dtype), largest(dtype))
+            array = np.clip(array, -dtype.largest, dtype.largest)
         return np.asarray(array.astype(target))
 
 

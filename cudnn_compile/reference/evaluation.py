@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from cudnn_compile.diagnostics import UnsupportedError, UsageError
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph, Node, Operation, Shape, Tensor
+from cudnn_compile.ops.precision import precision_of
 from cudnn_compile.reference.conversion import Array, to_storage
 
 
@@ -50,8 +51,9 @@ def evaluate(graph: Graph, inputs: Mapping[str, ArrayLike], *, rounded: bool = F
     """The graph's outputs in logical shape: floats as float64, integers and BOOLEAN in their own types.
 
     `inputs` holds the inputs and host scalars, which are first converted to their declared types. By default the
-    arithmetic is float64, and only conversions to FP8, integers and BOOLEAN are real. With `rounded`, every tensor is
-    rounded to its type and each node computes in its compute type, or in float32 where that is narrower.
+    arithmetic is float64, and the only real conversions are those to FP8, integers and BOOLEAN, and those that
+    `ops.precision` asks of every evaluation. With `rounded`, every tensor is rounded to its type and each node computes
+    in its compute type, or in float32 where that is narrower.
     """
     outputs = {}
     for tensor, value in trace(graph, inputs, rounded=rounded):
@@ -62,7 +64,7 @@ def evaluate(graph: Graph, inputs: Mapping[str, ArrayLike], *, rounded: bool = F
 
 def trace(graph: Graph, inputs: Mapping[str, ArrayLike], *, rounded: bool = False) -> Iterator[tuple[Tensor, Array]]:
     """Each tensor and its value, in the order that `evaluate` finds them. It keeps only those still to be read."""
-    values = {}
+    values, always_rounded = {}, precision_of(graph).rounded
     for tensor in graph.having("input", "scalar", "constant"):
         values[tensor.name] = _given(tensor, inputs)
         yield tensor, values[tensor.name]
@@ -77,7 +79,8 @@ def trace(graph: Graph, inputs: Mapping[str, ArrayLike], *, rounded: bool = Fals
             if graph.consumers[name][-1] is node:
                 del values[name]
         for port, tensor in outputs.items():
-            value = np.broadcast_to(_convert(results[port], tensor.dtype, rounded), tensor.dim)
+            converted = _convert(results[port], tensor.dtype, rounded or tensor.name in always_rounded)
+            value = np.broadcast_to(converted, tensor.dim)
             if graph.consumers[tensor.name]:
                 values[tensor.name] = value
             yield tensor, value

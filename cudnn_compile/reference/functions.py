@@ -20,14 +20,39 @@ def _is_integer(a: Array) -> bool:
     return a.dtype.kind == "i"
 
 
+def saturated(wrapped: Array, estimate: Array) -> Array:
+    """An int64 result, with the nearest end of its range wherever it wrapped around. `estimate` is it in float64."""
+    limits = np.iinfo(np.int64)
+    fits = abs(estimate - wrapped) < 2.0**62
+    return where(fits, wrapped, where(estimate < 0, limits.min, limits.max))
+
+
+def _saturating(function: Callable[..., Array]) -> Callable[..., Array]:
+    def apply(*operands: Array) -> Array:
+        result = np.asarray(function(*operands))
+        if not _is_integer(result):
+            return result
+        return saturated(result, function(*(operand.astype(np.float64) for operand in operands)))
+
+    return apply
+
+
+plus, minus, times, negated, magnitude = map(_saturating, (np.add, np.subtract, np.multiply, np.negative, np.abs))
+
+
 def divide(a: Array, b: Array) -> Array:
-    return np.asarray((a - modulo(a, b)) // b if _is_integer(a) else a / b)
+    if not _is_integer(a):
+        return np.asarray(a / b)
+    return where(b == -1, negated(a), (a - modulo(a, b)) // b)
 
 
 def power(a: Array, b: Array) -> Array:
     if not _is_integer(a):
         return np.asarray(np.power(a, b))
-    return where((b < 0) & (abs(a) != 1), 0, np.power(a, where(b < 0, b & 1, b)))
+    exponent = where(b < 0, b & 1, b)
+    # Past 2^53 a float64 exponent has lost its last bit, which gives the sign.
+    estimate = where(exponent & 1, np.sign(a), 1) * np.power(abs(a.astype(np.float64)), exponent)
+    return where((b < 0) & (abs(a) != 1), 0, saturated(np.power(a, exponent), estimate))
 
 
 def ceil(a: Array) -> Array:

@@ -10,17 +10,27 @@ from cudnn_compile.ops.reduction import Mode, Reduction
 from cudnn_compile.ops.shapes import collapsed_axes
 from cudnn_compile.reference.conversion import Array
 from cudnn_compile.reference.evaluation import Ports, apply, summed_terms
+from cudnn_compile.reference.functions import magnitude, saturated
+
+
+def _product(x: Array, axes: Shape) -> Array:
+    product = np.prod(x, axes)
+    if x.dtype.kind != "i":
+        return np.asarray(product)
+    estimate = np.nan_to_num(np.prod(x.astype(np.float64), axes))  # NaN where an overflow met a 0
+    return saturated(product, estimate)
+
 
 _FUNCTIONS: Mapping[Mode, Callable[[Array, Shape], Any]] = {
     "ADD": np.sum,
-    "MUL": np.prod,
+    "MUL": _product,
     "MIN": np.min,
     "MAX": np.max,
     "AVG": np.mean,
-    "AMAX": lambda x, axes: np.max(abs(x), axes),
-    "NORM1": lambda x, axes: np.sum(abs(x), axes),
+    "AMAX": lambda x, axes: np.max(magnitude(x), axes),
+    "NORM1": lambda x, axes: np.sum(magnitude(x), axes),
     "NORM2": lambda x, axes: np.sqrt(np.sum(x * x, axes)),
-    "MUL_NO_ZEROS": lambda x, axes: np.prod(np.where(x == 0, 1, x), axes),
+    "MUL_NO_ZEROS": lambda x, axes: _product(np.where(x == 0, 1, x), axes),
 }
 
 

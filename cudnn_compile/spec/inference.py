@@ -9,10 +9,12 @@ from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph, Node, Options, Role, Tensor, packed_strides
 from cudnn_compile.ops.base import Op, Port, Result, Target, Use
 from cudnn_compile.ops.shapes import packed_like
-from cudnn_compile.spec import tensors
+from cudnn_compile.regions import fresh_names
+from cudnn_compile.spec import constants, tensors
 from cudnn_compile.spec.declarations import Declarations, Entry, NodeEntry
 from cudnn_compile.spec.expressions import Expression
 from cudnn_compile.spec.faults import Faults, Refusal, Where
+from cudnn_compile.spec.integer_types import with_exact_integers
 from cudnn_compile.spec.models import attributes
 from cudnn_compile.spec.wiring import Wiring
 
@@ -25,7 +27,7 @@ def _is_wide_float(dtype: DType) -> bool:
     return dtype.is_float and dtype.size >= 2
 
 
-def _substituted(old: Any, expression: Expression, value: int) -> Any:
+def _substituted(old: Any, expression: Expression, value: int | float) -> Any:
     if type(old) is tuple:
         return tuple(_substituted(item, expression, value) for item in old)
     return value if old is expression else old
@@ -54,7 +56,12 @@ class Resolver:
             for port in (node.op.input_ports if node.op else ())
             if port.name in node.inputs and (dtype := self._port_type(node, port))
         }
+        self.read_in_double = {
+            name for node in graph.nodes if self._float_compute(node) is DType.DOUBLE for name in node.inputs.values()
+        }
+        self.taken_names = {*graph.tensors, *wiring.writers}
         self.reported: set[str] = set()
+        self.constants: dict[str, dict[DType, Tensor]] = {}  # each that declares no type, in the types it is read in
 
     def resolve(self, name: str) -> Graph:
         """The graph, which is whole only if no error has been reported."""
@@ -67,10 +74,13 @@ class Resolver:
         inputs = (name for name in self.entries if name not in self.wiring.writers)
         virtual = (name for name in self.tensors if name not in self.wiring.outputs)
         found = {name: t for name in (*inputs, *virtual, *self.wiring.outputs) if (t := self.tensors.get(name))}
-        return Graph(name, found, tuple(nodes), self.options, dict(self.params))
+        graph = Graph(name, found, tuple(nodes), self.options, dict(self.params))
+        if len(nodes) < len(self.wiring.order) or not found.keys() >= graph.producers.keys():
+            return graph
+        return with_exact_integers(graph, {name for name in found if "data_type" not in self.entries[name].values})
 
     def _evaluate(self, entry: E) -> E:
-        """A copy of `entry`, for this pass to change, with integers in place of its expressions."""
+        """A copy of `entry`, for this pass to change, with numbers in place of its expressions."""
         entry = replace(entry, values=dict(entry.values))
         for where, expression in list(entry.expressions()):
             key = str(where[len(entry.where)])
@@ -134,9 +144,36 @@ class Resolver:
             if (lender := self._lender(name, entry)) is None:
                 return None
             dim, stride = lender.dim, packed_like(lender)
-        dtype = self._type(entry, self.port_types.get(name) or (self.io if role == "input" else DType.FLOAT))
+        default = self.port_types.get(name) or (self.io if role == "input" else DType.FLOAT)
+        if role != "input" and default and default.is_float and "data_type" not in given:
+            default = DType.DOUBLE if role == "constant" or name in self.read_in_double else default
+            if role == "constant":  # DOUBLE holds it until a node gives it a type
+                self.constants[name] = {}
+        dtype = self._type(entry, default)
         tensor = tensors.build(name, entry, role, dim, stride or packed_strides(dim), dtype, self.faults)
         return None if "dim" in entry.doubted else tensor
+
+    def _constant_as(self, name: str, dtype: DType) -> Tensor:
+        """A constant that declares no type. In each further type that it is read in, it is a tensor of its own."""
+        forms, entry, untyped = self.constants[name], self.entries[name], self.tensors[name]
+        assert untyped
+        if dtype not in forms:
+            tensor = tensors.build(name, entry, "constant", untyped.dim, untyped.stride, dtype, self.faults)
+            if forms:
+                tensor = replace(tensor, name=next(fresh_names(f"{name}_", self.taken_names)), uid=None)
+                self.taken_names.add(tensor.name)
+                self.entries[tensor.name] = entry
+            forms[dtype] = self.tensors[tensor.name] = tensor
+        return forms[dtype]
+
+    def _with_typed_constants(self, node: NodeEntry, op: Op, use: Use) -> Use:
+        entries = {port: self.entries[t.name].values for port, t in use.inputs.items() if t.name in self.constants}
+        untyped = {port: values["value"] for port, values in entries.items() if "value" in values}
+        if not untyped:
+            return use
+        types = constants.types_at(op, use, untyped, self._float_compute(node))
+        typed = {port: self._constant_as(node.inputs[port], dtype) for port, dtype in types.items()}
+        return replace(use, inputs={**use.inputs, **typed})
 
     def _lender(self, name: str, entry: Entry) -> Tensor | None:
         """The tensor that an input without dims takes them from. If there is none, that is a fault."""
@@ -172,7 +209,10 @@ class Resolver:
         op = node.op(**{key: value for key, value in given.items() if not known[key].is_shorthand})
         use = Use(node.inputs | node.outputs, given, inputs, targets, self.options, report)
         op.check(use)
-        inference = None if use.failed or len(inputs) < len(read) else op.infer(use)
+        if use.failed or len(inputs) < len(read):
+            return None
+        use = self._with_typed_constants(node, op, use)
+        inference = op.infer(use)
         if inference is None or use.failed:
             return None
         op, results = inference
@@ -182,7 +222,8 @@ class Resolver:
                 self._write(node, port, results[port.name], integer, guessed)
         if not (integer or guessed):
             self._check_compute(node, results)
-        return Node(node.name, op, node.inputs, node.outputs, DType.INT64 if integer else self._float_compute(node))
+        names = {port: tensor.name for port, tensor in use.inputs.items()}
+        return Node(node.name, op, names, node.outputs, DType.INT64 if integer else self._float_compute(node))
 
     def _target(self, name: str, where: Where) -> Target:
         entry = self._entry(name, where)

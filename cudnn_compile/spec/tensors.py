@@ -13,13 +13,12 @@ from cudnn_compile.spec.declarations import Entry
 from cudnn_compile.spec.faults import Faults, did_you_mean
 from cudnn_compile.spec.values import LAYOUTS
 
-# The largest finite value and the smallest positive one.
-_FLOAT_RANGES = {
-    DType.FLOAT: ((2 - 2**-23) * 2.0**127, 2.0**-149),
-    DType.HALF: (65504.0, 2.0**-24),
-    DType.BFLOAT16: ((2 - 2**-7) * 2.0**127, 2.0**-133),
-    DType.FP8_E4M3: (448.0, 2.0**-9),
-    DType.FP8_E5M2: (57344.0, 2.0**-16),
+_SMALLEST_POSITIVE = {
+    DType.FLOAT: 2.0**-149,
+    DType.HALF: 2.0**-24,
+    DType.BFLOAT16: 2.0**-133,
+    DType.FP8_E4M3: 2.0**-9,
+    DType.FP8_E5M2: 2.0**-16,
 }
 
 
@@ -77,7 +76,7 @@ def build(name: str, entry: Entry, role: Role, dim: Shape, stride: Shape, dtype:
 def _constant(entry: Entry, dtype: DType, faults: Faults) -> int | float | None:
     value: int | float = entry.values["value"]
     if dtype.is_float:
-        largest, smallest = _FLOAT_RANGES.get(dtype, (math.inf, 0.0))
+        largest, smallest = dtype.largest, _SMALLEST_POSITIVE.get(dtype, 0.0)
         # Up to half a step past the largest value still rounds to it.
         too_large = abs(value) >= largest * (1 + dtype.roundoff / 2) and dtype is not DType.DOUBLE
         if math.isinf(value) and dtype is not DType.FP8_E4M3:

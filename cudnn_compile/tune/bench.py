@@ -28,7 +28,7 @@ class _Session:
             with self.attempt(number):
                 self.standing[number] = Loaded(tools.context, candidate)
 
-    def drop(self, number: int, fault: str, time_us: float | None = None) -> None:
+    def drop(self, number: int, fault: str | None, time_us: float | None = None) -> None:
         self.verdicts[number] = Verdict(time_us, fault)
         self.standing.pop(number, None)
 
@@ -48,9 +48,9 @@ class _Session:
 
     def verify(self) -> None:
         verifier = Verifier(self.exam, self.tools)
-        for specials in (False, True):
+        for dataset in verifier.datasets:
             if self.standing:
-                verifier.set_paper(specials=specials)
+                verifier.load(dataset)
             for number, loaded in list(self.standing.items()):
                 with self.attempt(number):
                     fault, self.rough[number] = verifier.examine(loaded)
@@ -61,8 +61,9 @@ class _Session:
         best = min(self.rough[number] for number in self.standing)
         for number in list(self.standing):
             if self.rough[number] > _HOPELESS * best + _LAUNCH_NOISE_US:
-                self.drop(number, "it was hopelessly slow on one run", self.rough[number])
-        timer = Timer(self.exam, self.tools, max(each.executable.workspace.size for each in self.standing.values()))
+                self.drop(number, None, self.rough[number])  # right, but too slow to be worth timing well
+        workspace_bytes = max((each.executable.workspace.size for each in self.standing.values()), default=0)
+        timer = Timer(self.exam, self.tools, workspace_bytes)
         entrants = {}
         for number, loaded in list(self.standing.items()):
             with self.attempt(number):

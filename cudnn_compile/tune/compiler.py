@@ -1,19 +1,20 @@
 """A graph to a plan."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from cudnn_compile.cuda import cudnn, nvrtc
 from cudnn_compile.devices import Device
 from cudnn_compile.diagnostics import UnsupportedError
 from cudnn_compile.ir import Graph
-from cudnn_compile.passes.assembly import compose, executable, lay_out, owners, protect_aliases
+from cudnn_compile.passes.assembly import executable, lay_out, owners
 from cudnn_compile.passes.cost import floor_us
 from cudnn_compile.passes.partition import partition, with_workspace_limit
 from cudnn_compile.passes.placement import place_views
 from cudnn_compile.passes.simplify import simplify
 from cudnn_compile.plan_file import PlanFile
-from cudnn_compile.steps import Schedule, Trial
+from cudnn_compile.steps import Schedule
+from cudnn_compile.tune.repair import WholePlan
 from cudnn_compile.tune.search import Results, Search
 from cudnn_compile.tune.settings import Settings
 from cudnn_compile.tune.threads import in_parallel, together
@@ -65,27 +66,22 @@ def _check_is_one_step(graph: Graph, regions: list[Graph]) -> None:
             raise UnsupportedError(f"no cuDNN engine is known to work in place: remove the `alias` of `{tensor.name}`")
 
 
-def _schedule(graph: Graph, placed: Graph, regions: list[Graph], search: Search) -> Schedule:
-    workshop = search.workshop
+def _schedule(graph: Graph, placed: Graph, regions: list[Graph], search: Search) -> tuple[Schedule, bool]:
+    """The schedule, and whether its steps are the winners of a search."""
+    workshop, plan = search.workshop, WholePlan(graph, placed, search)
     if search.settings.whole_graph:
         _check_is_one_step(graph, regions)
     # A lone region's winner has already been verified as the whole plan, unless it is to run in place.
     whole = workshop.ordinal is not None and (len(regions) > 1 or any(t.alias for t in graph.having("output")))
     parts, _ = together(lambda: in_parallel(search.solve, regions), lambda: whole and workshop.exam(graph))
-    schedule = protect_aliases(placed, compose(placed, parts), search.solve)
-    if whole and (fault := workshop.judge(graph, [executable(schedule)], timed=False)[0].fault):
-        fallback = protect_aliases(placed, workshop.compile(workshop.plain(graph)), search.solve)
-        if search.settings.excludes("plain") or workshop.judge(graph, [executable(fallback)], timed=False)[0].fault:
-            raise UnsupportedError(f"its steps pass verification one by one, but not together: {fault}")
-        first = replace(fallback.steps[0], trials=(Trial(f"as the whole plan: {schedule.engine}", lost=fault),))
-        schedule = replace(fallback, steps=(first, *fallback.steps[1:]))
+    schedule, searched = plan.verified(parts) if whole else (plan.schedule(parts), True)
     size, limit = executable(schedule).workspace.size, graph.options.max_workspace
     if limit is not None and size > limit:
         raise UnsupportedError(f"it needs {size} bytes of workspace, but max_workspace is {limit}")
-    return schedule
+    return schedule, searched
 
 
-def _affordable_schedule(graph: Graph, placed: Graph, search: Search) -> Schedule:
+def _affordable_schedule(graph: Graph, placed: Graph, search: Search) -> tuple[Schedule, bool]:
     """If sharing out `max_workspace` fails, takes smaller regions, and then ones that need none of their own."""
     for leading_norms in (True, False):
         try:
@@ -105,7 +101,7 @@ def compile_graph(
     simple = simplify(graph)
     placed = place_views(simple)
     check_fits(placed, workshop.device)
-    schedule = _affordable_schedule(simple, placed, Search(workshop, settings, results))
+    schedule, searched = _affordable_schedule(simple, placed, Search(workshop, settings, results))
     on_gpu = workshop.ordinal is not None
     return PlanFile(
         name=graph.name,
@@ -115,7 +111,7 @@ def compile_graph(
         device=workshop.device.model,
         cudnn_version=cudnn.version(),
         libraries={"cudnn_compile": __version__, "nvrtc": nvrtc.version()},
-        tuned=on_gpu and settings.effort != "heuristic",
+        tuned=on_gpu and searched and settings.effort != "heuristic",
         verified=on_gpu,
         floor_us=floor_us(simple, workshop.device),
         tensors=tuple(graph.having("input", "scalar", "output")),

@@ -14,16 +14,23 @@ class Feed:
     """What data suits an input. A `weight` is scaled down by `terms`; an `index` is drawn up to `terms`, and a
     `length` from `least` to `terms`."""
 
-    kind: Literal["data", "weight", "positive", "bits", "index", "length"] = "data"
+    kind: Literal["data", "weight", "positive", "bits", "index", "length", "mask"] = "data"
     terms: int = 1
     takes_specials: bool = True
     least: int = 0
 
 
 @dataclass(frozen=True)
-class Exam:
-    """`allowance` is the relative error that a right engine may add; `roundoff` is that of the coarsest float type."""
+class Tolerance:
+    """The relative errors that one output may inherit from the nodes before it."""
 
+    allowance: float  # what a right engine's arithmetic may add
+    roundoff: float  # of the coarsest float type
+    flips: float  # of values that round the other way, where the float64 evaluation rounds too
+
+
+@dataclass(frozen=True)
+class Exam:
     tensors: tuple[Tensor, ...]
     feeds: Mapping[str, Feed]
     rounded: Executable
@@ -31,9 +38,9 @@ class Exam:
     exact_types: Mapping[str, DType]
     nudge: str | None  # the host scalar of `exact` that moves its sensitive values
     nudge_step: float
-    allowance: float
-    roundoff: float
+    tolerances: Mapping[str, Tolerance]
     has_sums: bool
+    is_linear: bool  # products and views alone, which treat large values as they do small ones
     tools: bytes  # the cubin of kernels.exam
     has_softmax: bool = False
 

@@ -1,20 +1,21 @@
 """Setting the exam for a graph: tolerances follow its types and the lengths of its sums."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
-from math import sqrt
+from math import hypot, sqrt
 
 from cudnn_compile.dtypes import DType
-from cudnn_compile.ir import Graph, Node
+from cudnn_compile.ir import Graph, Node, Tensor
 from cudnn_compile.ops.base import connected_inputs
 from cudnn_compile.ops.pointwise import Pointwise
-from cudnn_compile.ops.sensitivity import needs_short_chains
+from cudnn_compile.ops.precision import precision_of
+from cudnn_compile.ops.sensitivity import ROUNDING_FLIPS, may_flip, needs_short_chains
 from cudnn_compile.ops.views import View
 from cudnn_compile.passes.rules import lengths_in_use, softmax_roundoff, sum_length
-from cudnn_compile.passes.yardstick import exact_graph, rounded_graph
+from cudnn_compile.passes.yardstick import NudgeSteps, exact_graph, rounded_graph
 from cudnn_compile.regions import ancestors
 from cudnn_compile.steps import Executable
-from cudnn_compile.tune.exam import Exam, Feed
+from cudnn_compile.tune.exam import Exam, Feed, Tolerance
 
 _TF32_ROUNDOFF = 2.0**-10  # its operands may be truncated
 
@@ -60,13 +61,40 @@ def _allowance(node: Node, graph: Graph) -> float:
     return order + tf32 * _TF32_ROUNDOFF
 
 
+def _flips(tensor: Tensor, graph: Graph, always_rounded: Container[str]) -> float:
+    if tensor.dtype.is_fp8:
+        return tensor.dtype.roundoff / 8
+    may_differ = tensor.name in always_rounded and may_flip(graph.producers[tensor.name], graph)
+    return ROUNDING_FLIPS * tensor.dtype.roundoff if may_differ else 0.0
+
+
+def _tolerances(graph: Graph) -> dict[str, Tolerance]:
+    """Each output answers for its own ancestors alone: a 16-bit tensor elsewhere excuses nothing in a FLOAT one."""
+    always_rounded = precision_of(graph).rounded
+    allowances = {id(node): _allowance(node, graph) for node in graph.nodes}
+    tolerances = {}
+    for output in graph.having("output"):
+        nodes = ancestors([output.name], graph.producers)
+        names = {output.name, *(name for node in nodes for name in node.inputs.values() if name in graph.producers)}
+        computed = [graph.tensors[name] for name in names]
+        tolerances[output.name] = Tolerance(
+            allowance=hypot(*(allowances[id(node)] for node in nodes)),
+            roundoff=max(tensor.dtype.roundoff for tensor in computed),
+            flips=max(_flips(tensor, graph, always_rounded) for tensor in computed),
+        )
+    return tolerances
+
+
 def set_exam(graph: Graph, build: Callable[[Graph, Graph], tuple[Executable, Executable, bytes]]) -> Exam:
     """`build` compiles the two yardstick graphs with plain kernels, and the verifier's tools."""
-    exact, nudge = exact_graph(graph)
+    tolerances = _tolerances(graph)
+    arithmetic = 16 * max(tolerance.allowance for tolerance in tolerances.values())
+    read_again = (graph.tensors[name].dtype for name in graph.producers if graph.consumers[name])
+    coarsest = max((dtype.roundoff for dtype in read_again if not dtype.is_fp8), default=0)
+    steps = NudgeSteps(operand=4 * coarsest + arithmetic, cast=arithmetic)
+    exact, nudge = exact_graph(graph, steps)
     rounded_executable, exact_executable, tools = build(rounded_graph(graph), exact)
-    allowance = sqrt(sum(_allowance(node, graph) ** 2 for node in graph.nodes))
-    computed = [graph.tensors[name] for name in graph.producers]
-    carried = (t.dtype.roundoff for t in computed if graph.consumers[t.name] and not t.dtype.is_fp8)
+    has_softmax = any(softmax_roundoff(node.op, node, graph) for node in graph.nodes)
     return Exam(
         tensors=tuple(graph.having("input", "scalar", "output")),
         feeds=feeds_for(graph),
@@ -74,10 +102,10 @@ def set_exam(graph: Graph, build: Callable[[Graph, Graph], tuple[Executable, Exe
         exact=exact_executable,
         exact_types={tensor.name: tensor.dtype for tensor in exact.having("output")},
         nudge=nudge,
-        nudge_step=4 * max(carried, default=0) + 16 * allowance,
-        allowance=allowance,
-        roundoff=max(tensor.dtype.roundoff for tensor in computed),
+        nudge_step=steps.operand,
+        tolerances=tolerances,
         has_sums=any(node.op.pattern != "elementwise" for node in graph.nodes),
+        is_linear=not has_softmax and all(node.op.pattern in ("contraction", "view") for node in graph.nodes),
         tools=tools,
-        has_softmax=any(softmax_roundoff(node.op, node, graph) for node in graph.nodes),
+        has_softmax=has_softmax,
     )

@@ -142,6 +142,8 @@ class Search:
             self._take_first(contest, fast, plain)
         else:
             self._measure(contest, fast, plain)
+        if contest.best is None and not plain and not self.settings.excludes("plain"):
+            contest.enter(self._compile([self.workshop.plain(region)]))  # several steps, as the verifier evaluates it
         return contest.result()
 
     def _compile(self, schedules: Sequence[Schedule]) -> list[Built]:

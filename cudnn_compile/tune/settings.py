@@ -58,6 +58,10 @@ class Settings:
             kind, _, index = pattern.partition(":")
             if pattern not in ("cudnn", "generated", *FAMILIES) and not (kind == "cudnn" and index.isdecimal()):
                 raise UsageError(f"{pattern!r} is no engine: use cudnn, cudnn:INDEX, generated, {', '.join(FAMILIES)}")
+        for pattern in self.engines:
+            if self.excludes(pattern):
+                why = "whole_graph takes cuDNN's alone" if self.whole_graph else "it is excluded too"
+                raise UsageError(f"the engine {pattern} cannot be used: {why}")
 
     def excludes(self, engine: str) -> bool:
         return any(_matches(pattern, engine) for pattern in (*self.exclude_engines, *["generated"] * self.whole_graph))

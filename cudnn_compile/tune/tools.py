@@ -24,6 +24,8 @@ class Data:
     bell: bool = False
     special_period: int = 0  # one value in so many is NaN or infinite
     seed: int = 0
+    row_length: int = 0  # if not 0, some rows are constant; or, with `lowest`, hold an attention mask
+    lowest: float = 0.0  # the type's lowest finite number
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Findings(ctypes.Structure):
             "special",
             "unlike",
             "judged",
+            "agreed",
+            "dissenting",
             "nonzero",
             "log_size",
             "signal",
@@ -86,7 +90,8 @@ class Tools:
     @staticmethod
     def _filling(address: int, tensor: Tensor, data: Data) -> tuple[Any, ...]:
         values = data.seed, float(data.centre), float(data.reach), data.bell, data.special_period
-        return address, tensor.span, _CODES[tensor.dtype], tensor.dtype.size, *values
+        rows = data.row_length, float(data.lowest)
+        return address, tensor.span, _CODES[tensor.dtype], tensor.dtype.size, *values, *rows
 
     def fill(self, address: int, tensor: Tensor, data: Data) -> None:
         self._launch("fill", tensor.span, *self._filling(address, tensor, data), 0)

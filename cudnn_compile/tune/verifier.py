@@ -9,7 +9,7 @@ from cudnn_compile.ir import Tensor, packed_strides
 from cudnn_compile.rounding import round_up
 from cudnn_compile.runtime.loaded import Loaded
 from cudnn_compile.runtime.scalars import Scalar
-from cudnn_compile.tune.data import PROFILES, data_for, host_scalars
+from cudnn_compile.tune.data import PROFILES, Dataset, data_for, host_scalars, large_mean
 from cudnn_compile.tune.exam import Exam
 from cudnn_compile.tune.tools import Findings, Tools, Yardsticks
 
@@ -18,6 +18,8 @@ _NAN, _LARGE = 0xFF, 0x7B  # bytes that, repeated, are NaN or a large finite num
 _ENOUGH = 0.4  # of each output must be finite, and not decided by rounding
 _MANY_SPECIALS = 1000
 _FAR = 16  # times the usual error
+_GROSS = 0.02  # of an output: on extreme data, where rounding is magnified, fewer elements than this may be far off
+_MOST_MAGNIFIED = 2**-6  # keeps a result of 0 far off, whatever the arithmetic
 _STEEP = 16  # times the nudge
 
 
@@ -39,14 +41,14 @@ class _Expectation:
 
 
 class Verifier:
-    """Holds one graph's data and yardsticks. There are two papers: ordinary data, and data with NaN and infinities."""
+    """Holds one graph's data and yardsticks, for one dataset at a time."""
 
     def __init__(self, exam: Exam, tools: Tools) -> None:
         self._exam, self._tools = exam, tools
         self._inputs, self._outputs = exam.having("input"), exam.having("output")
         self._scalars = host_scalars(exam)
         self._profile: int | None = None
-        self._specials = False
+        self._dataset = Dataset.ORDINARY
         self._buffers = {t.name: _Guarded(tools, t.nbytes, t.alignment) for t in self._inputs}
         for tensor in self._outputs:
             if tensor.alias:  # verified in place
@@ -72,8 +74,13 @@ class Verifier:
         self._results += ({name: driver.Memory(context, size) for name, size in sizes.items()} for _ in range(runs))
         return Loaded(context, exam.exact)
 
-    def set_paper(self, *, specials: bool) -> None:
-        self._specials = specials
+    @property
+    def datasets(self) -> list[Dataset]:
+        return [dataset for dataset in Dataset if dataset is not Dataset.EXTREME or not self._exam.is_linear]
+
+    def load(self, dataset: Dataset) -> None:
+        """Evaluates the yardsticks on a dataset. The first call also chooses the range of the data."""
+        self._dataset = dataset
         if self._profile is not None:
             self._evaluate(self._profile)
             return
@@ -86,15 +93,15 @@ class Verifier:
         self._evaluate(shares.index(max(shares)))
 
     def _poison(self, buffer: _Guarded) -> int:
-        """On the second paper it differs between buffers, or an overrun that copies a guard zone would not show."""
-        return _LARGE - self._shades.get(buffer, 0) if self._specials else _NAN
+        """After the first dataset it differs between buffers, or an overrun that copies a guard zone would not show."""
+        return _NAN if self._dataset is Dataset.ORDINARY else _LARGE - self._shades.get(buffer, 0)
 
     def _fill(self) -> None:
         """Poisons every buffer, guards and all, and writes the inputs."""
         for buffer in self._shades:
             self._tools.poison(buffer.memory.address, buffer.memory.size, self._poison(buffer))
         for tensor in self._inputs:
-            data = data_for(self._exam, tensor, self._profile or 0, specials=self._specials)
+            data = data_for(self._exam, tensor, self._profile or 0, self._dataset)
             self._tools.fill(self._buffers[tensor.name].address, tensor, data)
 
     def _evaluate(self, profile: int) -> None:
@@ -105,7 +112,7 @@ class Verifier:
         scratch = driver.Memory(
             tools.context, max(each.executable.workspace.size for each in (self._rounded, self._exact) if each)
         )
-        for results, step in zip(self._results, (None, 0, exam.nudge_step, -exam.nudge_step), strict=False):
+        for results, step in zip(self._results, (None, 0, 1, -1), strict=False):
             scalars = dict(self._scalars)
             if exam.nudge:
                 scalars[exam.nudge] = Scalar(DType.DOUBLE)
@@ -126,16 +133,25 @@ class Verifier:
         found = self._compare(addresses[0], packed, _Expectation(yardsticks), steep=inf)
         # The geometric mean, which a pole's few huge values do not move.
         typical = 2 * 2 ** max(-1000, min(found.log_size / (found.nonzero or 1), 1000))
-        if self._exam.has_softmax:  # a row that weighs few keys is far larger than most, and so are its errors
+        # A row that weighs few keys, or that sums large values, is far larger than most, and so are its errors.
+        if self._exam.has_softmax or self._dataset is Dataset.EXTREME:
             typical = max(typical, found.largest / 4)
         found = self._compare(addresses[0], packed, _Expectation(yardsticks, typical))
         usual = sqrt(found.expected_error / found.signal) if 0 < found.signal < inf else 0.0
-        tolerance = _FAR * max(usual, self._allowance) + 2 * tensor.dtype.roundoff if tensor.dtype.is_float else 0
+        inherited = self._exam.tolerances[tensor.name]
+        flips = inherited.flips / 2 if inherited.roundoff < DType.FP8_E4M3.roundoff else 0  # the nudges find FP8's
+        tolerance = _FAR * max(usual, flips, self._allowance(tensor)) + 2 * tensor.dtype.roundoff
+        tolerance = tolerance if tensor.dtype.is_float else 0
         return _Expectation(yardsticks, typical, tolerance, found.judged / tensor.size)
 
-    @property
-    def _allowance(self) -> float:
-        return self._exam.allowance + (0 if self._exact else 2 * self._exam.roundoff)
+    def _allowance(self, tensor: Tensor) -> float:
+        """Taking off a large mean magnifies the errors of arithmetic by as much."""
+        inherited, magnified = self._exam.tolerances[tensor.name], 1.0
+        if self._dataset is Dataset.EXTREME:
+            magnified = max((large_mean(t.dtype) for t in self._inputs if t.dtype.is_float), default=1.0)
+        return min(magnified * inherited.allowance, max(inherited.allowance, _MOST_MAGNIFIED)) + (
+            0 if self._exact else 2 * inherited.roundoff
+        )
 
     def _compare(
         self, address: int, tensor: Tensor, expected: _Expectation, *, steep: float | None = None, erase: bool = False
@@ -163,19 +179,24 @@ class Verifier:
         took = tools.stream.time(candidate.prepare(addresses, self._scalars, workspace.address, tools.stream.handle))
         faults = [self._wrong(tensor) for tensor in self._outputs]
         fault = next(filter(None, faults), None) or self._trespass(workspace)
-        return fault and fault + " on data with NaN and infinities" * self._specials, took
+        return fault and fault + self._dataset.value, took
 
     def _wrong(self, tensor: Tensor) -> str | None:
         found = self._compare(self._buffers[tensor.name].address, tensor, self._expected[tensor.name], erase=True)
+        far_off = f"{int(found.far + found.unlike)} of {tensor.size} output elements are unwritten or far off"
+        if self._dataset is Dataset.EXTREME:
+            return far_off if found.far + found.unlike > _GROSS * tensor.size else None
         # An infinity times a sum near 0 takes its sign from rounding, which a RELU then turns into 0 or not.
-        many = self._specials and self._exam.has_sums and found.special >= _MANY_SPECIALS
+        many = self._dataset is Dataset.NON_FINITE and self._exam.has_sums and found.special >= _MANY_SPECIALS
         if found.far or found.unlike > many * (1 + found.special * min(self._exam.nudge_step, 0.01)):
-            return f"{int(found.far + found.unlike)} of {tensor.size} output elements are unwritten or far off"
+            return far_off
+        if found.dissenting > 1 + found.agreed / 2:
+            return f"it decides {int(found.dissenting)} of {int(found.agreed)} ties the other way"
+        inherited, allowance = self._exam.tolerances[tensor.name], self._allowance(tensor)
         signal, error, expected = sqrt(found.signal), sqrt(found.error), sqrt(found.expected_error)
-        # A few elements' rounding can double a small tensor's error by chance, and FP8 values can flip.
-        chance = 2 * max(self._exam.roundoff, 4 * self._allowance) * found.largest
-        flips = signal * self._exam.roundoff / 8 * (self._exam.roundoff > 2**-5)
-        if tensor.dtype.is_float and error > 2 * expected + self._allowance * signal + chance + flips:
+        # A few elements' rounding can double a small tensor's error by chance.
+        chance = 2 * max(inherited.roundoff, 4 * allowance) * found.largest
+        if tensor.dtype.is_float and error > 2 * expected + (allowance + inherited.flips) * signal + chance:
             unit = signal or 1
             return f"its relative error is {error / unit:.1e}, where rounding explains {expected / unit:.1e}"
         return None
@@ -185,7 +206,7 @@ class Verifier:
         tools, overwritten = self._tools, {tensor.alias for tensor in self._outputs}
         for tensor in self._inputs:
             buffer = self._buffers[tensor.name]
-            data = data_for(self._exam, tensor, self._profile or 0, specials=self._specials)
+            data = data_for(self._exam, tensor, self._profile or 0, self._dataset)
             if tensor.name not in overwritten and not tools.still_holds(buffer.address, tensor, data):
                 return "it changed an input"
             tools.poison(buffer.address, tensor.nbytes, self._poison(buffer))

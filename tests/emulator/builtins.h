@@ -43,6 +43,14 @@ inline unsigned __float_as_uint(float value) { return same_bits<unsigned>(value)
 inline double __longlong_as_double(long long bits) { return same_bits<double>(bits); }
 inline long long __double_as_longlong(double value) { return same_bits<long long>(value); }
 
+template <class R> R opaque(R value) {
+  volatile R held = value;
+  return held;
+}
+inline float __fadd_rn(float a, float b) { return opaque(a) + b; }
+inline double __dadd_rn(double a, double b) { return opaque(a) + b; }
+inline long long __mul64hi(long long a, long long b) { return (__int128)a * b >> 64; }
+
 inline void __syncthreads() { emulator_sync_block(); }
 inline void __syncwarp(unsigned mask = ~0u) { emulator_exchange(mask, &mask, 0); }
 inline void __threadfence() {}

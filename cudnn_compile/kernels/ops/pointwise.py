@@ -25,5 +25,6 @@ def _pointwise(op: Pointwise, operands: Operands) -> Mapping[str, Value]:
 
 @express.register
 def _nudge(op: Nudge, operands: Operands) -> Mapping[str, Value]:
-    expression = f"nudged({{0}}, {op.direction} * {{1}}, {literal(op.typical, operands.ctype)})"
+    step, typical = (literal(number, operands.ctype) for number in (op.step, op.typical))
+    expression = f"nudged({{0}}, {step} * {{1}}, {typical})"
     return {"OUT_0": apply(operands.ctype, expression, operands["IN_0"], operands["IN_1"])}

@@ -32,10 +32,26 @@ INLINE void add_up(double* total, double part) {
   if (threadIdx.x % 32 == 0 && part != 0) atomicAdd(total, part);
 }
 
+// An attention mask as programs write them. Whole rows are hidden by finite numbers, as left padding does to the
+// padded queries, and parts of rows by those or by -inf.
+INLINE double masked(double value, u64 row, u64 column, u64 row_length, double lowest) {
+  const bool is_padding = 3 * column + 3 <= row_length;
+  switch (row % 8) {
+    case 0: return lowest;
+    case 1: return is_padding ? lowest : value;
+    case 2: return is_padding ? -INFINITE : value;
+    case 3: return is_padding ? fmax(-1e4, lowest) : 0;
+    case 4: return fmax(-1e9, lowest);
+    case 5: return fmax(-1e30, lowest);
+    default: return value;
+  }
+}
+
 // Writes `count` values: `centre` plus up to `reach` either way, bell-shaped if `bell`, or any bits if `reach` is
-// negative. One in `period`, if that is not 0, is NaN or infinite. With `changed`, it counts differences instead.
+// negative. One in `period`, if that is not 0, is NaN or infinite. With a `row_length`, every fourth row is constant
+// or, if `lowest` is not 0, the rows are masked. With `changed`, it counts differences instead.
 extern "C" __global__ void fill(void* base, u64 count, u64 type, u64 size, u64 seed, double centre, double reach,
-                                u64 bell, u64 period, double* changed) {
+                                u64 bell, u64 period, u64 row_length, double lowest, double* changed) {
   await_inputs();
   double differences = 0;
   EACH(i, count) {
@@ -43,6 +59,8 @@ extern "C" __global__ void fill(void* base, u64 count, u64 type, u64 size, u64 s
     const float first = (u32)noise * 0x1p-31f - 1, second = (u32)(noise >> 32) * 0x1p-31f - 1;
     double value = centre + reach * (bell ? (first + second) * 0.5 + (noise & 255) * 0x1p-40 : first);
     if (period && (i + seed) % period == 0) value = i / period % 3 == 0 ? NOT_A_NUMBER : i / period % 3 == 1 ? INFINITE : -INFINITE;
+    if (lowest != 0) value = masked(value, i / row_length, i % row_length, row_length, lowest);
+    else if (row_length && i / row_length % 4 == 3) value = centre;
     const u64 bits = reach < 0 ? noise >> (64 - 8 * size) : encode(value, type);
     if (changed) differences += get_bits(base, i, size) != bits;
     else put_bits(base, i, size, bits);
@@ -62,11 +80,12 @@ extern "C" __global__ void count_changed(const u64* base, u64 count, u64 pattern
 }
 
 struct Layout { u64 rank, dim[8], stride[8]; };  // innermost axis first
-struct Findings { double far, special, unlike, judged, nonzero, log_size, signal, error, expected_error, largest; };
+struct Findings { double far, special, unlike, judged, agreed, dissenting, nonzero, log_size, signal, error, expected_error, largest; };
 
 // Compares a result with the yardsticks, which are packed in the same axis order, and overwrites it with `poison`.
 // `up` and `down` are the exact evaluation with its sensitive values nudged: where they stray from it by more than
 // `steep` allows, rounding decides the element, and it is judged by that spread alone and left out of the norms.
+// Of those elements, it counts the ones on which the two yardsticks agree, and how many of them the result disputes.
 extern "C" __global__ void compare(void* result, Layout layout, u64 count, u64 type, u64 size, const void* rounded,
                                    const void* exact, const void* up, const void* down, u64 exact_type, double typical,
                                    double tolerance, double steep, u64 any_special, u64 erase, u64 poison, Findings* out) {
@@ -94,6 +113,8 @@ extern "C" __global__ void compare(void* result, Layout layout, u64 count, u64 t
           if (truth != 0) own.log_size += (__double_as_longlong(fabs(truth)) >> 32) * 0x1p-20 - 1023;
           own.signal += truth * unit * (truth * unit), own.largest = fmax(own.largest, fabs(truth) * unit);
           own.error += error * unit * (error * unit), own.expected_error += expected * unit * (expected * unit);
+        } else if (expected <= tolerance * scale) {
+          own.agreed += 1, own.dissenting += error > tolerance * scale + 4 * expected;
         }
       }
     }
@@ -102,6 +123,7 @@ extern "C" __global__ void compare(void* result, Layout layout, u64 count, u64 t
   }
   add_up(&out->far, own.far), add_up(&out->judged, own.judged), add_up(&out->nonzero, own.nonzero);
   add_up(&out->special, own.special), add_up(&out->unlike, own.unlike);
+  add_up(&out->agreed, own.agreed), add_up(&out->dissenting, own.dissenting);
   add_up(&out->log_size, own.log_size), add_up(&out->signal, own.signal), add_up(&out->error, own.error);
   add_up(&out->expected_error, own.expected_error);
   for (int apart = 16; apart; apart /= 2) own.largest = fmax(own.largest, __shfl_xor_sync(~0u, own.largest, apart));

@@ -2,9 +2,46 @@
 // approximations whose error is below that rounding.
 template <class R> constexpr bool quick = QUICK && same<R, float>;
 
+// Adding -0 changes no value, and the compiler never contracts these intrinsics into a multiply-add.
+INLINE float unfused(float x) { return __fadd_rn(x, -0.f); }
+INLINE double unfused(double x) { return __dadd_rn(x, -0.); }
+
+// Integer arithmetic is in i64, and saturates.
+constexpr i64 I64_MAX = 0x7fffffffffffffffll, I64_MIN = -I64_MAX - 1;
+INLINE i64 saturated(bool negative) { return negative ? I64_MIN : I64_MAX; }
+
+template <class R> INLINE R plus(R a, R b) {
+  if constexpr (is_real<R>) return a + b;
+  else {
+    const i64 wrapped = (u64)a + b;
+    return ((a ^ wrapped) & (b ^ wrapped)) < 0 ? saturated(a < 0) : wrapped;
+  }
+}
+
+template <class R> INLINE R minus(R a, R b) {
+  if constexpr (is_real<R>) return a - b;
+  else {
+    const i64 wrapped = (u64)a - b;
+    return ((a ^ b) & (a ^ wrapped)) < 0 ? saturated(a < 0) : wrapped;
+  }
+}
+
+template <class R> INLINE R times(R a, R b) {
+  if constexpr (is_real<R>) return a * b;
+  else {
+    const i64 low = (u64)a * b, high = __mul64hi(a, b);
+    return high == low >> 63 ? low : saturated(high < 0);
+  }
+}
+
+template <class R> INLINE R negated(R a) {
+  if constexpr (is_real<R>) return -a;
+  else return a == I64_MIN ? I64_MAX : -a;
+}
+
 template <class R> INLINE R divide(R a, R b) {
   if constexpr (is_real<R>) return a / b;
-  else return b == 0 ? 0 : b == -1 ? (R)(0 - (u64)a) : a / b;
+  else return b == 0 ? 0 : b == -1 ? negated(a) : a / b;
 }
 template <class R> INLINE R modulo(R a, R b) {
   if constexpr (is_real<R>) return fmod(a, b);
@@ -18,9 +55,9 @@ template <class R> INLINE R power(R a, R b) {
   if constexpr (is_real<R>) return pow(a, b);
   else {
     if (b < 0 && a != 1 && a != -1) return 0;
-    u64 result = 1, square = a;
-    for (u64 rest = b < 0 ? b & 1 : b; rest; rest >>= 1, square *= square)
-      if (rest & 1) result *= square;
+    i64 result = 1, square = a;
+    for (u64 rest = b < 0 ? b & 1 : b; rest; rest >>= 1, square = times(square, square))
+      if (rest & 1) result = times(result, square);
     return result;
   }
 }
@@ -28,13 +65,16 @@ template <class R> INLINE R maximum(R a, R b) { return a > b || a != a ? a : b; 
 template <class R> INLINE R minimum(R a, R b) { return a < b || a != a ? a : b; }
 template <class R> INLINE R magnitude(R a) {
   if constexpr (is_real<R>) return fabs(a);
-  else return a < 0 ? (R)(0 - (u64)a) : a;
+  else return a < 0 ? negated(a) : a;
 }
 template <class R> INLINE R round_up(R a) {
   if constexpr (is_real<R>) return ceil(a);
   else return a;
 }
-template <class R> INLINE R round_down(R a) { return -round_up(-a); }
+template <class R> INLINE R round_down(R a) {
+  if constexpr (is_real<R>) return floor(a);
+  else return a;
+}
 
 template <class R> INLINE R relu(R x, R lower, R upper, R slope) {
   return x <= lower ? (slope == 0 ? lower : lower + slope * (x - lower)) : x > upper ? upper : x;

@@ -9,13 +9,17 @@ enum Combiner { SUM, PRODUCT, LEAST, GREATEST };
 template <Combiner C, class R> INLINE R neutral() {
   if constexpr (C == SUM || C == PRODUCT) return C == PRODUCT;
   else if constexpr (is_real<R>) return C == LEAST ? INFINITE : -INFINITE;
-  else return C == LEAST ? 0x7fffffffffffffffll : -0x7fffffffffffffffll - 1;
+  else return C == LEAST ? I64_MAX : I64_MIN;
 }
 template <Combiner C, class R> INLINE void combine(R& into, R term) {
   if constexpr (C == LEAST) into = minimum(into, term);
   else if constexpr (C == GREATEST) into = maximum(into, term);
   else if constexpr (is_real<R>) into = C == SUM ? into + term : into * term;
-  else into = C == SUM ? (u64)into + term : (u64)into * term;
+  else if constexpr (C == SUM) into = (u64)into + term;  // it wraps, so any order gives a total that fits
+  else {
+    into = times(into, term);
+    if (into == -I64_MAX) into = I64_MIN;  // a product that has saturated stays so, whatever the order of its factors
+  }
 }
 
 template <Combiner C, class R> INLINE R row_sum(R sum) {

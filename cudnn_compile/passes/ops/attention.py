@@ -63,6 +63,9 @@ def _expand(op: Sdpa, node: Node, editor: Editor) -> None:
     if "Attn_scale" in inputs and (scale := editor.tensors[inputs["Attn_scale"]]).dtype is DType.FLOAT and scale.value:
         op = replace(op, attn_scale_value=scale.value)
         del inputs["Attn_scale"]
+    for port in (port for port in LENGTHS if port in inputs):
+        if editor.tensors[inputs[port]].dtype is DType.INT64:  # the conversion saturates, and a length is clamped
+            inputs[port] = editor.copy(node, inputs[port], dtype=DType.INT32)
     for port in (port for port in ("Bias", *LENGTHS) if port in inputs):
         tensor = editor.tensors[inputs[port]]
         dim = (tensor.size, 1, 1, 1) if port in LENGTHS else (1, 1, 1, *tensor.dim)[-4:]

@@ -64,15 +64,22 @@ def evaluate(
                 function = translate(node.op, _ports(graph, node))
                 results = function(operands)
                 if compute is torch.int64 and getattr(node.op, "mode", None) in _SATURATING:
-                    results = _saturated(results, function({port: value.double() for port, value in operands.items()}))
+                    results = _saturated(results, function(_as_float64(node, operands)))
             for port, name in node.outputs.items():
                 dtype = graph.tensors[name].dtype
-                if dtype.is_float and not dtype.is_fp8:
-                    is_rounded = rounded or name in always_rounded
-                    values[name] = results[port].to(torch_type(dtype) if is_rounded else torch.float64)
+                if dtype.is_float and not dtype.is_fp8 and name not in always_rounded:
+                    values[name] = results[port].to(torch_type(dtype) if rounded else torch.float64)
                 else:
                     values[name] = to_torch(results[port], dtype, device)
     return {tensor.name: to_numpy(values[tensor.name]) for tensor in graph.having("output")}
+
+
+def _as_float64(node: ir.Node, operands: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A large exponent would lose its last bit, which gives a power its sign. Any above 63 overflows alike."""
+    if node.op == Pointwise("POW"):
+        exponent = operands["IN_1"]
+        operands = {**operands, "IN_1": torch.minimum(exponent, 64 + exponent % 2).clamp(min=0)}
+    return {port: value.double() for port, value in operands.items()}
 
 
 def _saturated(wrapped: Mapping[str, Tensor], estimates: Mapping[str, Tensor]) -> dict[str, Tensor]:

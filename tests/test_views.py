@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from cudnn_compile import GraphError, reference, spec
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import packed_strides
-from cudnn_compile.ops.views import Reshape
 from cudnn_compile.ops.precision import Precision
+from cudnn_compile.ops.views import Reshape
 from cudnn_compile.passes.partition import partition
 from cudnn_compile.passes.placement import place_views
 from cudnn_compile.passes.simplify import simplify

@@ -39,7 +39,7 @@ def _test(arity: int, meaning: str, cuda: str, numpy: Callable[..., Any], *sensi
 
 MODES: dict[str, Mode] = {
     "ADD": _exact(2, "a + b", "plus({a}, {b})", lambda m, op, a, b: m.plus(a, b)),
-    "ADD_SQUARE": _exact(2, "a + b^2", "plus({a}, times({b}, {b}))", lambda m, op, a, b: m.plus(a, m.times(b, b))),
+    "ADD_SQUARE": _exact(2, "a + b^2", "plus_square({a}, {b})", lambda m, op, a, b: m.plus_square(a, b)),
     "SUB": _exact(2, "a - b", "minus({a}, {b})", lambda m, op, a, b: m.minus(a, b)),
     "MUL": _exact(2, "a * b", "times({a}, {b})", lambda m, op, a, b: m.times(a, b)),
     "DIV": _exact(2, "a / b; integers truncate", "divide({a}, {b})", lambda m, op, a, b: m.divide(a, b), 1),

@@ -38,6 +38,7 @@ def _saturating(function: Callable[..., Array]) -> Callable[..., Array]:
 
 
 plus, minus, times, negated, magnitude = map(_saturating, (np.add, np.subtract, np.multiply, np.negative, np.abs))
+plus_square = _saturating(lambda a, b: a + b * b)
 
 
 def divide(a: Array, b: Array) -> Array:

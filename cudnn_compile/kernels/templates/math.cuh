@@ -34,6 +34,14 @@ template <class R> INLINE R times(R a, R b) {
   }
 }
 
+template <class R> INLINE R plus_square(R a, R b) {
+  if constexpr (is_real<R>) return a + b * b;
+  else {
+    const u64 square = (u64)b * b, room = (u64)I64_MAX - a;
+    return __mul64hi(b, b) != 0 || square > room ? I64_MAX : (i64)(a + square);
+  }
+}
+
 template <class R> INLINE R negated(R a) {
   if constexpr (is_real<R>) return -a;
   else return a == I64_MIN ? I64_MAX : -a;

@@ -16,6 +16,7 @@ from cudnn_compile.ops.attention import LENGTHS, GuardedSdpa, Sdpa, half_type, h
 
 _AS_THEY_ARE = ((0,), (1,), (2,), (3,))
 _INT = DType.INT32
+_SQUEEZED_BELOW = -(2.0**126)
 
 
 def _is_spelled_out(op: Sdpa, node: ir.Node) -> bool:
@@ -51,12 +52,14 @@ def _check(op: Sdpa, node: ir.Node, tensors: Mapping[str, ir.Tensor]) -> None:
 @describe.register
 def _(op: Sdpa, node: ir.Node, frames: Frames, builder: Builder) -> None:
     names = {**node.inputs, **node.outputs}
-    _check(op, node, {port: builder.region.tensors[name] for port, name in names.items()})
+    tensors = {port: builder.region.tensors[name] for port, name in names.items()}
+    _check(op, node, tensors)
     given = {port: builder.tensor(name, frames[port]) for port, name in names.items()}
     if op.attn_scale_value is not None:
         given["Attn_scale"] = builder.constant(frames["O"], op.attn_scale_value)
     if _is_spelled_out(op, node):
-        _Attention(builder, frames["O"], given).spell_out(op, builder.region.tensors[names["O"]].dtype)
+        bias_type = tensors["Bias"].dtype if "Bias" in tensors else None
+        _Attention(builder, frames["O"], given).spell_out(op, tensors["O"].dtype, bias_type)
     else:
         ports = {("SCALE" if port == "Attn_scale" else port.upper()) + "DESC": at for port, at in given.items()}
         builder.add("OPERATION_SDPA_FWD", {name: reference(at) for name, at in ports.items()})
@@ -69,12 +72,14 @@ class _Attention:
         self.builder, self.frame, self.given = builder, frame, given
         self.dim = (*builder.dim(given["Q"])[:3], builder.dim(given["K"])[3])
 
-    def spell_out(self, op: Sdpa, dtype: DType) -> None:
+    def spell_out(self, op: Sdpa, dtype: DType, bias_type: DType | None) -> None:
         given = self.given
         scores = self.multiply(given["Q"], given["K"], self.temporary(), "N")
         scores = self.apply("MUL", scores, given["Attn_scale"])
         if "Bias" in given:
             scores = self.apply("ADD", scores, given["Bias"])
+            if bias_type and bias_type.largest > -_SQUEEZED_BELOW:
+                scores = self.squeeze(scores)
         if "SEQ_LEN_Q" in given:
             indices = [self.index(scores, axis, _INT) for axis in (2, 3)]
             inside = [self.test("CMP_LT", index, given[port]) for index, port in zip(indices, LENGTHS, strict=True)]
@@ -95,6 +100,15 @@ class _Attention:
         chain = Chain(self.builder, self.frame)
         chain.apply("ADD", [top, chain.apply("LOG", [total])], given.get("Stats"))
         self.multiply(self.apply("DIV", weights, total, dtype=dtype), given["V"], given["O"], "K")
+
+    def squeeze(self, scores: int) -> int:
+        """Moves the lowest finite scores a little towards 0, in their order, and leaves -inf as it is.
+
+        The engines multiply a score by log2(e), which turns those below -2.4e38 into -inf. A row that a mask hides
+        with the type's lowest number would then give zeros, not the average of V.
+        """
+        knee = {"RELU_LOWER_CLIP": ("DOUBLE", [_SQUEEZED_BELOW]), "RELU_LOWER_CLIP_SLOPE": ("DOUBLE", [0.25])}
+        return self.apply("RELU_FWD", scores, **knee)  # type: ignore[arg-type]
 
     def temporary(self, dtype: DType = DType.FLOAT) -> int:
         return self.builder.temporary(self.frame, self.dim, dtype)

@@ -9,7 +9,7 @@ from cudnn_compile.diagnostics import DeviceError
 from cudnn_compile.ir import Graph
 from cudnn_compile.runtime.scalars import BY_VALUE_TYPES
 from cudnn_compile.steps import CudnnLaunch, Schedule, Step, Trial
-from cudnn_compile.tune.settings import Settings
+from cudnn_compile.tune.settings import Settings, family_of
 from cudnn_compile.tune.workshop import Workshop
 
 # At the default effort: how many of the heuristics' configurations are built, of each engine and in all. Those that
@@ -62,7 +62,7 @@ def cudnn_offer(region: Graph, workshop: Workshop, settings: Settings) -> CudnnO
     taken: Counter[object] = Counter()
     for engine in engines:
         compiled = "RUNTIME_COMPILATION" in engine.notes
-        limited = settings.effort != "thorough" and not settings.pins(engine.label)
+        limited = settings.effort != "thorough" and family_of(engine.label) not in settings.engines
         enough = taken[engine.index] >= _COMPILED_PER_ENGINE or taken["compiled"] >= _COMPILED
         if reason := lowering.forbidden(engine.notes, region):
             refusals.append(Trial(engine.label, lost=reason))

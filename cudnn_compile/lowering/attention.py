@@ -23,6 +23,11 @@ def _is_spelled_out(op: Sdpa, node: ir.Node) -> bool:
     return op.right_bound is not None or "Bias" in node.inputs
 
 
+def _may_overflow(bias_type: DType) -> bool:
+    """Whether a finite bias can be so low that cuDNN's engines take it for -inf: see `_Attention.squeeze`."""
+    return bias_type.largest > -_SQUEEZED_BELOW
+
+
 @choose_frames.register
 def _(op: Sdpa, sides: Sides) -> Frames:
     frames = {port: Frame((1, 1, 1, *sides.at(port).dim)[-4:], _AS_THEY_ARE) for port in sides.of(sides.anchor)}
@@ -47,6 +52,8 @@ def _check(op: Sdpa, node: ir.Node, tensors: Mapping[str, ir.Tensor]) -> None:
         raise Refused("cuDNN's bottom-right mask takes no bias, and no more queries than keys")
     if (bias := tensors.get("Bias")) and (bias.strides_over(bias.dim)[-1] != 1 or bias.alignment < 16):
         raise Refused("cuDNN's attention needs a bias that is aligned, and contiguous along the keys")
+    if bias and "Stats" in tensors and _may_overflow(bias.dtype):
+        raise Refused("cuDNN's statistics are wrong for a row that Bias hides with its type's lowest number")
 
 
 @describe.register
@@ -78,7 +85,7 @@ class _Attention:
         scores = self.apply("MUL", scores, given["Attn_scale"])
         if "Bias" in given:
             scores = self.apply("ADD", scores, given["Bias"])
-            if bias_type and bias_type.largest > -_SQUEEZED_BELOW:
+            if bias_type and _may_overflow(bias_type):
                 scores = self.squeeze(scores)
         if "SEQ_LEN_Q" in given:
             indices = [self.index(scores, axis, _INT) for axis in (2, 3)]

@@ -93,7 +93,7 @@ def serve(graph: Path, folder: Path, device: str = "cuda") -> dict[str, object]:
         raise AssertionError("something was compiled")
 
     nvrtc._library = refuse
-    sys.modules["cudnn_compile.tune.workers"] = None  # importing it, as the tuner does, now fails
+    sys.modules["cudnn_compile.workers.pool"] = None  # importing it, as the tuner does, now fails
     file, cache, times, faults, kinds = spec.GraphFile(graph), cudnn_compile.PlanCache(folder), [], {}, []
     for point in file.points():
         try:

@@ -11,12 +11,12 @@ from benchmarks.timing import Buffers, random_buffers
 from cudnn_compile import ir
 from cudnn_compile.ops.rng import Rng
 from cudnn_compile.reference.accuracy import wrong_outputs
-from cudnn_compile.tune.examiner import feeds_for
+from cudnn_compile.verify.preparation import input_data_for
 
 
 def _scale_weights(graph: ir.Graph, buffers: Buffers) -> None:
     """Keeps sums near 1. Large ones overflow HALF, and leave it to rounding which key a softmax picks."""
-    for name, feed in feeds_for(graph).items():
+    for name, feed in input_data_for(graph).items():
         if feed.kind == "weight":
             buffers[name] *= feed.terms**-0.5
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 
 from benchmarks.run import SUITE
-from cudnn_compile import plan_file
+from cudnn_compile.plan import plan_file
 
 # The suite's graphs that cudnn-frontend cannot run.
 _BEYOND_FRONTEND = {"bias_dropout_add", "llama_mlp_decode", "llama_mlp_prefill", "matmul_dropout_norm", "rng_mask"}

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from benchmarks.pytorch_ops import torch_type
 from cudnn_compile import ir
-from cudnn_compile.tune.examiner import feeds_for
+from cudnn_compile.verify.preparation import input_data_for
 
 Call = Callable[[], object]
 Buffers = dict[str, Tensor]
@@ -27,12 +27,12 @@ def _nbytes(graph: ir.Graph) -> int:
 
 def random_buffers(graph: ir.Graph, device: str) -> Buffers:
     """The inputs and outputs in their declared layouts: standard normal floats, small integers, and full lengths."""
-    buffers, feeds = {}, feeds_for(graph)
+    buffers, input_data = {}, input_data_for(graph)
     for tensor in graph.having("input", "output"):
         if tensor.dtype.is_float:
             memory = torch.randn(tensor.span, device=device)
-        elif tensor.role == "input" and feeds[tensor.name].kind == "length":
-            memory = torch.full((tensor.span,), feeds[tensor.name].terms, device=device)
+        elif tensor.role == "input" and input_data[tensor.name].kind == "length":
+            memory = torch.full((tensor.span,), input_data[tensor.name].terms, device=device)
         else:
             memory = torch.randint(2 if tensor.dtype.kind == "bool" else 100, (tensor.span,), device=device)
         buffers[tensor.name] = memory.to(torch_type(tensor.dtype)).as_strided(tensor.dim, tensor.stride)

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from cudnn_compile import plan_file
 from cudnn_compile.diagnostics import InstallationError
-from cudnn_compile.plan_file import PlanFile
+from cudnn_compile.plan import plan_file
+from cudnn_compile.plan.plan_file import PlanFile
 from cudnn_compile.runtime.plan import Plan, check_machine
 
 if TYPE_CHECKING:
@@ -37,9 +37,9 @@ def compile(
     `cache` is True for the user's cache, a folder, or False. An option that is None is the graph's or the plan's own.
     """
     from cudnn_compile.cache.compiling import Compiler
-    from cudnn_compile.pipeline.building import Source
+    from cudnn_compile.pipeline.building import CompileInput
 
-    source = Source(
+    source = CompileInput(
         graph,
         effort=effort,
         engines=engines,

@@ -6,6 +6,6 @@ import sys
 
 
 def import_submodules(package: str) -> None:
-    """Imports every module of `package`; each registers what it handles as it loads."""
-    for module in pkgutil.iter_modules(sys.modules[package].__path__):
-        importlib.import_module(f"{package}.{module.name}")
+    """Imports every module under `package`; each registers what it handles as it loads."""
+    for module in pkgutil.walk_packages(sys.modules[package].__path__, f"{package}."):
+        importlib.import_module(module.name)

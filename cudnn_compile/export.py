@@ -8,8 +8,8 @@ from typing import NamedTuple
 from cudnn_compile.diagnostics import UnsupportedError
 from cudnn_compile.files import check_output, first_bytes
 from cudnn_compile.ir import Tensor
-from cudnn_compile.plan_file import PlanFile
-from cudnn_compile.steps import CudnnLaunch
+from cudnn_compile.plan.plan_file import PlanFile
+from cudnn_compile.plan.steps import CudnnLaunch
 
 
 class Exported(NamedTuple):

@@ -73,11 +73,11 @@ def machine():
 
 
 @pytest.fixture(scope="module")
-def workshop(machine):
+def pools(machine):
     """Builds and judges candidates on `machine`."""
     from cudnn_compile.pipeline import building
 
-    with building.open_workshop() as opened:
+    with building.open_pools() as opened:
         yield opened
 
 
@@ -86,5 +86,5 @@ def for_h100(libraries):
     """Builds candidates for an H100 that is not here, with the real cuDNN and NVRTC."""
     from cudnn_compile.pipeline import building
 
-    with building.open_workshop("h100") as opened:
+    with building.open_pools("h100") as opened:
         yield opened

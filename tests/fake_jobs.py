@@ -4,8 +4,8 @@ import os
 import signal
 import threading
 
-from cudnn_compile.tune.exam import Verdict
-from cudnn_compile.tune.workers import WorkerLostError, announce
+from cudnn_compile.verify.verification import Verdict
+from cudnn_compile.workers.pool import WorkerLostError, announce
 
 
 def act(behaviour):
@@ -26,7 +26,7 @@ def act(behaviour):
     return os.getpid()
 
 
-def judge(ordinal, exam, candidates, timed):
+def judge(ordinal, verification, candidates, timed):
     """Stands in for `jobs.judge`. Each candidate is a behaviour."""
     for number, behaviour in candidates.items():
         announce(number)

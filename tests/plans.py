@@ -4,7 +4,8 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-from cudnn_compile import Plan, kernels, reference
+from cudnn_compile import Plan, reference
+from cudnn_compile.backends import generated
 from cudnn_compile.passes.assembly import executable
 from cudnn_compile.passes.partition import partition
 from cudnn_compile.passes.simplify import simplify
@@ -12,7 +13,7 @@ from cudnn_compile.pipeline import building
 from cudnn_compile.pipeline.running import run_on_host_arrays
 from cudnn_compile.reference.accuracy import wrong_outputs
 from cudnn_compile.tune.settings import Settings
-from cudnn_compile.tune.threads import in_parallel
+from cudnn_compile.workers.threads import in_parallel
 from tests.lowering.graphs import graph, matmul, norm, pointwise
 
 EPS = {"eps": {"value": 1e-5}}
@@ -39,27 +40,27 @@ def mlp(blocks=1, rows=8, width=16, **options):
     return graph(tensors, *nodes, io="HALF", **options)
 
 
-def build(region, workshop, effort="heuristic", engines=(), exclude=()):
-    return building.build(region, workshop, Settings.of(effort, engines, exclude))
+def build(region, pools, effort="heuristic", engines=(), exclude=()):
+    return building.build(region, pools, Settings.of(effort, engines, exclude))
 
 
-def on_machine(region, inputs, workshop, **settings):
+def on_machine(region, inputs, pools, **settings):
     """The results of the graph's plan, in their storage types."""
-    with Plan(build(region, workshop, **settings)) as plan:
+    with Plan(build(region, pools, **settings)) as plan:
         return run_on_host_arrays(plan, inputs)
 
 
 def fast_kernels(whole, device):
     """The graph as the one region that it is, and its fast generated candidates as source."""
     (region,) = partition(simplify(whole))
-    return region, kernels.fast(region, device)
+    return region, generated.fast(region, device)
 
 
-def assert_candidates_right(whole, workshop, expected):
+def assert_candidates_right(whole, pools, expected):
     """The verifier accepts every fast kernel of a one-region graph, and the engine of one holds `expected`."""
-    region, sources = fast_kernels(whole, workshop.device)
+    region, sources = fast_kernels(whole, pools.device)
     assert any(expected in schedule.engine for schedule in sources), [schedule.engine for schedule in sources]
-    verdicts = workshop.judge(region, list(map(executable, in_parallel(workshop.compile, sources))), timed=False)
+    verdicts = pools.judge(region, list(map(executable, in_parallel(pools.compile, sources))), timed=False)
     assert {schedule.engine: v.fault for schedule, v in zip(sources, verdicts, strict=True) if v.fault} == {}
 
 

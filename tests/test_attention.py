@@ -5,7 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from cudnn_compile import GraphError, kernels, reference, spec
+from cudnn_compile import GraphError, reference, spec
+from cudnn_compile.backends import generated
 from cudnn_compile.passes.assembly import executable
 from cudnn_compile.passes.partition import cuts
 from cudnn_compile.passes.rules import multiplications
@@ -32,20 +33,20 @@ KERNELS = {
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_generated_kernels_ignore_padding_and_zero_empty_rows(name, workshop):
+def test_generated_kernels_ignore_padding_and_zero_empty_rows(name, pools):
     whole, family = KERNELS[name](), name.split(",")[0]
-    content = plans.build(whole, workshop, engines=[family])
+    content = plans.build(whole, pools, engines=[family])
     (step,) = content.steps
     assert step.engine.startswith(family), step.trials
     assert run_plan(content, whole, edge_inputs(whole)) == {}
 
 
-def test_the_verifier_passes_tensor_core_attention_and_fails_a_mask_that_is_off_by_one(workshop):
+def test_the_verifier_passes_tensor_core_attention_and_fails_a_mask_that_is_off_by_one(pools):
     right, wrong = (
         simplify(attention(400, 400, "Stats", batch=1, heads=(1, 1), size=32, right_bound=bound)) for bound in (0, 1)
     )
-    entrants = [executable(workshop.compile(kernels.fast(each, workshop.device)[0])) for each in (right, wrong)]
-    passed, failed = workshop.judge(right, entrants, timed=False)
+    entrants = [executable(pools.compile(generated.fast(each, pools.device)[0])) for each in (right, wrong)]
+    passed, failed = pools.judge(right, entrants, timed=False)
     assert passed.fault is None
     assert "far off" in failed.fault
 
@@ -84,11 +85,11 @@ def test_the_floor_counts_only_the_scores_that_a_mask_leaves(mask):
         assert multiplications(whole.contraction.op, whole.contraction, whole) == 2 * seen
 
 
-def test_slices_fit_the_workspace_limit(workshop):
+def test_slices_fit_the_workspace_limit(pools):
     whole = attention(1, 4096, batch=1, heads=(2, 1))
-    assert all(each.buffers for each in kernels.fast(whole, workshop.device))
+    assert all(each.buffers for each in generated.fast(whole, pools.device))
     limited = spec.load(spec.to_document(whole) | {"max_workspace": 0})
-    assert not any(each.buffers for each in kernels.fast(limited, workshop.device))
+    assert not any(each.buffers for each in generated.fast(limited, pools.device))
 
 
 @pytest.mark.parametrize(
@@ -147,9 +148,9 @@ def test_the_frontends_other_features_are_refused(key, value):
 
 
 @pytest.mark.parametrize("wanted", ["O", "Stats"])
-def test_a_result_that_nothing_reads(wanted, workshop):
+def test_a_result_that_nothing_reads(wanted, pools):
     ports = {"inputs": dict.fromkeys("QKV", "x"), "outputs": {"O": "O", "Stats": "Stats"}}
     whole = graph({"x": [1, 2, 5, 8]}, {"tag": "SDPA", "attn_scale_value": 0.3, **ports}, outputs=[wanted])
-    content = plans.build(whole, workshop)
+    content = plans.build(whole, pools)
     assert run_plan(content, whole, random_inputs(whole, 0)) == {}
     assert (content.workspace.size == 0) == (wanted == "O")

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cudnn_compile import Plan, devices, reference, spec
+from cudnn_compile.backends.generated.conv.filtering import Filtering
+from cudnn_compile.backends.generated.conv.tma_filtering import tma_filtering
+from cudnn_compile.backends.generated.gemm.contraction import Contraction
 from cudnn_compile.diagnostics import GraphError
-from cudnn_compile.kernels.boxed_filtering import boxed_filtering
-from cudnn_compile.kernels.contraction import Contraction
-from cudnn_compile.kernels.filtering import Filtering
 from cudnn_compile.passes.cost import moved_bytes
 from cudnn_compile.passes.partition import partition
 from cudnn_compile.passes.rules import multiplications
@@ -66,9 +66,9 @@ def test_each_convolution_of_the_layers_is_one_region_for_the_hopper_product(nam
     ],
     ids=lambda value: value if isinstance(value, str) else value.contraction.op.tag,
 )
-def test_kernels(graph, family, workshop):
-    assert_candidates_right(graph, workshop, family)
-    assert run_plan(build(graph, workshop, engines=[family]), graph, random_inputs(graph, 0)) == {}
+def test_kernels(graph, family, pools):
+    assert_candidates_right(graph, pools, family)
+    assert run_plan(build(graph, pools, engines=[family]), graph, random_inputs(graph, 0)) == {}
 
 
 def evaluated(expression, **values):
@@ -77,7 +77,7 @@ def evaluated(expression, **values):
 
 
 def copied_box(memory, tiling, corner):
-    """What the copy engine gives: lines of 64 elements, with zeros out of bounds."""
+    """What TMA gives: lines of 64 elements, with zeros out of bounds."""
     axes = [
         start + np.arange(0, size, step) for start, size, step in zip(corner, tiling.box, tiling.steps, strict=True)
     ]
@@ -116,7 +116,7 @@ def test_the_boxes_of_the_hopper_product_make_the_convolution(data, way, flipped
     graph = filtering(
         way, x, w, padding=(before, reach - before), stride=stride, dilation=dilation, flipped=flipped, layout=layout
     )
-    product = boxed_filtering(Filtering(graph.contraction.op, Contraction(graph, graph.contraction, H100, False)))
+    product = tma_filtering(Filtering(graph.contraction.op, Contraction(graph, graph.contraction, H100, False)))
     assert product
 
     memory = {t.name: np.random.default_rng(t.size).integers(-2, 3, t.span) * 1.0 for t in graph.having("input")}
@@ -136,7 +136,7 @@ def test_the_boxes_of_the_hopper_product_make_the_convolution(data, way, flipped
 
 
 @pytest.mark.parametrize("way", ["FPROP", "DGRAD", "WGRAD"])
-def test_padding_past_32_bits_is_not_the_image(way, workshop):
+def test_padding_past_32_bits_is_not_the_image(way, pools):
     """Only the middle one of three places of the filter meets X."""
     x, w, y = np.reshape([2.0, 3.0], (1, 1, 2)), np.full((1, 1, 1), 5.0), np.reshape([7.0, 11.0, 13.0], (1, 1, 3))
     inputs, port, expected = {
@@ -147,5 +147,5 @@ def test_padding_past_32_bits_is_not_the_image(way, workshop):
     node = {"tag": f"CONV_{way}", "inputs": {name: name for name in inputs}, "outputs": {port: "y"}}
     dims = {name: np.shape(values) for name, values in {**inputs, "y": expected}.items()}
     whole = graphs.graph(dims, {**node, "padding": [2**32], "stride": [2**32]})
-    with Plan(build(whole, workshop)) as plan:
+    with Plan(build(whole, pools)) as plan:
         np.testing.assert_array_equal(run_on_host_arrays(plan, inputs)["y"], expected)

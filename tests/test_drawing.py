@@ -15,13 +15,14 @@ from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cudnn_compile import plan_file, spec
+from cudnn_compile import spec
 from cudnn_compile.cli import main
 from cudnn_compile.cli.drawing.diagrams import dot, mermaid
 from cudnn_compile.cli.drawing.layout import lay_out
 from cudnn_compile.cli.drawing.page import page
 from cudnn_compile.cli.drawing.picture import picture
-from cudnn_compile.steps import Step, Trial, Workspace
+from cudnn_compile.plan import plan_file
+from cudnn_compile.plan.steps import Step, Trial, Workspace
 
 GRAPH = Path(__file__).parents[1] / "graphs/matmul_bias_gelu.yaml"
 AWKWARD = ['"><script>x</script>', "a\\N&amp;\\", "`_b_` *c* #35; $$d$$", "é中]) --> |e|"]

@@ -4,21 +4,22 @@ from random import Random
 
 import pytest
 
-from cudnn_compile import UnsupportedError, devices, kernels, spec
+from cudnn_compile import UnsupportedError, devices, spec
+from cudnn_compile.backends import generated
 from cudnn_compile.cuda import nvrtc
+from cudnn_compile.ir.regions import anonymize
 from cudnn_compile.passes.partition import partition
 from cudnn_compile.passes.simplify import simplify
 from cudnn_compile.pipeline import building
-from cudnn_compile.regions import anonymize
 from cudnn_compile.tune.settings import family_of
 from tests.attention_graphs import attention
 from tests.plans import assert_candidates_right
 
 
 @pytest.fixture(scope="module")
-def workshop(machine):
-    with building.open_workshop() as workshop:
-        yield workshop
+def pools(machine):
+    with building.open_pools() as pools:
+        yield pools
 
 
 H100 = devices.load_target("h100")
@@ -68,7 +69,7 @@ def thin(a, b, dtype="BFLOAT16", layout="column_major"):
     }
 
 
-def fine(document, *names):
+def in_float(document, *names):
     tensors = document["tensors"]
     return {**document, "tensors": tensors | {name: {**tensors.get(name, {}), "data_type": "FLOAT"} for name in names}}
 
@@ -119,8 +120,13 @@ def normed(document, tag="RMS_NORM", *kept):
 
 
 def test_only_a_product_whose_last_bits_show_is_fine():
-    documents = [fine(thin([4, 8], [8, 4]), *names) for names in ([], ["c"], ["y"], ["c", "y"])]
-    assert [simplify(spec.load(each)).contraction.fine for each in documents] == [False, False, False, True]
+    documents = [in_float(thin([4, 8], [8, 4]), *names) for names in ([], ["c"], ["y"], ["c", "y"])]
+    assert [simplify(spec.load(each)).contraction.needs_full_precision for each in documents] == [
+        False,
+        False,
+        False,
+        True,
+    ]
 
 
 def region_of(document):
@@ -128,8 +134,8 @@ def region_of(document):
     return anonymize(region).region
 
 
-def assert_all_right(workshop, document, expected):
-    assert_candidates_right(spec.load(document), workshop, expected)
+def assert_all_right(pools, document, expected):
+    assert_candidates_right(spec.load(document), pools, expected)
 
 
 PORTABLE = [
@@ -166,9 +172,9 @@ HOPPER = [
     wgrad([4, 64, 64], [128, 64, 5], padding=(4, 0)),
     gated([1000, 520], [520, 1096]),
     gated([2, 300, 136], [2, 136, 328], "row_major"),
-    fine(thin([2000, 4096], [4096, 2000]), "c", "y"),
-    fine(thin([40, 5000], [5000, 9000]), "c", "y"),
-    fine(wgrad([64, 128, 28, 28], [128, 128, 3, 3]), "dw"),
+    in_float(thin([2000, 4096], [4096, 2000]), "c", "y"),
+    in_float(thin([40, 5000], [5000, 9000]), "c", "y"),
+    in_float(wgrad([64, 128, 28, 28], [128, 128, 3, 3]), "dw"),
     gated([130, 64], [64, 75]),
     gated([40, 1024], [1024, 2000]),
 ]
@@ -185,19 +191,19 @@ GATHERED = [
 
 
 @pytest.mark.parametrize(("document", "expected"), PORTABLE, ids=[expected for _, expected in PORTABLE])
-def test_on_any_gpu(workshop, document, expected):
-    assert_all_right(workshop, document, expected)
+def test_on_any_gpu(pools, document, expected):
+    assert_all_right(pools, document, expected)
 
 
 @pytest.mark.parametrize(("document", "expected"), [*((document, "hopper") for document in HOPPER), *GATHERED])
-def test_on_hopper(gpu, workshop, document, expected):
+def test_on_hopper(gpu, pools, document, expected):
     if gpu.device.capability != 90:
         pytest.skip("needs a Hopper GPU")
-    assert_all_right(workshop, document, expected)
+    assert_all_right(pools, document, expected)
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_narrow_convolution_of_any_geometry(workshop, seed):
+def test_a_narrow_convolution_of_any_geometry(pools, seed):
     pick = Random(seed).choice
     groups, takes, makes, backward = pick([1, 1, 3, 4]), pick([2, 3, 4, 8, 13]), pick([2, 5, 8, 12]), pick([0, 0, 1])
     sizes = [(pick(range(9, 20)), pick([1, 2, 3, 4])) for _ in range(pick([1, 2, 2]))]
@@ -211,21 +217,21 @@ def test_a_narrow_convolution_of_any_geometry(workshop, seed):
         padding=(pick([0, 1, 4]), pick([0, 2])),
         math_mode=pick(["CROSS_CORRELATION", "CONVOLUTION"]),
     )
-    assert_all_right(workshop, document, "narrow")
+    assert_all_right(pools, document, "narrow")
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_thin_product_of_any_float_type_and_layout(workshop, seed):
+def test_a_thin_product_of_any_float_type_and_layout(pools, seed):
     pick = Random(seed).choice
     k, n = 8 * pick(range(1, 200)), 8 * pick(range(1, 12))
     kind = pick(["HALF", "FLOAT", "DOUBLE"]), pick(["row_major", "column_major"])
-    assert_all_right(workshop, thin([pick([1, 2]), k], [k, n], *kind), "thin")
+    assert_all_right(pools, thin([pick([1, 2]), k], [k, n], *kind), "thin")
 
 
 def test_a_thin_product_reaches_rows_past_32_bits():
     """Its rows are numbered from threadIdx.x, which would keep the product with their stride in 32 bits."""
     region = anonymize(spec.load(thin([32, 8], [8, 2**28]))).region
-    found = [each for each in kernels.fast(region, H100) if each.engine.startswith("thin")]
+    found = [each for each in generated.fast(region, H100) if each.engine.startswith("thin")]
     assert found and all(
         f"< M ? (threadIdx.x + u * THREADS) / WIDE : 0)) * {2**28}ull" in next(each.launches).source for each in found
     )
@@ -233,10 +239,10 @@ def test_a_thin_product_reaches_rows_past_32_bits():
 
 def test_every_launch_fits_in_a_grid():
     region = anonymize(spec.load(thin([3 * 10**9, 1, 2], [3 * 10**9, 2, 1]))).region
-    offered = [kernels.plain(region, H100), *kernels.fast(region, H100)]
+    offered = [generated.plain(region, H100), *generated.fast(region, H100)]
     assert [(each.engine, next(each.launches).grid) for each in offered] == [("plain", 11718750), ("tiny", 11718750)]
     with pytest.raises(UnsupportedError, match="split the batch"):
-        kernels.plain(attention(1, 1, batch=2**31, heads=(1, 1), size=1), H100)
+        generated.plain(attention(1, 1, batch=2**31, heads=(1, 1), size=1), H100)
 
 
 @pytest.mark.parametrize("document", [*(document for document, _ in (*PORTABLE, *GATHERED)), *HOPPER])
@@ -244,6 +250,6 @@ def test_nvrtc_takes_each_family(document):
     """g++, which the emulator uses, accepts more than NVRTC does."""
     pytest.importorskip("cuda.bindings")
     region = region_of(document)
-    for schedule in {family_of(each.engine): each for each in kernels.fast(region, H100)}.values():
+    for schedule in {family_of(each.engine): each for each in generated.fast(region, H100)}.values():
         for launch in schedule.launches:
             assert nvrtc.compile_kernel(launch.source, "sm_90a").startswith(b"\x7fELF")

@@ -21,9 +21,9 @@ def layer(name):
     return spec.load(SUITE / "layers" / f"{name}.yaml", SMALL[name])
 
 
-def test_a_whole_layer_compiles_and_is_right(workshop):
+def test_a_whole_layer_compiles_and_is_right(pools):
     whole = layer("llama_prefill")
-    content = plans.build(whole, workshop)
+    content = plans.build(whole, pools)
     assert not any(step.engine.startswith("plain") for step in content.steps)
     assert run_plan(content, whole, random_inputs(whole, 0)) == {}
 

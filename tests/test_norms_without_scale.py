@@ -52,16 +52,16 @@ def test_the_reference_agrees_with_pytorch(name):
 
 
 @pytest.mark.parametrize("name", GRAPHS)
-def test_the_kernels_are_right(name, workshop):
-    assert_candidates_right(spec.load(GRAPHS[name][0]()), workshop, "rows")
+def test_the_kernels_are_right(name, pools):
+    assert_candidates_right(spec.load(GRAPHS[name][0]()), pools, "rows")
 
 
-def test_a_norm_before_a_thin_product_is_right(workshop):
+def test_a_norm_before_a_thin_product_is_right(pools):
     document = forward([2, 64])
     document["tensors"]["w"] = {"dim": [64, 32], "layout": "column_major"}
     document["nodes"].append({"tag": "MATMUL", "inputs": {"A": "y", "B": "w"}, "outputs": {"C": "z"}})
-    plan = build(spec.load(document | {"outputs": ["z"]}), workshop)
-    assert building.find_fault(plan, workshop) is None
+    plan = build(spec.load(document | {"outputs": ["z"]}), pools)
+    assert building.find_fault(plan, pools) is None
 
 
 @pytest.mark.parametrize(

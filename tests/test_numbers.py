@@ -5,10 +5,9 @@ import random
 import numpy as np
 import pytest
 
-from cudnn_compile import reference, spec
+from cudnn_compile import compiler, reference, spec
 from cudnn_compile.dtypes import DType
 from cudnn_compile.passes.partition import partition, split
-from cudnn_compile.tune import compiler
 from tests.lowering.graphs import graph, matmul, pointwise, reduction
 from tests.plans import on_machine
 
@@ -136,29 +135,29 @@ def test_the_reference_obeys_the_rules(seed):
         probed.check(reference.evaluate(probed.graph, probed.inputs(), rounded=rounded))
 
 
-def check_every_cut(seed, workshop, monkeypatch, cuts, **settings):
+def check_every_cut(seed, pools, monkeypatch, cuts, **settings):
     probed = Probed(seed)
     for way in [partition, *map(cut_at_random, range(cuts))]:
         monkeypatch.setattr(compiler, "partition", way)
-        probed.check(on_machine(probed.graph, probed.inputs(), workshop, **settings))
+        probed.check(on_machine(probed.graph, probed.inputs(), pools, **settings))
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_every_way_of_cutting_obeys_the_rules(seed, workshop, monkeypatch):
-    check_every_cut(seed, workshop, monkeypatch, cuts=1)
+def test_every_way_of_cutting_obeys_the_rules(seed, pools, monkeypatch):
+    check_every_cut(seed, pools, monkeypatch, cuts=1)
 
 
 @pytest.mark.parametrize("engines", [[], ["cudnn"]], ids=["default", "cudnn"])
 @pytest.mark.parametrize("seed", range(4, 16))
-def test_more_ways_of_cutting_on_a_gpu(seed, engines, gpu, workshop, monkeypatch):
-    check_every_cut(seed, workshop, monkeypatch, cuts=2, engines=engines)
+def test_more_ways_of_cutting_on_a_gpu(seed, engines, gpu, pools, monkeypatch):
+    check_every_cut(seed, pools, monkeypatch, cuts=2, engines=engines)
 
 
-def test_a_float_product_is_rounded_before_it_is_subtracted(workshop):
+def test_a_float_product_is_rounded_before_it_is_subtracted(pools):
     """A fused multiply-add would leave the rounding error of the largest product in place of 0."""
     nodes = pointwise("MUL", "xc", "l"), reduction("MAX", [-1], "l", "top"), pointwise("SUB", ["l", "top"])
     region = graph({"x": [16, 64], "c": {"value": 0.7}}, *nodes)
-    result = on_machine(region, {"x": np.random.default_rng(0).normal(size=(16, 64))}, workshop)["y"]
+    result = on_machine(region, {"x": np.random.default_rng(0).normal(size=(16, 64))}, pools)["y"]
     assert (result.max(axis=1) == 0).all()
 
 
@@ -172,18 +171,18 @@ SATURATING = {
 
 
 @pytest.mark.parametrize("mode", SATURATING)
-def test_integer_arithmetic_saturates_past_64_bits(mode, workshop):
+def test_integer_arithmetic_saturates_past_64_bits(mode, pools):
     a, b, expected = SATURATING[mode]
     region, inputs = graph({"a": [len(a)], "b": [len(a)]}, pointwise(mode, "ab"), io="INT64"), {"a": a, "b": b}
     assert reference.evaluate(region, inputs)["y"].tolist() == expected
-    assert on_machine(region, inputs, workshop)["y"].tolist() == expected
+    assert on_machine(region, inputs, pools)["y"].tolist() == expected
 
 
-def test_a_product_of_integers_saturates_at_the_end_of_its_sign(workshop):
+def test_a_product_of_integers_saturates_at_the_end_of_its_sign(pools):
     rows = [[3**15] * 4, [-(3**15), 3**15, 3**15, 3**15], [3**15, 3**15, 3**15, -1], [3**15, 3**15, 3**15, 0]]
     region, expected = graph({"x": [4, 4]}, reduction("MUL", [1]), io="INT32"), [2**31 - 1, -(2**31), -(2**31), 0]
     assert reference.evaluate(region, {"x": rows})["y"].ravel().tolist() == expected
-    assert on_machine(region, {"x": rows}, workshop)["y"].ravel().tolist() == expected
+    assert on_machine(region, {"x": rows}, pools)["y"].ravel().tolist() == expected
 
 
 def test_only_the_integers_that_may_overflow_are_widened():
@@ -195,14 +194,14 @@ def test_only_the_integers_that_may_overflow_are_widened():
     assert found == ["INT32", "INT64", "INT64", "INT32", "INT32"]
 
 
-def test_a_computed_length_may_be_wide(workshop):
+def test_a_computed_length_may_be_wide(pools):
     ports = {"Q": "q", "K": "q", "V": "q", "SEQ_LEN_KV": "next"}
     attention = {"tag": "SDPA", "attn_scale_value": 1, "inputs": ports, "outputs": {"O": "y"}}
     tensors = {"q": [2, 1, 3, 4], "past": {"dim": [2], "data_type": "INT32"}, "one": {"value": 1}}
     region = graph(tensors, pointwise("ADD", ["past", "one"], "next"), attention)
     inputs = {"q": np.random.default_rng(0).normal(size=(2, 1, 3, 4)), "past": [0, 2**31 - 1]}
     assert region.tensors["next"].dtype is DType.INT64
-    np.testing.assert_allclose(on_machine(region, inputs, workshop)["y"], reference.evaluate(region, inputs)["y"], 1e-5)
+    np.testing.assert_allclose(on_machine(region, inputs, pools)["y"], reference.evaluate(region, inputs)["y"], 1e-5)
 
 
 @pytest.mark.parametrize(

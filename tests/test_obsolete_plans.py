@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 import cudnn_compile
-from cudnn_compile import CacheMissError, PlanError, plan_file, spec
+from cudnn_compile import CacheMissError, PlanError, spec
 from cudnn_compile.cuda import cudnn
-from cudnn_compile.old_plans import changed_result
 from cudnn_compile.pipeline.running import run_on_host_arrays
+from cudnn_compile.plan import plan_file
+from cudnn_compile.plan.obsolete import changed_result
 from tests.cache.samples import cli
 
 DATA = Path(__file__).parent / "data"

@@ -15,8 +15,8 @@ def gradient(io="HALF", **options):
     return graph({**tensors, "y": [32, 32, 3, 3]}, wgrad(2), io=io, **options)
 
 
-def notes(region, workshop):
-    engines = candidates.cudnn_offer(region, workshop, Settings("thorough")).engines
+def notes(region, pools):
+    engines = candidates.cudnn_offer(region, pools, Settings("thorough")).engines
     return {note for engine in engines for note in engine.notes}
 
 
@@ -31,7 +31,7 @@ def test_deterministic_rules_out_the_engines_that_vary(for_h100):
 
 def test_options_override_the_graphs_and_are_recorded(for_h100):
     document = spec.to_document(bias_relu(allow_tf32=True, deterministic=True))
-    region = building.Source(document, allow_tf32=False, max_workspace=4096).resolve()
+    region = building.CompileInput(document, allow_tf32=False, max_workspace=4096).resolve()
     content = build(region, for_h100, exclude=["CUDNN"])
     expected = {"allow_tf32": False, "deterministic": True, "max_workspace": 4096, "exclude_engines": ["cudnn"]}
     assert content.settings.items() >= expected.items()
@@ -41,7 +41,7 @@ def test_options_override_the_graphs_and_are_recorded(for_h100):
 @pytest.mark.parametrize("limit", [-1, 1.5, True, "1"])
 def test_max_workspace_is_a_number_of_bytes(limit):
     with pytest.raises(UsageError, match="number of bytes"):
-        building.Source(spec.to_document(bias_relu()), max_workspace=limit)
+        building.CompileInput(spec.to_document(bias_relu()), max_workspace=limit)
 
 
 def test_max_workspace_gives_up_a_split_sum(for_h100):
@@ -68,8 +68,8 @@ def test_pins_and_exclusions_choose_the_engine(for_h100):
     assert not chosen(exclude=["cudnn"]).startswith("cudnn")
 
 
-def test_a_pin_holds_against_a_faster_engine(workshop):
-    (step,) = build(bias_relu(), workshop, "default", engines=["plain"]).steps
+def test_a_pin_holds_against_a_faster_engine(pools):
+    (step,) = build(bias_relu(), pools, "default", engines=["plain"]).steps
     assert step.engine.startswith("plain") and step.time_us and step.trials
 
 

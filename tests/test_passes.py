@@ -7,11 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cudnn_compile import devices, kernels, reference, spec
+from cudnn_compile import devices, reference, spec
+from cudnn_compile.backends import generated
+from cudnn_compile.ir.regions import anonymize
 from cudnn_compile.passes.assembly import clobbering_outputs, compose, executable, lay_out, protect_aliases
 from cudnn_compile.passes.partition import cuts, partition
 from cudnn_compile.passes.simplify import simplify
-from cudnn_compile.regions import anonymize
 from tests.lowering.graphs import graph, matmul, pointwise
 from tests.plans import mlp
 from tests.random_graphs import random_inputs
@@ -22,7 +23,7 @@ H100 = devices.load_target("h100")
 
 def solve(region):
     part = anonymize(region)
-    return part, kernels.plain(part.region, H100)
+    return part, generated.plain(part.region, H100)
 
 
 def schedule_of(whole):
@@ -46,11 +47,11 @@ def test_no_way_of_cutting_a_graph_changes_its_result(seed):
     inputs = random_inputs(whole, seed)
     simple, expected = simplify(whole), reference.evaluate(whole, inputs, rounded=True)
     modest, ambitious = partition(simple, ambitious=False), partition(simple)
-    assert all(map(kernels.can_generate, modest))
+    assert all(map(generated.can_generate, modest))
     for region in ambitious:
         patterns = [node.op.pattern for node in region.nodes]
         assert patterns.count("contraction") <= 1
-        assert kernels.can_generate(region) or next(cuts(region), None)
+        assert generated.can_generate(region) or next(cuts(region), None)
     others = [[*ambitious[:i], *cut.parts, *ambitious[i + 1 :]] for i, r in enumerate(ambitious) for cut in cuts(r)]
     for regions in (modest, ambitious, *others):
         values = evaluate_in_turn(regions, inputs)
@@ -125,5 +126,5 @@ def test_an_output_is_staged_only_if_it_would_clobber_its_alias(name):
 def test_generated_kernels_compile_for_an_h100(seed, for_h100):
     regions = partition(simplify(spec.load(random_graph(seed))), ambitious=False)
     for region in regions:
-        for schedule in (kernels.plain(region, H100), *kernels.fast(region, H100)[:1]):
+        for schedule in (generated.plain(region, H100), *generated.fast(region, H100)[:1]):
             assert all(launch.cubin.startswith(b"\x7fELF") for launch in for_h100.compile(schedule).launches)

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from cudnn_compile import plan_file, spec
+from cudnn_compile import spec
 from cudnn_compile.cli import main
+from cudnn_compile.plan import plan_file
 from tests.plans import assert_right, bias_relu
 from tests.random_graphs import random_inputs
 from tests.test_reference_cases import CASES, FOLDER

@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cudnn_compile import PlanError, UsageError, plan_file
-from cudnn_compile.steps import CudnnLaunch, KernelLaunch
+from cudnn_compile import PlanError, UsageError
+from cudnn_compile.plan import plan_file
+from cudnn_compile.plan.steps import CudnnLaunch, KernelLaunch
 from tests.lowering.graphs import graph, matmul, wgrad
 from tests.plans import build
 

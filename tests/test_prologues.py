@@ -52,23 +52,23 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_regions_and_results(name, workshop):
+def test_regions_and_results(name, pools):
     whole, sizes = CASES[name]
     assert [len(region.nodes) for region in partition(place_views(simplify(whole)))] == sizes
-    content = build(whole, workshop)
+    content = build(whole, pools)
     assert not any(trial.engine.startswith("as the whole") for step in content.steps for trial in step.trials)
     assert run_plan(content, whole, random_inputs(whole, 0)) == {}
 
 
-def test_a_block_does_not_overwrite_what_the_others_read(workshop):
+def test_a_block_does_not_overwrite_what_the_others_read(pools):
     whole = layer(pointwise("NEG", "x", "h"), matmul("h", "w", "p"), pointwise("ADD", "px"), y={"alias": "x"})
-    first, copy = build(whole, workshop, engines=["thin"]).steps
+    first, copy = build(whole, pools, engines=["thin"]).steps
     assert (len(first.nodes), first.launches[0].in_place, copy.launches[0].writes) == (3, (), ("y",))
 
 
 @pytest.mark.parametrize(("pin", "families"), [("plain", "plain plain"), ("rows", "rows thin"), ("tiny", "thin")])
-def test_a_pinned_engine_gets_its_part(pin, families, workshop):
-    steps = build(CASES["alone"][0], workshop, engines=[pin]).steps
+def test_a_pinned_engine_gets_its_part(pin, families, pools):
+    steps = build(CASES["alone"][0], pools, engines=[pin]).steps
     assert [family_of(step.engine) for step in steps] == families.split()
 
 

@@ -5,9 +5,10 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from cudnn_compile import devices, kernels, reference, spec
+from cudnn_compile import devices, reference, spec
+from cudnn_compile.backends import generated
+from cudnn_compile.backends.generated.reduce import fused
 from cudnn_compile.diagnostics import GraphError
-from cudnn_compile.kernels import fused
 from cudnn_compile.ops.reduction import Mode
 from cudnn_compile.passes.partition import partition
 from cudnn_compile.passes.simplify import simplify
@@ -39,12 +40,12 @@ def every_mode(dim, io):
 
 
 @pytest.mark.parametrize("io", ["FLOAT", "INT32"])
-def test_every_mode(io, workshop):
+def test_every_mode(io, pools):
     whole, x = every_mode([2, 3], io), np.array([[3, 0, -4], [-2, np.nan if io == "FLOAT" else -1, -3]])
     results = reference.evaluate(whole, {"x": x})
     assert {mode: values[0, 0] for mode, values in results.items()} == pytest.approx(KNOWN)
     assert io != "FLOAT" or all(np.isnan(values[1, 0]) for values in results.values())
-    assert run_plan(build(whole, workshop), whole, {"x": x}) == {}
+    assert run_plan(build(whole, pools), whole, {"x": x}) == {}
 
 
 @pytest.mark.parametrize(
@@ -85,7 +86,7 @@ def test_sums_over_the_same_rows_are_one_kernel():
 def test_what_does_not_fuse_with_a_sum():
     def sizes(whole, **options):
         regions = partition(simplify(whole), **options)
-        assert all(map(kernels.can_generate, regions))
+        assert all(map(generated.can_generate, regions))
         return [len(region.nodes) for region in regions]
 
     both_ways = reduction("ADD", [0], result="a"), reduction("ADD", [1], result="b")
@@ -115,15 +116,15 @@ def test_a_few_long_rows_fill_the_gpu():
     ],
     ids=["softmax", "layer norm backward", "columns"],
 )
-def test_rows_in_slices(whole, workshop, monkeypatch):
+def test_rows_in_slices(whole, pools, monkeypatch):
     monkeypatch.setattr(fused, "_LONG", 1000)
-    assert_candidates_right(whole, workshop, "slices")
+    assert_candidates_right(whole, pools, "slices")
 
 
 @pytest.mark.parametrize("backward", [False, True])
-def test_layer_norm(backward, workshop):
+def test_layer_norm(backward, pools):
     whole = layer_norm(9, 200, backward=backward)
-    assert run_plan(build(whole, workshop), whole, random_inputs(whole, 0)) == {}
+    assert run_plan(build(whole, pools), whole, random_inputs(whole, 0)) == {}
 
 
 def channel_norm(dim):
@@ -143,5 +144,5 @@ def channel_norm(dim):
     ],
     ids=["pooling", "softmax", "norm"],
 )
-def test_rows_that_interleave_are_read_in_vectors(whole, workshop):
-    assert_candidates_right(whole, workshop, "x8 elements")
+def test_rows_that_interleave_are_read_in_vectors(whole, pools):
+    assert_candidates_right(whole, pools, "x8 elements")

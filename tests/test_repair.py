@@ -2,18 +2,18 @@
 
 from dataclasses import replace
 
-from cudnn_compile.tune import bench
 from cudnn_compile.tune.search import Search
+from cudnn_compile.workers import bench
 from tests.lowering.graphs import graph, matmul
 from tests.plans import bias_relu, build
 from tests.random_graphs import random_inputs
 from tests.random_graphs.campaign import run_plan
 
 
-def test_only_the_step_that_makes_the_whole_plan_wrong_is_replaced(workshop, monkeypatch, caplog):
+def test_only_the_step_that_makes_the_whole_plan_wrong_is_replaced(pools, monkeypatch, caplog):
     tensors = {"a": [20, 8], "b": [8, 24], "c": [24, 40], "d": [40, 24]}
     region = graph(tensors, matmul(result="p"), matmul("p", "c", "q"), matmul("q", "d"))
-    before = [step.engine for step in build(region, workshop).steps]
+    before = [step.engine for step in build(region, pools).steps]
     solve = Search.solve
 
     def with_a_planted_fault(search, part):
@@ -25,7 +25,7 @@ def test_only_the_step_that_makes_the_whole_plan_wrong_is_replaced(workshop, mon
         return anonymous, schedule
 
     monkeypatch.setattr(Search, "solve", with_a_planted_fault)
-    content = build(region, workshop)
+    content = build(region, pools)
     after = [step.engine for step in content.steps]
     assert (after[0], after[2]) == (before[0], before[2]) and after[1] != before[1] and "plain" not in before
     assert "made the whole plan wrong" in content.steps[1].trials[0].lost
@@ -33,10 +33,10 @@ def test_only_the_step_that_makes_the_whole_plan_wrong_is_replaced(workshop, mon
     assert run_plan(content, region, random_inputs(region, 0)) == {}
 
 
-def test_a_pinned_engine_is_used_however_slow(workshop, monkeypatch):
+def test_a_pinned_engine_is_used_however_slow(pools, monkeypatch):
     monkeypatch.setattr(bench, "_HOPELESS", 0)
     monkeypatch.setattr(bench, "_LAUNCH_NOISE_US", 0)
     # In this process, where every candidate now counts as hopelessly slow.
-    monkeypatch.setattr(workshop._bench, "run", lambda job, *arguments, timeout: job(*arguments))
-    (step,) = build(bias_relu(), workshop, "default", ["plain"]).steps
+    monkeypatch.setattr(pools._bench, "run", lambda job, *arguments, timeout: job(*arguments))
+    (step,) = build(bias_relu(), pools, "default", ["plain"]).steps
     assert step.engine == "plain"

@@ -11,8 +11,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import cudnn_compile
-from cudnn_compile import UsageError, plan_file
+from cudnn_compile import UsageError
 from cudnn_compile.cache.compiling import Compiler
+from cudnn_compile.plan import plan_file
 from tests.plans import bias_relu
 from tests.test_plan_commands import cli, write
 

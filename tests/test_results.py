@@ -6,25 +6,25 @@ import pytest
 from cudnn_compile import UnsupportedError, reference
 from cudnn_compile.ops.modes import MODES
 from cudnn_compile.tune.settings import Settings
-from cudnn_compile.tune.threads import in_parallel
+from cudnn_compile.workers.threads import in_parallel
 from tests.lowering.graphs import graph, matmul, norm, pointwise
 from tests.plans import EPS, build, on_machine
 from tests.random_graphs import random_graph, random_inputs
 from tests.random_graphs.campaign import check, run_plan
 
 
-def run(region, inputs, workshop, **settings):
-    return {name: np.float64(values) for name, values in on_machine(region, inputs, workshop, **settings).items()}
+def run(region, inputs, pools, **settings):
+    return {name: np.float64(values) for name, values in on_machine(region, inputs, pools, **settings).items()}
 
 
-def test_a_short_campaign(workshop):
-    faults = in_parallel(lambda seed: check(random_graph(seed), seed, workshop, Settings())[1], range(200, 205))
+def test_a_short_campaign(pools):
+    faults = in_parallel(lambda seed: check(random_graph(seed), seed, pools, Settings())[1], range(200, 205))
     assert faults == [{}] * 5
 
 
 @pytest.mark.parametrize("engine", ["map", "plain"])
 @pytest.mark.parametrize("io", ["FLOAT", "BFLOAT16"])
-def test_nan_and_infinity_pass_through_every_mode(io, engine, workshop):
+def test_nan_and_infinity_pass_through_every_mode(io, engine, pools):
     nodes = [
         pointwise(name, "abc"[: mode.arity], name, **({"axis": 0} if name == "GEN_INDEX" else {}))
         for name, mode in MODES.items()
@@ -32,7 +32,7 @@ def test_nan_and_infinity_pass_through_every_mode(io, engine, workshop):
     values = [np.nan, np.inf, -np.inf, 0.0, 1.0, -1.0, 0.5, -2.0]
     inputs = dict(zip("abc", np.reshape(np.meshgrid(values, values, values), (3, -1)), strict=True))
     region = graph(dict.fromkeys(inputs, (len(values) ** 3,)), *nodes, outputs=MODES, io=io)
-    results = run(region, inputs, workshop, engines=[engine])
+    results = run(region, inputs, pools, engines=[engine])
     wrong = {}
     for mode, expected in reference.evaluate(region, inputs, rounded=True).items():
         if (differs := ~np.isclose(results[mode], np.float64(expected), 1e-2, 1e-6, equal_nan=True)).any():
@@ -42,20 +42,20 @@ def test_nan_and_infinity_pass_through_every_mode(io, engine, workshop):
 
 
 @pytest.mark.parametrize("reader", ["epilogue", "product"])
-def test_a_twin_product_does_not_read_a_view_of_its_sibling(reader, workshop):
+def test_a_twin_product_does_not_read_a_view_of_its_sibling(reader, pools):
     turn = {"tag": "TRANSPOSE", "permutation": [1, 0], "inputs": {"X": "p"}, "outputs": {"Y": "turned"}}
     nodes = [matmul("a", "b", "p"), turn, matmul("a", "turned" if reader == "product" else "c", "q")]
     nodes += [pointwise("MUL", "pq", "r"), pointwise("ADD", ["r", "turned" if reader == "epilogue" else "c"])]
     weights = {name: {"dim": [32, 32], "layout": "column_major"} for name in "bc"}
     region = graph({"a": [32, 32], **weights}, *nodes, io="HALF")
-    assert run_plan(build(region, workshop), region, random_inputs(region, 0)) == {}
+    assert run_plan(build(region, pools), region, random_inputs(region, 0)) == {}
 
 
 @pytest.mark.parametrize("engine", ["gemm", "plain"])
-def test_a_float_product_adds_to_its_residual_in_place(engine, workshop):
+def test_a_float_product_adds_to_its_residual_in_place(engine, pools):
     tensors = {"a": [20, 7], "b": [7, 36], "r": [20, 36], "y": {"alias": "r"}}
     region = graph(tensors, matmul(result="p"), pointwise("ADD", "pr"), max_workspace=0)
-    assert run_plan(build(region, workshop, engines=[engine]), region, random_inputs(region, 0)) == {}
+    assert run_plan(build(region, pools, engines=[engine]), region, random_inputs(region, 0)) == {}
 
 
 TIGHT = {
@@ -73,14 +73,14 @@ TIGHT = {
 
 
 @pytest.mark.parametrize("case", TIGHT)
-def test_just_enough_workspace(case, workshop):
+def test_just_enough_workspace(case, pools):
     tensors, nodes, limit = TIGHT[case]
     region = graph(tensors, *nodes, outputs="yz", max_workspace=limit)
-    content = build(region, workshop)
+    content = build(region, pools)
     assert content.workspace.size == limit
     assert run_plan(content, region, random_inputs(region, 0)) == {}
     with pytest.raises(UnsupportedError, match=f"needs {limit} bytes of workspace, but max_workspace is {limit - 1}"):
-        build(graph(tensors, *nodes, outputs="yz", max_workspace=limit - 1), workshop)
+        build(graph(tensors, *nodes, outputs="yz", max_workspace=limit - 1), pools)
 
 
 DIM = [6, 52]
@@ -100,7 +100,7 @@ def mask(name, result):
 
 
 @pytest.mark.parametrize("place", ["row_major", "column_major", "padded", "after a product", "before a norm"])
-def test_a_mask_is_the_same_alone_and_fused_in_any_layout(place, workshop):
+def test_a_mask_is_the_same_alone_and_fused_in_any_layout(place, pools):
     """Each fusion has positive data, so that an element is 0 only where it is dropped."""
     key = {name: [1] for name in KEY}
     alone = graph(key, *(mask(name, name) for name in PROBABILITIES), outputs=PROBABILITIES, io="HALF")
@@ -118,10 +118,10 @@ def test_a_mask_is_the_same_alone_and_fused_in_any_layout(place, workshop):
         nodes = [mask(name, name) for name in names]
     region = graph({**key, **tensors}, *nodes, outputs=names, io="HALF")
     inputs = {tensor.name: KEY.get(tensor.name, np.ones(tensor.dim)) for tensor in region.having("input")}
-    for name, result in run(region, inputs, workshop).items():
+    for name, result in run(region, inputs, pools).items():
         np.testing.assert_array_equal(result != 0, expected[name] != 0, name)
 
 
 @pytest.mark.parametrize(("seed", "engines"), [(730326, []), (732027, ["cudnn"])])
-def test_random_graphs_that_once_failed(seed, engines, workshop):
-    assert check(random_graph(seed), seed, workshop, Settings.of("default", engines, ()))[1] == {}
+def test_random_graphs_that_once_failed(seed, engines, pools):
+    assert check(random_graph(seed), seed, pools, Settings.of("default", engines, ()))[1] == {}

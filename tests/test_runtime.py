@@ -13,8 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cudnn_compile
-from cudnn_compile import DeviceError, InstallationError, Plan, PlanError, UsageError, ir, plan_file, spec
+from cudnn_compile import DeviceError, InstallationError, Plan, PlanError, UsageError, ir, spec
 from cudnn_compile.dtypes import DType
+from cudnn_compile.plan import plan_file
 from cudnn_compile.runtime import arrays, checks
 from tests.lowering.graphs import graph, matmul, pointwise
 from tests.plans import assert_right, build, ledger
@@ -35,8 +36,8 @@ CHAIN = graph({"a": SQUARE, "b": SQUARE, "y": {"alias": "b"}}, matmul(result="t"
 
 
 @pytest.fixture(scope="module")
-def contents(workshop):
-    return {"update": build(UPDATE, workshop), "chain": build(CHAIN, workshop)}
+def contents(pools):
+    return {"update": build(UPDATE, pools), "chain": build(CHAIN, pools)}
 
 
 @pytest.fixture

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import cudnn_compile
-from cudnn_compile import plan_file, spec
+from cudnn_compile import spec
 from cudnn_compile.cuda import cudnn
-from cudnn_compile.steps import CudnnLaunch, KernelLaunch
+from cudnn_compile.plan import plan_file
+from cudnn_compile.plan.steps import CudnnLaunch, KernelLaunch
 from tests.cache.samples import cli, files_in, listed
 
 STORED = Path(__file__).parent / "data/format-1"

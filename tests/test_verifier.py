@@ -8,26 +8,26 @@ from dataclasses import replace
 import pytest
 
 from cudnn_compile.passes.assembly import executable
-from cudnn_compile.tune.threads import in_parallel
+from cudnn_compile.workers.threads import in_parallel
 from tests.lowering.graphs import graph, matmul, pointwise, reduction
 from tests.plans import fast_kernels
 
 
 @pytest.fixture
-def faults(workshop):
+def faults(pools):
     """The verifier's objection, or None, to each graph or executable as a candidate for `region`."""
 
     def built(candidate):
-        return executable(workshop.compile(workshop.plain(candidate))) if hasattr(candidate, "nodes") else candidate
+        return executable(pools.compile(pools.plain(candidate))) if hasattr(candidate, "nodes") else candidate
 
     def faults(region, *candidates):
-        return [verdict.fault for verdict in workshop.judge(region, in_parallel(built, candidates), timed=False)]
+        return [verdict.fault for verdict in pools.judge(region, in_parallel(built, candidates), timed=False)]
 
     return faults
 
 
-def fast(region, workshop):
-    return executable(workshop.compile(fast_kernels(region, workshop.device)[1][0]))
+def fast(region, pools):
+    return executable(pools.compile(fast_kernels(region, pools.device)[1][0]))
 
 
 def relu(size=1000, *nodes, **tensors):
@@ -52,8 +52,8 @@ def test_a_planted_fault_is_rejected(name, faults):
     assert reason in (wrong or "accepted") and right is None
 
 
-def test_writing_past_the_workspace_or_to_an_input_is_rejected(faults, workshop):
-    (launch,) = (right := executable(workshop.compile(workshop.plain(relu())))).launches
+def test_writing_past_the_workspace_or_to_an_input_is_rejected(faults, pools):
+    (launch,) = (right := executable(pools.compile(pools.plain(relu())))).launches
 
     def also_writing(name, room=0):
         workspace = replace(right.workspace, size=room, offsets={"spare": 0})
@@ -71,29 +71,29 @@ def test_writing_the_gaps_of_a_padded_output_is_rejected(faults):
     assert faults(region, padded(8)) == ["it wrote outside its tensors"]
 
 
-def test_a_candidate_that_does_not_load_loses_alone(faults, workshop):
-    right = fast(relu(), workshop)
+def test_a_candidate_that_does_not_load_loses_alone(faults, pools):
+    right = fast(relu(), pools)
     broken = replace(right, launches=(replace(right.launches[0], entry="absent"),))
     wrong, fine = faults(relu(), broken, right)
     assert "it failed to run" in wrong and fine is None
 
 
-def test_it_stays_meaningful_where_random_data_gives_nan(faults, workshop):
+def test_it_stays_meaningful_where_random_data_gives_nan(faults, pools):
     def powers(last):
         """Finite only where x is above 1, and b and c are positive."""
         nodes = [pointwise("LOG", "x", "t"), pointwise("SQRT", "t", "u"), pointwise("POW", "bu", "v")]
         return graph({name: [512] for name in "xbc"}, *nodes, pointwise("SQRT", "c", "w"), pointwise(last, "vw"))
 
-    right, wrong = faults(powers("ADD"), fast(powers("ADD"), workshop), powers("ADD_SQUARE"))
+    right, wrong = faults(powers("ADD"), fast(powers("ADD"), pools), powers("ADD_SQUARE"))
     assert right is None and "far off" in wrong
 
 
-def test_a_long_half_sum_that_lacks_a_few_terms_is_rejected(faults, workshop):
+def test_a_long_half_sum_that_lacks_a_few_terms_is_rejected(faults, pools):
     def product(terms):
         tensors = {"a": {"dim": [8, terms], "stride": [8192, 1]}, "b": [terms, 8]}
         return graph(tensors, matmul(), io="HALF")
 
-    right, wrong = faults(product(8192), fast(product(8192), workshop), product(8190))
+    right, wrong = faults(product(8192), fast(product(8192), pools), product(8190))
     assert right is None and wrong
 
 

@@ -231,8 +231,8 @@ RUN = {
 
 
 @pytest.mark.parametrize("name", RUN)
-def test_plans_with_views_are_right(name, workshop):
-    content = plans.build(RUN[name], workshop)
+def test_plans_with_views_are_right(name, pools):
+    content = plans.build(RUN[name], pools)
     assert run_plan(content, RUN[name], random_inputs(RUN[name], 0)) == {}
     assert not [trial for step in content.steps for trial in step.trials if "whole plan" in trial.engine]
 

@@ -12,9 +12,9 @@ from types import SimpleNamespace
 import pytest
 
 from cudnn_compile import DeviceError, devices
-from cudnn_compile.tune import jobs
-from cudnn_compile.tune import workshop as workshops
-from cudnn_compile.tune.workers import Pool, StoppedError, WorkerLostError
+from cudnn_compile.tune import pools as workshops
+from cudnn_compile.workers import jobs
+from cudnn_compile.workers.pool import Pool, StoppedError, WorkerLostError
 from tests import fake_jobs
 
 ROOT = Path(__file__).parents[1]
@@ -85,16 +85,16 @@ def test_closing_ends_a_running_job(pool):
 
 def test_the_candidates_after_a_fatal_one_are_still_judged(monkeypatch):
     monkeypatch.setattr(jobs, "judge", fake_jobs.judge)
-    with workshops.Workshop(devices.load_target("h100"), None) as workshop:
-        monkeypatch.setattr(workshop, "exam", lambda graph: None)
-        verdicts = workshop.judge(None, ["fine", "crash", "fine", "spoil", "fine"], timed=True)
+    with workshops.WorkerPools(devices.load_target("h100"), None) as pools:
+        monkeypatch.setattr(pools, "verification", lambda graph: None)
+        verdicts = pools.judge(None, ["fine", "crash", "fine", "spoil", "fine"], timed=True)
     assert [verdict.time_us for verdict in verdicts] == [1, None, 1, None, 1]
     assert "crashed" in verdicts[1].fault and "broke the CUDA context" in verdicts[3].fault
 
 
 @pytest.mark.parametrize(("lasting", "outcome"), [(False, "it failed to run: a fault"), (True, "it broke the CUDA")])
 def test_a_fault_that_outlasts_its_candidate_ends_the_worker(lasting, outcome, machine):
-    from cudnn_compile.tune import bench
+    from cudnn_compile.workers import bench
 
     def synchronize():
         if lasting:

@@ -16,33 +16,31 @@ from cudnn_compile.cache.sweeps import Outcome, attempt
 from cudnn_compile.devices import Device, load_target
 from cudnn_compile.diagnostics import DeviceError, Error, InstallationError, UsageError
 from cudnn_compile.pipeline import building
-from cudnn_compile.plan_file import PlanFile
+from cudnn_compile.plan.plan_file import PlanFile
 from cudnn_compile.version import __version__
 
 if TYPE_CHECKING:
-    from cudnn_compile.tune.workshop import Workshop
+    from cudnn_compile.workers.pools import WorkerPools
 
 _IDLE_SECONDS = 30
 
 
 class _SharedWorkshop:
-    """A worker's jobs share one workshop for a device, and so one timing at a time. It closes when they stop coming."""
+    """A worker's jobs share one pools for a device, and so one timing at a time. It closes when they stop coming."""
 
     def __init__(self, device: Device, ordinal: int | None) -> None:
         self._where, self._lock, self._opened = (device, ordinal), threading.Lock(), ExitStack()
-        self._workshop: Workshop | None = None
+        self._pools: WorkerPools | None = None
         self._users = 0
         self._timer: threading.Timer | None = None
 
     @contextmanager
-    def use(self) -> Iterator["Workshop"]:
+    def use(self) -> Iterator["WorkerPools"]:
         with self._lock:
-            workshop = self._workshop = self._workshop or self._opened.enter_context(
-                building.workshop_for(*self._where)
-            )
+            pools = self._pools = self._pools or self._opened.enter_context(building.pools_for(*self._where))
             self._users += 1
         try:
-            yield workshop
+            yield pools
         finally:
             with self._lock:
                 self._users -= 1
@@ -55,7 +53,7 @@ class _SharedWorkshop:
     def _close_if_idle(self) -> None:
         with self._lock:
             if not self._users:
-                self._workshop = None
+                self._pools = None
                 self._opened.close()
 
 
@@ -79,8 +77,8 @@ def _build(request: Request, target: Device | None, release: str) -> tuple[PlanF
     if (machine := _identify(target, release)) != request.machine:
         return DeviceError(f"it reached a worker that has {machine}; build again"), regions
     where = _where(target)
-    with _workshops.setdefault(where, _SharedWorkshop(*where)).use() as workshop:
-        return attempt(request, workshop, Regions(request, None, regions.append)), regions
+    with _workshops.setdefault(where, _SharedWorkshop(*where)).use() as pools:
+        return attempt(request, pools, Regions(request, None, regions.append)), regions
 
 
 class ClusterBuilders:

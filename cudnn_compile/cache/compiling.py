@@ -15,11 +15,11 @@ from cudnn_compile.cache.store import Store
 from cudnn_compile.diagnostics import PlanError, UsageError
 from cudnn_compile.ir import Graph
 from cudnn_compile.pipeline import building
-from cudnn_compile.plan_file import PlanFile
+from cudnn_compile.plan.plan_file import PlanFile
 from cudnn_compile.tune.settings import Settings
 
 if TYPE_CHECKING:
-    from cudnn_compile.tune.workshop import Workshop
+    from cudnn_compile.workers.pools import WorkerPools
 
 _log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Compiler:
         self._warn = warn
         self._device, self._ordinal = building.find_device(target, ordinal)
         self._machine = Machine.of(self._device)
-        self._workshop: Workshop | None = None
+        self._pools: WorkerPools | None = None
         self._lock, self._opened = threading.Lock(), ExitStack()
         self._warned = False
 
@@ -55,7 +55,7 @@ class Compiler:
     @property
     def judged(self) -> int:
         """Candidates so far, for a display of progress."""
-        return self._workshop.judged if self._workshop else 0
+        return self._pools.judged if self._pools else 0
 
     def compile(self, graph: Graph, settings: Settings) -> tuple[PlanFile, bool]:
         """The plan, and whether the cache had it."""
@@ -76,11 +76,11 @@ class Compiler:
             return finished
         return self._keep(request, building.finish(plan, self._open()))
 
-    def _open(self) -> "Workshop":
+    def _open(self) -> "WorkerPools":
         with self._lock:
-            if self._workshop is None:
-                self._workshop = self._opened.enter_context(building.workshop_for(self._device, self._ordinal))
-            return self._workshop
+            if self._pools is None:
+                self._pools = self._opened.enter_context(building.pools_for(self._device, self._ordinal))
+            return self._pools
 
     def _find(self, request: Request) -> tuple[Entry, PlanFile] | tuple[None, None]:
         try:

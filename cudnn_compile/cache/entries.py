@@ -6,12 +6,13 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from cudnn_compile import plan_file, spec
+from cudnn_compile import spec
 from cudnn_compile.cache.key import BOUND, Machine, Request, node_digests, title
 from cudnn_compile.diagnostics import GraphError, PlanError
-from cudnn_compile.old_plans import changed_result, release_numbers
 from cudnn_compile.pipeline.building import settings_in
-from cudnn_compile.plan_file import PlanFile
+from cudnn_compile.plan import plan_file
+from cudnn_compile.plan.obsolete import changed_result, release_numbers
+from cudnn_compile.plan.plan_file import PlanFile
 from cudnn_compile.tune.settings import EFFORTS, Effort
 from cudnn_compile.version import __version__
 

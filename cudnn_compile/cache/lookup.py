@@ -14,8 +14,8 @@ from cudnn_compile.cache.key import Machine, Request
 from cudnn_compile.cache.nearest import explain
 from cudnn_compile.cache.store import Store
 from cudnn_compile.diagnostics import CacheMissError, GraphError, PlanError, UsageError
-from cudnn_compile.pipeline.building import Source, Target, find_device
-from cudnn_compile.plan_file import PlanFile
+from cudnn_compile.pipeline.building import CompileInput, Target, find_device
+from cudnn_compile.plan.plan_file import PlanFile
 from cudnn_compile.runtime.plan import Plan
 
 _REMEDY = "`cache build` on a GPU finishes it"
@@ -59,7 +59,7 @@ class PlanCache:
         A plan that no GPU has verified never runs from here, since verifying it would compile. It is a miss, unless
         `target` asks for it, to describe or save it.
         """
-        source = Source(
+        source = CompileInput(
             graph,
             engines=engines,
             exclude_engines=exclude_engines,
@@ -97,7 +97,7 @@ class PlanCache:
             raise PlanError(f"its entry was built without a GPU and is {entry.merit}; {_REMEDY}")
         return (entry, request) if entry else None
 
-    def _rounded(self, source: Source, request: Request, name: str, level: int) -> tuple[Entry, Request] | None:
+    def _rounded(self, source: CompileInput, request: Request, name: str, level: int) -> tuple[Entry, Request] | None:
         """The sweep's next value that has a plan, unless a smaller entry tells of a value between."""
 
         def at(value: int) -> tuple[Entry, Request] | None:

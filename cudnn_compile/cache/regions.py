@@ -10,8 +10,8 @@ from cudnn_compile.cuda import nvrtc
 from cudnn_compile.diagnostics import PlanError, UsageError
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Tensor
-from cudnn_compile.plan_file import PlanFile
-from cudnn_compile.steps import Schedule, Workspace
+from cudnn_compile.plan.plan_file import PlanFile
+from cudnn_compile.plan.steps import Schedule, Workspace
 from cudnn_compile.version import __version__
 
 

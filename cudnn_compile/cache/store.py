@@ -9,13 +9,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from cudnn_compile import plan_file
 from cudnn_compile.cache.entries import Entry, Merit
 from cudnn_compile.cache.key import Request
 from cudnn_compile.cache.location import user_folder
 from cudnn_compile.diagnostics import PlanError, UsageError
 from cudnn_compile.files import write_atomically
-from cudnn_compile.plan_file import NewerFormatError, PlanFile
+from cudnn_compile.plan import plan_file
+from cudnn_compile.plan.plan_file import NewerFormatError, PlanFile
 
 PLANS, REGIONS = "plans", "regions"
 SETTLED_SECONDS = 2  # until then, a further change to a folder might get the same timestamp

@@ -16,11 +16,11 @@ from cudnn_compile.cache.store import Store
 from cudnn_compile.diagnostics import Error, InstallationError, PlanError
 from cudnn_compile.ir import Graph
 from cudnn_compile.pipeline import building
-from cudnn_compile.plan_file import NewerFormatError, PlanFile
+from cudnn_compile.plan.plan_file import NewerFormatError, PlanFile
 from cudnn_compile.tune.settings import Settings
 
 if TYPE_CHECKING:
-    from cudnn_compile.tune.workshop import Workshop
+    from cudnn_compile.workers.pools import WorkerPools
 
 Outcome = tuple[Request, PlanFile | Error]
 
@@ -65,10 +65,10 @@ def survey(store: Store, points: Iterable[tuple[Graph, Settings]], builders: Bui
     return found
 
 
-def attempt(request: Request, workshop: "Workshop", regions: Regions) -> PlanFile | Error:
+def attempt(request: Request, pools: "WorkerPools", regions: Regions) -> PlanFile | Error:
     """The plan, or what is wrong with this one request."""
     try:
-        return building.build(request.graph, workshop, request.settings, regions)
+        return building.build(request.graph, pools, request.settings, regions)
     except building.FAULTS as error:
         return error
 
@@ -89,28 +89,28 @@ class LocalBuilders:
         waiting = {machine: deque(each for each in requests if each.machine == machine) for machine in self.machines}
         outcomes: queue.SimpleQueue[Outcome | Exception] = queue.SimpleQueue()
 
-        def serve(workshop: "Workshop", take: Callable[[], Request]) -> None:
+        def serve(pools: "WorkerPools", take: Callable[[], Request]) -> None:
             while True:
                 try:
                     request = take()
                 except IndexError:
                     return
                 try:
-                    outcomes.put((request, attempt(request, workshop, Regions(request, store))))
+                    outcomes.put((request, attempt(request, pools, Regions(request, store))))
                 except Exception as error:
                     outcomes.put(error)
 
         # Several requests are under way on a GPU, so that some compile while one is timed.
         at_once = max(2, min(len(os.sched_getaffinity(0)) // len(self._devices), 16))
         with ExitStack() as opened:
-            lines: list[tuple[Workshop, deque[Request]]] = []
+            lines: list[tuple[WorkerPools, deque[Request]]] = []
             for device, ordinal in self._devices:
                 line = waiting[Machine.of(device)]
                 if sum(line is other for _, other in lines) < len(line):
-                    lines.append((opened.enter_context(building.workshop_for(device, ordinal)), line))
+                    lines.append((opened.enter_context(building.pools_for(device, ordinal)), line))
                     opened.callback(line.clear)
-            for workshop, line in lines * at_once:
-                threading.Thread(target=serve, args=(workshop, line.popleft), daemon=True).start()
+            for pools, line in lines * at_once:
+                threading.Thread(target=serve, args=(pools, line.popleft), daemon=True).start()
             for _ in requests:
                 if isinstance(outcome := outcomes.get(), Exception):
                     raise outcome

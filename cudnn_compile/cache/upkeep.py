@@ -12,7 +12,7 @@ from cudnn_compile.cache.key import Machine, Request
 from cudnn_compile.cache.store import PLANS, REGIONS, Store, names_in
 from cudnn_compile.diagnostics import PlanError
 from cudnn_compile.ir import Graph, Options
-from cudnn_compile.plan_file import NewerFormatError
+from cudnn_compile.plan.plan_file import NewerFormatError
 from cudnn_compile.tune.settings import Settings
 
 _DRAFT = re.compile(r"\.[0-9a-f]{16}\.tmp")  # what a writer that was killed leaves

@@ -5,9 +5,10 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from cudnn_compile import plan_file, spec
+from cudnn_compile import spec
 from cudnn_compile.cache.store import PLANS
 from cudnn_compile.diagnostics import GraphError, UsageError
+from cudnn_compile.plan import plan_file
 
 
 class Destinations:

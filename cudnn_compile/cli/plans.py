@@ -5,12 +5,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from cudnn_compile import plan_file
 from cudnn_compile.cli.reports import plural
 from cudnn_compile.diagnostics import UsageError
 from cudnn_compile.ir import Tensor
-from cudnn_compile.plan_file import PlanFile
-from cudnn_compile.steps import Step
+from cudnn_compile.plan import plan_file
+from cudnn_compile.plan.plan_file import PlanFile
+from cudnn_compile.plan.steps import Step
 
 _SHOWN_TRIALS = 4
 

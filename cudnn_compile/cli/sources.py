@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cudnn_compile import plan_file, spec
+from cudnn_compile import spec
 from cudnn_compile.cli import plans
 from cudnn_compile.diagnostics import Error, UsageError
-from cudnn_compile.pipeline.building import FAULTS, Source
+from cudnn_compile.pipeline.building import FAULTS, CompileInput
+from cudnn_compile.plan import plan_file
 
 
 def find_sources(paths: Sequence[Path]) -> list[Path]:
@@ -31,13 +32,13 @@ def read_sources(
     params: Mapping[str, int],
     options: Mapping[str, Any],
     report: Callable[[Path, Error], object],
-) -> Iterator[tuple[Source, dict[str, int]]]:
+) -> Iterator[tuple[CompileInput, dict[str, int]]]:
     """Each file that can be read, with those of `params` that it has. The others go to `report`."""
     given = {name: value for name, value in options.items() if value != ()}
     unused = set(params)
     for path in files:
         try:
-            source = Source(path, **given)
+            source = CompileInput(path, **given)
         except FAULTS as error:
             report(path, error)
             unused.clear()

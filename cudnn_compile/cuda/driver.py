@@ -315,7 +315,7 @@ def _configure(grid: int, block: int, shared_bytes: int, stream: int, overlaps: 
     config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
     config.hStream = cu.CUstream(stream)
     if overlaps:
-        # The launch may overlap the kernel before it: ours all call `await_inputs` before they touch memory.
+        # The launch may overlap the kernel before it: ours all call `grid_dependency_wait` before they touch memory.
         overlap = cu.CUlaunchAttribute()
         overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlap.value.programmaticStreamSerializationAllowed = 1

@@ -13,7 +13,7 @@ ROUNDING_FLIPS = 0.8
 
 @dataclass(frozen=True)
 class Nudge(Operation):
-    """OUT_0 = IN_0 + step * IN_1 * (|IN_0| + typical). Only the verifier's yardstick holds this node."""
+    """OUT_0 = IN_0 + step * IN_1 * (|IN_0| + typical). Only the verifier's reference holds this node."""
 
     tag = "NUDGE"
     step: float
@@ -40,4 +40,4 @@ def may_flip(node: Node, graph: Graph) -> bool:
 
 def needs_short_chains(node: Node, graph: Graph) -> bool:
     """Whether a product must not leave a long sum to tensor cores, whose error grows with its length: they truncate."""
-    return node.fine and not graph.options.allow_tf32
+    return node.needs_full_precision and not graph.options.allow_tf32

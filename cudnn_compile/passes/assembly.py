@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from cudnn_compile.ir import Graph, Tensor
+from cudnn_compile.ir.regions import Anonymous, extract, fresh_names
 from cudnn_compile.passes.editing import Editor
-from cudnn_compile.regions import Anonymous, extract, fresh_names
+from cudnn_compile.plan.steps import Executable, KernelLaunch, Schedule, Step, Workspace
 from cudnn_compile.rounding import round_up
-from cudnn_compile.steps import Executable, KernelLaunch, Schedule, Step, Workspace
 
 _ALIGNMENT = 256
 

@@ -1,9 +1,9 @@
 """The least time that a graph can take."""
 
+from cudnn_compile.backends.generated.gemm.hopper import PAIRS
 from cudnn_compile.devices import Device
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph, Node, Tensor
-from cudnn_compile.kernels.gemm_hopper import PAIRS
 from cudnn_compile.ops.base import connected_inputs
 from cudnn_compile.passes.rules import multiplications, share_read
 

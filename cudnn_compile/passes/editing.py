@@ -6,10 +6,10 @@ from typing import Any
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph, Node, Operation, Tensor, packed_strides
+from cudnn_compile.ir.regions import fresh_names
 from cudnn_compile.ops.pointwise import Pointwise
 from cudnn_compile.ops.shapes import broadcast
 from cudnn_compile.ops.views import View
-from cudnn_compile.regions import fresh_names
 
 
 class Editor:

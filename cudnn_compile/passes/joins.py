@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from math import prod
 
+from cudnn_compile.backends.generated.gemm.prologue import prologue_of
+from cudnn_compile.backends.generated.gemm.thin import MOST_ROWS
 from cudnn_compile.ir import Graph
-from cudnn_compile.kernels.gemm_thin import MOST_ROWS
-from cudnn_compile.kernels.prologue import prologue_of
+from cudnn_compile.ir.regions import extract
 from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.passes.assembly import owners
-from cudnn_compile.regions import extract
 
 
 def _signature(region: Graph) -> object:

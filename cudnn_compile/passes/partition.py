@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 from itertools import dropwhile
 from math import prod
 
+from cudnn_compile.backends.generated.gemm.prologue import MOST_HELD
 from cudnn_compile.ir import Graph, Node, Shape
-from cudnn_compile.kernels.prologue import MOST_HELD
+from cudnn_compile.ir.regions import ancestors, extract, inputs_of
 from cudnn_compile.ops.pointwise import Pointwise
 from cudnn_compile.passes.joins import join_prologues, join_twins
 from cudnn_compile.passes.rules import repackings, statistic_dim
-from cudnn_compile.regions import ancestors, extract, inputs_of
 
 _MOST_LOOSE = 40  # nodes that wait for a consumer to fuse with
 _MOST_FUSED = 80  # keeps a kernel quick to compile, and its parameters within the limit

@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from cudnn_compile.ir import Graph, Node
+from cudnn_compile.ir.regions import ancestors
 from cudnn_compile.ops.base import connected_inputs
 from cudnn_compile.ops.precision import with_fixed_values
 from cudnn_compile.passes.editing import Editor
 from cudnn_compile.passes.rules import expand
 from cudnn_compile.passes.view_motion import hoist_views, sink_views
-from cudnn_compile.regions import ancestors
 
 
 def simplify(graph: Graph) -> Graph:
@@ -16,18 +16,18 @@ def simplify(graph: Graph) -> Graph:
     if any(node.op.pattern == "view" for node in graph.nodes):
         for motion in (sink_views, hoist_views):
             graph = _share_repeats(_drop_dead(motion(graph)))
-    return _mark_fine(graph)
+    return _mark_full_precision(graph)
 
 
-def _mark_fine(graph: Graph) -> Graph:
+def _mark_full_precision(graph: Graph) -> Graph:
     """Marks the contractions whose last bits show in an output, where the truncation of tensor cores would too."""
     shown, nodes = {tensor.name for tensor in graph.having("output")}, []
     for node in reversed(graph.nodes):
         results = (graph.tensors[name].dtype for name in node.outputs.values() if name in shown)
-        fine = any(dtype.is_float and dtype.size >= 4 for dtype in results)
-        if fine:
+        is_shown = any(dtype.is_float and dtype.size >= 4 for dtype in results)
+        if is_shown:
             shown.update(node.inputs.values())
-        nodes.append(replace(node, fine=True) if fine and node.op.pattern == "contraction" else node)
+        nodes.append(replace(node, needs_full_precision=is_shown and node.op.pattern == "contraction"))
     return replace(graph, nodes=tuple(reversed(nodes)))
 
 

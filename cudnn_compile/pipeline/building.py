@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cudnn_compile import plan_file, spec
+from cudnn_compile import spec
 from cudnn_compile.cuda import cudnn, nvrtc
 from cudnn_compile.devices import Device, load_target
 from cudnn_compile.diagnostics import (
@@ -19,13 +19,14 @@ from cudnn_compile.diagnostics import (
     UsageError,
 )
 from cudnn_compile.ir import Graph, Options
-from cudnn_compile.old_plans import changed_types
-from cudnn_compile.plan_file import PlanFile
+from cudnn_compile.plan import plan_file
+from cudnn_compile.plan.obsolete import changed_types
+from cudnn_compile.plan.plan_file import PlanFile
 from cudnn_compile.tune.settings import Settings
 
 if TYPE_CHECKING:
     from cudnn_compile.tune.search import Results
-    from cudnn_compile.tune.workshop import Workshop
+    from cudnn_compile.workers.pools import WorkerPools
 
 _log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ def settings_in(options: Mapping[str, Any]) -> Settings:
     return Settings.of(**{name: options.get(name, default) for name, default in asdict(Settings()).items()})
 
 
-class Source:
+class CompileInput:
     """A graph file, a dict or a plan file, with the options of `compile`. Those that are None are the source's own."""
 
     def __init__(self, source: spec.GraphSource, **options: Any) -> None:
@@ -68,7 +69,7 @@ class Source:
 
 def read_graph(source: spec.GraphSource, params: Mapping[str, int] | None = None) -> Graph:
     """The graph of a graph file, a dict, or a plan file."""
-    return Source(source).resolve(params)
+    return CompileInput(source).resolve(params)
 
 
 def _local_device(ordinal: int | None) -> tuple[Device, int]:
@@ -89,27 +90,27 @@ def find_device(target: Target | None, ordinal: int | None) -> tuple[Device, int
         raise InstallationError(f"{error}; to work without a GPU, give --target h100, h200 or FILE") from None
 
 
-def workshop_for(device: Device, ordinal: int | None) -> "Workshop":
-    from cudnn_compile.tune.workshop import Workshop
+def pools_for(device: Device, ordinal: int | None) -> "WorkerPools":
+    from cudnn_compile.workers.pools import WorkerPools
 
     cudnn.version(), nvrtc.version()  # a missing library is reported as such, not as a worker's failure
     if ordinal is not None:
         from cudnn_compile.cuda import driver
 
         driver.check_nvrtc()
-    return Workshop(device, ordinal)
+    return WorkerPools(device, ordinal)
 
 
-def open_workshop(target: Target | None = None, ordinal: int | None = None) -> "Workshop":
-    """A workshop for `target`, or else on a local GPU."""
-    return workshop_for(*(_local_device(ordinal) if target is None else find_device(target, None)))
+def open_pools(target: Target | None = None, ordinal: int | None = None) -> "WorkerPools":
+    """A pools for `target`, or else on a local GPU."""
+    return pools_for(*(_local_device(ordinal) if target is None else find_device(target, None)))
 
 
-def build(graph: Graph, workshop: "Workshop", settings: Settings, results: "Results | None" = None) -> PlanFile:
-    from cudnn_compile.tune.compiler import compile_graph
+def build(graph: Graph, pools: "WorkerPools", settings: Settings, results: "Results | None" = None) -> PlanFile:
+    from cudnn_compile.compiler import compile_graph
 
     try:
-        return compile_graph(graph, spec.to_document(graph), workshop, settings, results)
+        return compile_graph(graph, spec.to_document(graph), pools, settings, results)
     except UnsupportedError as error:
         raise UnsupportedError(f"{graph.name}: {error}") from None
 
@@ -120,22 +121,22 @@ def _simplified(plan: PlanFile) -> Graph:
     return simplify(spec.load(plan.graph))
 
 
-def find_fault(plan: PlanFile, workshop: "Workshop") -> str | None:
+def find_fault(plan: PlanFile, pools: "WorkerPools") -> str | None:
     """What is wrong with the plan's results, if anything."""
-    return plan.obsolete or workshop.judge(_simplified(plan), [plan.executable], timed=False)[0].fault
+    return plan.obsolete or pools.judge(_simplified(plan), [plan.executable], timed=False)[0].fault
 
 
-def finish(plan: PlanFile, workshop: "Workshop") -> PlanFile:
+def finish(plan: PlanFile, pools: "WorkerPools") -> PlanFile:
     """Verifies a plan that was built without a GPU. If a step awaited the driver, or is wrong, it is chosen anew."""
-    if all(step.finished for step in plan.steps) and not find_fault(plan, workshop):
+    if all(step.finished for step in plan.steps) and not find_fault(plan, pools):
         return replace(plan, verified=True)
     settings = replace(settings_in(plan.settings), effort="heuristic")
-    return replace(build(spec.load(plan.graph), workshop, settings), settings=plan.settings)
+    return replace(build(spec.load(plan.graph), pools, settings), settings=plan.settings)
 
 
-def measure(plan: PlanFile, workshop: "Workshop") -> tuple[float, list[float]]:
+def measure(plan: PlanFile, pools: "WorkerPools") -> tuple[float, list[float]]:
     """The microseconds of one call, and of each step alone."""
     whole = plan.executable
     parts = [replace(whole, launches=step.launches) for step in plan.steps] if len(plan.steps) > 1 else []
-    total, *steps = workshop.time(_simplified(plan), whole, parts)
+    total, *steps = pools.time(_simplified(plan), whole, parts)
     return total, steps or [total]

@@ -42,15 +42,15 @@ def wrong_outputs(
     """
     slacks, faults = _slacks(graph), {}
     for tensor in graph.having("output"):
-        result, truth, yardstick = (np.asarray(values[tensor.name]) for values in (results, exact, rounded))
+        result, truth, reference = (np.asarray(values[tensor.name]) for values in (results, exact, rounded))
         if result.shape != truth.shape:
             fault: str | None = f"its shape is {list(result.shape)}, not {list(truth.shape)}"
         elif tensor.dtype.is_float:
             with np.errstate(all="ignore"):
-                wide = (np.asarray(values, np.float64) for values in (result, truth, yardstick))
+                wide = (np.asarray(values, np.float64) for values in (result, truth, reference))
                 fault = _float_fault(tensor.dtype, slacks[tensor.name], *wide)
         else:
-            fault = _integer_fault(result, truth, yardstick)
+            fault = _integer_fault(result, truth, reference)
         if fault:
             faults[tensor.name] = fault
     return faults

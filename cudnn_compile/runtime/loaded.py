@@ -7,8 +7,8 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from cudnn_compile.cuda import driver, graphs
+from cudnn_compile.plan.steps import CudnnLaunch, Executable, KernelLaunch
 from cudnn_compile.runtime.scalars import Scalar
-from cudnn_compile.steps import CudnnLaunch, Executable, KernelLaunch
 
 if TYPE_CHECKING:
     from cudnn_compile.cuda import cudnn

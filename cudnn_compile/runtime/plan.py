@@ -8,12 +8,12 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
-from cudnn_compile import plan_file
 from cudnn_compile.cuda import fork
 from cudnn_compile.diagnostics import DeviceError, PlanError, UsageError
 from cudnn_compile.ir import Tensor
-from cudnn_compile.plan_file import PlanFile
-from cudnn_compile.steps import KernelLaunch
+from cudnn_compile.plan import plan_file
+from cudnn_compile.plan.plan_file import PlanFile
+from cudnn_compile.plan.steps import KernelLaunch
 
 if TYPE_CHECKING:
     from cudnn_compile.runtime.arguments import Arguments

@@ -5,9 +5,9 @@ from collections.abc import Hashable
 from functools import cached_property
 
 from cudnn_compile.cuda import driver
+from cudnn_compile.plan.steps import Executable
 from cudnn_compile.runtime.in_flight import InFlight, in_flight_on
 from cudnn_compile.runtime.loaded import Loaded
-from cudnn_compile.steps import Executable
 
 # A captured CUDA graph refers to a plan's kernels and workspace without owning them, so they stay until `close`.
 _captured: set["Resident"] = set()

@@ -15,7 +15,7 @@ from cudnn_compile.spec.declarations import declare
 from cudnn_compile.spec.faults import Fault, Faults, Refusal, Where, describe, did_you_mean, nearest
 from cudnn_compile.spec.inference import Resolver
 from cudnn_compile.spec.models import GraphModel
-from cudnn_compile.spec.source import Source
+from cudnn_compile.spec.source import SourceText
 from cudnn_compile.spec.values import read_fixed_integer, read_graph_name
 from cudnn_compile.spec.wiring import warn_of_unused, wire
 
@@ -32,7 +32,7 @@ class GraphFile:
     def __init__(self, source: GraphSource) -> None:
         self._found: list[Diagnostic] = []
         if isinstance(source, Mapping):
-            self._source, stem = Source("<dict>", data=source), "graph"
+            self._source, stem = SourceText("<dict>", data=source), "graph"
         elif isinstance(source, str | os.PathLike):
             (self._source, self._found), stem = reader.read(Path(source)), Path(source).stem
         else:

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 from cudnn_compile.codes import Code
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph, Node, Options, Role, Tensor, packed_strides
+from cudnn_compile.ir.regions import fresh_names
 from cudnn_compile.ops.base import Op, Port, Result, Target, Use
 from cudnn_compile.ops.shapes import packed_like
-from cudnn_compile.regions import fresh_names
 from cudnn_compile.spec import constants, tensors
 from cudnn_compile.spec.declarations import Declarations, Entry, NodeEntry
 from cudnn_compile.spec.expressions import Expression

@@ -16,7 +16,7 @@ from cudnn_compile.codes import Code
 from cudnn_compile.diagnostics import Diagnostic, GraphError, UsageError
 from cudnn_compile.spec import limits
 from cudnn_compile.spec.faults import describe
-from cudnn_compile.spec.source import LINE_BREAK, Map, Position, Seq, Source
+from cudnn_compile.spec.source import LINE_BREAK, Map, Position, Seq, SourceText
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NULLS = frozenset(("", "~", "null", "Null", "NULL"))
@@ -29,9 +29,9 @@ _TOO_DEEP = f"nesting is over the limit of {limits.NESTING} levels"
 _JSON_WORDS = {"null": None, "true": True, "false": False}
 
 
-def read(path: Path) -> tuple[Source, list[Diagnostic]]:
+def read(path: Path) -> tuple[SourceText, list[Diagnostic]]:
     """The file's document and its repeated keys. Raises GraphError if there is no document to check further."""
-    source = Source(str(path))
+    source = SourceText(str(path))
     builder = _Builder(source)
     try:
         with path.open("rb") as file:
@@ -75,7 +75,7 @@ class _Open:
 class _Builder:
     """Assembles a parser's events into `source.data`."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: SourceText) -> None:
         self.source = source
         self.diagnostics: list[Diagnostic] = []
         self.stack: list[_Open] = []

@@ -32,7 +32,7 @@ class Seq(list[Any]):
 
 
 @dataclass
-class Source:
+class SourceText:
     """`moved` leads from places in a translated document back to their places in `data`."""
 
     path: str

@@ -1,1 +1,1 @@
-"""Choosing the fastest right schedule: the search, the verifier, and the worker processes that serve them."""
+"""The search for the fastest right way to run each region."""

@@ -3,14 +3,15 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from cudnn_compile import kernels, lowering
+from cudnn_compile.backends import generated
+from cudnn_compile.backends.cudnn import lowering
 from cudnn_compile.cuda import cudnn
 from cudnn_compile.diagnostics import DeviceError
 from cudnn_compile.ir import Graph
+from cudnn_compile.plan.steps import CudnnLaunch, Schedule, Step, Trial
 from cudnn_compile.runtime.scalars import BY_VALUE_TYPES
-from cudnn_compile.steps import CudnnLaunch, Schedule, Step, Trial
 from cudnn_compile.tune.settings import Settings, family_of
-from cudnn_compile.tune.workshop import Workshop
+from cudnn_compile.workers.pools import WorkerPools
 
 # At the default effort: how many of the heuristics' configurations are built, of each engine and in all. Those that
 # cuDNN compiles at run time take about a second each.
@@ -30,21 +31,21 @@ class CudnnOffer:
     needs_driver: bool = False
 
 
-def generated(region: Graph, workshop: Workshop, settings: Settings) -> tuple[list[Schedule], list[Schedule]]:
+def generated_kernels(region: Graph, pools: WorkerPools, settings: Settings) -> tuple[list[Schedule], list[Schedule]]:
     """The fast kernels and the plain one, as source."""
-    fast = kernels.fast(region, workshop.device)
-    plain = [kernels.plain(region, workshop.device)] if kernels.can_generate(region) else []
+    fast = generated.fast(region, pools.device)
+    plain = [generated.plain(region, pools.device)] if generated.can_generate(region) else []
     return [s for s in fast if not settings.excludes(s.engine)], [s for s in plain if not settings.excludes(s.engine)]
 
 
-def compile_generated(schedule: Schedule, workshop: Workshop) -> Built:
+def compile_generated(schedule: Schedule, pools: WorkerPools) -> Built:
     try:
-        return workshop.compile(schedule)
+        return pools.compile(schedule)
     except DeviceError as error:
         return Trial(schedule.engine, lost=str(error))
 
 
-def cudnn_offer(region: Graph, workshop: Workshop, settings: Settings) -> CudnnOffer:
+def cudnn_offer(region: Graph, pools: WorkerPools, settings: Settings) -> CudnnOffer:
     if "cudnn" in settings.exclude_engines:
         return CudnnOffer()
     try:
@@ -52,7 +53,7 @@ def cudnn_offer(region: Graph, workshop: Workshop, settings: Settings) -> CudnnO
             if tensor.dtype not in BY_VALUE_TYPES:
                 raise lowering.Refused(f"cuDNN is given no host scalars of type {tensor.dtype}")
         lowered = lowering.lower(region)
-        engines, refusal = workshop.engines(lowered.description)
+        engines, refusal = pools.engines(lowered.description)
     except (lowering.Refused, DeviceError) as error:
         return CudnnOffer(refusals=(Trial("cudnn", lost=str(error)),))
     if not engines:
@@ -74,9 +75,9 @@ def cudnn_offer(region: Graph, workshop: Workshop, settings: Settings) -> CudnnO
     return CudnnOffer(lowered, tuple(kept), tuple(refusals))
 
 
-def build_cudnn(region: Graph, lowered: lowering.Lowered, engine: cudnn.Engine, workshop: Workshop) -> Built:
+def build_cudnn(region: Graph, lowered: lowering.Lowered, engine: cudnn.Engine, pools: WorkerPools) -> Built:
     try:
-        plan, scratch_bytes = workshop.build(lowered.description, engine)
+        plan, scratch_bytes = pools.build(lowered.description, engine)
     except DeviceError as error:
         return Trial(engine.label, lost=f"it failed to build: {error}")
     launch = CudnnLaunch(

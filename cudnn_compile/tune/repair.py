@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 from cudnn_compile.diagnostics import UnsupportedError
 from cudnn_compile.ir import Graph
+from cudnn_compile.ir.regions import Anonymous
 from cudnn_compile.passes.assembly import compose, executable, protect_aliases
-from cudnn_compile.regions import Anonymous
-from cudnn_compile.steps import Schedule, Trial
+from cudnn_compile.plan.steps import Schedule, Trial
 from cudnn_compile.tune.search import Search
 from cudnn_compile.tune.settings import family_of
-from cudnn_compile.tune.threads import in_parallel
+from cudnn_compile.workers.threads import in_parallel
 
 Part = tuple[Anonymous, Schedule]
 
@@ -37,10 +37,10 @@ class WholePlan:
         return protect_aliases(self.placed, compose(self.placed, parts), self.search.solve)
 
     def _fault(self, schedule: Schedule) -> str | None:
-        return self.search.workshop.judge(self.graph, [executable(schedule)], timed=False)[0].fault
+        return self.search.pools.judge(self.graph, [executable(schedule)], timed=False)[0].fault
 
     def _on_plain_kernels(self, graph: Graph) -> Schedule:
-        return self.search.workshop.compile(self.search.workshop.plain(graph))
+        return self.search.pools.compile(self.search.pools.plain(graph))
 
     def _culprit(self, parts: list[Part]) -> Part | None:
         """The first part with which the plan is wrong when all later ones are plain. None if none is to blame."""
@@ -54,7 +54,7 @@ class WholePlan:
 
     def verified(self, parts: list[Part]) -> tuple[Schedule, bool]:
         """A schedule that is right as a whole, and whether its steps are still the winners of a search."""
-        settings, workshop = self.search.settings, self.search.workshop
+        settings, pools = self.search.settings, self.search.pools
         excluded: dict[str, set[str]] = {}  # by the key of a region, since equal regions share their winner
         while fault := self._fault(schedule := self.schedule(parts)):
             culprit = self._culprit(parts)
@@ -63,7 +63,7 @@ class WholePlan:
                 return self._last_resort(schedule, fault), False
             part, loser = culprit
             excluded.setdefault(part.key, set(settings.exclude_engines)).update(families)
-            others = Search(workshop, replace(settings, exclude_engines=tuple(sorted(excluded[part.key]))))
+            others = Search(pools, replace(settings, exclude_engines=tuple(sorted(excluded[part.key]))))
             winner = _with_loser(others.solve(part.region)[1], loser, fault)
             parts = [(each, winner if each.key == part.key else held) for each, held in parts]
             nodes = ", ".join(dict.fromkeys(part.node_names.values()))

@@ -5,20 +5,20 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol
 
-from cudnn_compile import kernels
+from cudnn_compile.backends import generated
 from cudnn_compile.devices import Device
 from cudnn_compile.diagnostics import UnsupportedError
 from cudnn_compile.ir import Graph
+from cudnn_compile.ir.regions import Anonymous, anonymize
 from cudnn_compile.passes.assembly import compose, executable
 from cudnn_compile.passes.cost import floor_us, moved_bytes
 from cudnn_compile.passes.partition import Cut, cuts
-from cudnn_compile.regions import Anonymous, anonymize
-from cudnn_compile.steps import Schedule, Trial
+from cudnn_compile.plan.steps import Schedule, Trial
 from cudnn_compile.tune import candidates
 from cudnn_compile.tune.candidates import Built
 from cudnn_compile.tune.settings import Settings, family_of
-from cudnn_compile.tune.threads import in_parallel, together
-from cudnn_compile.tune.workshop import Workshop
+from cudnn_compile.workers.pools import WorkerPools
+from cudnn_compile.workers.threads import in_parallel, together
 
 _AT_FLOOR = 1.03
 _BULKY_HANDICAP = 1.03
@@ -32,7 +32,7 @@ class _Contest:
     """One region's candidates so far. Without a GPU, any candidate that builds is taken on trust."""
 
     region: Graph
-    workshop: Workshop
+    pools: WorkerPools
     settings: Settings
     best: Schedule | None = None
     time_us: float | None = None
@@ -56,12 +56,12 @@ class _Contest:
         field = [each for each in entrants if self._affordable(each) and isinstance(each, Schedule)]
         if not field:
             return
-        if self.workshop.ordinal is None:
+        if self.pools.ordinal is None:
             self.best = self.best or field[0]
             return
         field = [*filter(None, [self.best]), *field]
         timed = self.settings.effort != "heuristic"
-        verdicts = self.workshop.judge(self.region, list(map(executable, field)), timed=timed)
+        verdicts = self.pools.judge(self.region, list(map(executable, field)), timed=timed)
         self.note(*(Trial(each.engine, v.time_us, v.fault) for each, v in zip(field, verdicts, strict=True)))
         right = [(each, v.time_us) for each, v in zip(field, verdicts, strict=True) if not v.fault]
         pinned = [entry for entry in right if self.settings.pins_any(entry[0])]
@@ -100,7 +100,7 @@ class _Contest:
         if rest:
             losers = [replace(trial, engine=f"with the next {len(rest)}: {trial.engine}") for trial in losers]
         else:
-            first = replace(first, time_us=self.time_us, floor_us=floor_us(self.region, self.workshop.device))
+            first = replace(first, time_us=self.time_us, floor_us=floor_us(self.region, self.pools.device))
         return replace(self.best, steps=(replace(first, trials=(*first.trials, *losers)), *rest))
 
 
@@ -118,17 +118,17 @@ class Results(Protocol):
 
 @dataclass(frozen=True)
 class Search:
-    workshop: Workshop
+    pools: WorkerPools
     settings: Settings
     results: Results | None = None
 
     def solve(self, region: Graph) -> tuple[Anonymous, Schedule]:
-        """Equal regions are searched once, within a graph and across the workshop's graphs."""
+        """Equal regions are searched once, within a graph and across the pools's graphs."""
         part = anonymize(region)
-        return part, self.workshop.once((self.settings, part.key), partial(self._recall, part))
+        return part, self.pools.once((self.settings, part.key), partial(self._recall, part))
 
     def _recall(self, part: Anonymous) -> Schedule:
-        if self.results is None or self.workshop.ordinal is None:  # without a GPU, nothing is verified
+        if self.results is None or self.pools.ordinal is None:  # without a GPU, nothing is verified
             return self._search(part.region)
         if (schedule := self.results.load(part.key)) is None:
             schedule = self._search(part.region)
@@ -136,18 +136,18 @@ class Search:
         return schedule
 
     def _search(self, region: Graph) -> Schedule:
-        contest = _Contest(region, self.workshop, self.settings)
-        fast, plain = candidates.generated(region, self.workshop, self.settings)
-        if self.settings.effort == "heuristic" or self.workshop.ordinal is None:
+        contest = _Contest(region, self.pools, self.settings)
+        fast, plain = candidates.generated_kernels(region, self.pools, self.settings)
+        if self.settings.effort == "heuristic" or self.pools.ordinal is None:
             self._take_first(contest, fast, plain)
         else:
             self._measure(contest, fast, plain)
         if contest.best is None and not plain and not self.settings.excludes("plain"):
-            contest.enter(self._compile([self.workshop.plain(region)]))  # several steps, as the verifier evaluates it
+            contest.enter(self._compile([self.pools.plain(region)]))  # several steps, as the verifier evaluates it
         return contest.result()
 
     def _compile(self, schedules: Sequence[Schedule]) -> list[Built]:
-        return in_parallel(partial(candidates.compile_generated, workshop=self.workshop), schedules)
+        return in_parallel(partial(candidates.compile_generated, pools=self.pools), schedules)
 
     def _cuts(self, region: Graph) -> list[Cut]:
         return [] if self.settings.whole_graph else list(cuts(region))
@@ -159,18 +159,18 @@ class Search:
             return Trial(f"{len(cut.parts)} steps", lost=str(error))
 
     def _cudnn(self, contest: _Contest) -> list[Built]:
-        offer = candidates.cudnn_offer(contest.region, self.workshop, self.settings)
+        offer = candidates.cudnn_offer(contest.region, self.pools, self.settings)
         if offer.lowered is None:
             return list(offer.refusals)
-        build = partial(candidates.build_cudnn, contest.region, offer.lowered, workshop=self.workshop)
+        build = partial(candidates.build_cudnn, contest.region, offer.lowered, pools=self.pools)
         return [*offer.refusals, *in_parallel(build, offer.engines)]
 
     def _measure(self, contest: _Contest, fast: list[Schedule], plain: list[Schedule]) -> None:
         """Generated kernels go first, being quick to build. The rest is tried only if they leave something to gain."""
-        region, device = contest.region, self.workshop.device
+        region, device = contest.region, self.pools.device
         first = fast + [each for each in plain if self.settings.pins(each.engine) or not (fast or region.contraction)]
         if first:
-            contest.enter(together(partial(self._compile, first), partial(self.workshop.exam, region))[0])
+            contest.enter(together(partial(self._compile, first), partial(self.pools.verification, region))[0])
         leader = None if self.settings.effort == "thorough" or self.settings.engines else contest.time_us
         floor = floor_us(region, device)
         if leader is not None and leader <= max(_AT_FLOOR * floor, floor + _LAUNCH_US):
@@ -178,7 +178,7 @@ class Search:
         ways = [cut for cut in self._cuts(region) if leader is None or _least_us(cut, device) < leader]
         engines, _, *composed = together(
             partial(self._cudnn, contest),
-            partial(self.workshop.exam, region),
+            partial(self.pools.verification, region),
             *(partial(self._cut, cut) for cut in ways),
         )
         contest.enter([*engines, *composed])
@@ -194,20 +194,20 @@ class Search:
 
         def engines() -> Iterator[Built]:
             nonlocal awaits_driver
-            offer = candidates.cudnn_offer(region, self.workshop, self.settings)
+            offer = candidates.cudnn_offer(region, self.pools, self.settings)
             contest.note(*offer.refusals)
             awaits_driver = offer.needs_driver
             for engine in sorted(offer.engines, key=lambda engine: not self.settings.pins(engine.label)):
                 assert offer.lowered
-                yield candidates.build_cudnn(region, offer.lowered, engine, self.workshop)
+                yield candidates.build_cudnn(region, offer.lowered, engine, self.pools)
 
         def in_order() -> Iterator[Built]:
-            compile_one = partial(candidates.compile_generated, workshop=self.workshop)
+            compile_one = partial(candidates.compile_generated, pools=self.pools)
             ways = self._cuts(region)
-            needed = [cut for cut in ways if cut.repacks or not kernels.can_generate(region)]
+            needed = [cut for cut in ways if cut.repacks or not generated.can_generate(region)]
             yield from map(compile_one, pinned)
             yield from engines() if self.settings.may_pin_cudnn() else ()
-            if self.settings.engines and not kernels.can_generate(region):  # a pinned engine may run a part of it
+            if self.settings.engines and not generated.can_generate(region):  # a pinned engine may run a part of it
                 yield from (b for b in map(self._cut, needed) if isinstance(b, Schedule) and self.settings.pins_any(b))
             yield from map(compile_one, strong)
             yield from map(self._cut, needed)

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal, Self, get_args
 
 from cudnn_compile.diagnostics import UsageError
-from cudnn_compile.steps import Schedule
+from cudnn_compile.plan.steps import Schedule
 
 Effort = Literal["heuristic", "default", "thorough"]
 EFFORTS: tuple[Effort, ...] = get_args(Effort)

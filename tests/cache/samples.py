@@ -10,9 +10,9 @@ from cudnn_compile import __version__, spec
 from cudnn_compile.cache.key import Machine, Request
 from cudnn_compile.cli import main
 from cudnn_compile.devices import load_target
-from cudnn_compile.pipeline.building import Source
-from cudnn_compile.plan_file import PlanFile
-from cudnn_compile.steps import Step, Workspace
+from cudnn_compile.pipeline.building import CompileInput
+from cudnn_compile.plan.plan_file import PlanFile
+from cudnn_compile.plan.steps import Step, Workspace
 
 H100 = Machine(load_target("h100").model, "9.19.0")
 _GRAPH = {
@@ -40,7 +40,7 @@ def write(path, **changes):
 
 
 def request(graph=None, machine=H100, params=None, **options):
-    source = Source(graph or document(), **options)
+    source = CompileInput(graph or document(), **options)
     return Request(source.resolve(params), source.settings, machine)
 
 

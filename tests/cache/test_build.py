@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import cudnn_compile
-from cudnn_compile import plan_file
 from cudnn_compile.pipeline import building
+from cudnn_compile.plan import plan_file
 from tests.cache.samples import cli, document, files_in, listed, write
 
 pytestmark = pytest.mark.usefixtures("libraries")
@@ -134,13 +134,13 @@ def test_compile_goes_through_the_users_cache(tmp_path, user_cache, monkeypatch)
     fresh = plan_file.read(out / "leaky.plan")
     assert "from the cache" not in cli("compile", path, "-o", out, *QUICKLY).stderr
 
-    monkeypatch.delattr(building, "workshop_for")
+    monkeypatch.delattr(building, "pools_for")
     assert "from the cache" in cli("compile", path, "-o", out, *QUICKLY).stderr
     assert plan_file.read(out / "leaky.plan") == fresh
     twin = document(name="twin", params={"T": 1, "unused": 3})
     plan = cudnn_compile.compile(twin, params={"T": 8}, target="h100", exclude_engines=["cudnn"])
     assert (plan.name, plan.params, plan.content.steps) == ("twin", {"T": 8, "unused": 3}, fresh.steps)
-    with pytest.raises(AttributeError, match="workshop_for"):
+    with pytest.raises(AttributeError, match="pools_for"):
         cudnn_compile.compile(path, target="h100", exclude_engines=["cudnn"], cache=False)
 
 

@@ -20,7 +20,7 @@ from cudnn_compile.cache.sweeps import LocalBuilders
 from cudnn_compile.cuda import nvrtc
 from cudnn_compile.pipeline import building
 from cudnn_compile.pipeline.running import run_on_host_arrays
-from cudnn_compile.steps import Schedule
+from cudnn_compile.plan.steps import Schedule
 from cudnn_compile.tune.search import Search
 from tests.cache.samples import cli, document, listed, made_up_plan, request, write
 
@@ -52,8 +52,8 @@ def test_a_fetched_plan_runs_with_no_compiler(built):
     assert is_right(cudnn_compile.PlanCache(built).get(document(), T=5, round_up="T", exclude_engines="cudnn"))
     fetch = "cudnn_compile.PlanCache(sys.argv[1]).get(sys.argv[2], exclude_engines='cudnn').on_gpu(0)"
     assert not in_a_new_process(fetch, built, built / "g.json") & {
-        "cudnn_compile.tune.workshop",
-        "cudnn_compile.kernels",
+        "cudnn_compile.workers.pools",
+        "cudnn_compile.backends",
     }
 
 
@@ -94,16 +94,16 @@ def test_a_region_serves_only_the_software_and_gpu_that_made_it(store, monkeypat
 @pytest.fixture(scope="module")
 def unfinished(libraries, machine):
     """A plan as `--target` builds it for this GPU."""
-    with building.workshop_for(machine.device, None) as workshop:
+    with building.pools_for(machine.device, None) as pools:
         asked = request(machine=Machine.of(machine.device), **OPTIONS)
-        plan = building.build(asked.graph, workshop, asked.settings)
+        plan = building.build(asked.graph, pools, asked.settings)
     return asked, replace(plan, steps=tuple(replace(step, finished=False) for step in plan.steps))
 
 
 def test_a_plan_built_without_a_gpu_is_finished_once(unfinished, tmp_path, monkeypatch):
     cudnn_compile.Plan(unfinished[1]).save(tmp_path / "p.plan")
     first = cudnn_compile.load(tmp_path / "p.plan")
-    monkeypatch.delattr(building, "workshop_for")
+    monkeypatch.delattr(building, "pools_for")
     second = cudnn_compile.load(tmp_path / "p.plan")
     assert second.content == first.content and second.content.verified and is_right(second)
 
@@ -123,7 +123,7 @@ def test_a_build_on_a_gpu_finishes_an_entry(unfinished, store, tmp_path):
 def test_an_unverified_entry_neither_runs_nor_compiles(unfinished, store, monkeypatch, machine):
     asked, plan = unfinished
     store.add(asked, replace(plan, steps=tuple(replace(step, finished=True) for step in plan.steps)))
-    monkeypatch.delattr(building, "workshop_for")
+    monkeypatch.delattr(building, "pools_for")
     monkeypatch.setattr(building, "load_target", lambda _: machine.device)
     get = partial(cudnn_compile.PlanCache(store.folder).get, document(), exclude_engines="cudnn")
     with pytest.raises(cudnn_compile.CacheMissError, match="unverified; `cache build` on a GPU"):
@@ -148,7 +148,7 @@ def test_every_gpu_builds_and_each_model_gets_every_point(machine, store, monkey
 
     monkeypatch.setattr(driver, "gpu_count", lambda: len(devices))
     monkeypatch.setattr(driver, "describe", devices.__getitem__)
-    monkeypatch.setattr(building, "workshop_for", lambda device, ordinal: nullcontext(ordinal))
+    monkeypatch.setattr(building, "pools_for", lambda device, ordinal: nullcontext(ordinal))
     monkeypatch.setattr(building, "build", build)
     builders = LocalBuilders(None, None)
     requests = [request(machine=each, params={"T": t}) for each in builders.machines for t in range(1, 41)]

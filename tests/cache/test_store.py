@@ -11,10 +11,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cudnn_compile import CacheMissError, PlanCache, UsageError, plan_file
+from cudnn_compile import CacheMissError, PlanCache, UsageError
 from cudnn_compile.cache.entries import Entry, to_build
 from cudnn_compile.cache.key import Machine
 from cudnn_compile.cache.store import Store
+from cudnn_compile.plan import plan_file
 from tests.cache.samples import H100, cli, document, files_in, listed, request, stock, write
 
 pytestmark = pytest.mark.usefixtures("known_cudnn")

@@ -13,7 +13,7 @@ import cudnn_compile
 from cudnn_compile.diagnostics import DeviceError
 
 _FOLDER = Path(__file__).parent
-_PTX = Path(cudnn_compile.__file__).parent / "kernels" / "templates" / "intrinsics.cuh"
+_PTX = Path(cudnn_compile.__file__).parent / "backends" / "generated" / "include" / "intrinsics.cuh"
 _COMMAND = ["g++", "-std=c++17", "-shared", "-fPIC", "-pipe", "-fno-exceptions", "-U_FORTIFY_SOURCE", "-x", "c++", "-"]
 _KERNEL_FLAGS = [
     *("-Og", "-w", "-nostdlib", "-fvisibility=hidden", "-fno-gnu-unique", "-fno-threadsafe-statics"),

@@ -1,4 +1,4 @@
-// kernels/templates/intrinsics.cuh in plain C++, after the PTX manual's account of each instruction.
+// backends/generated/include/intrinsics.cuh in plain C++, after the PTX manual's account of each instruction.
 using u8 = unsigned char;
 using i8 = signed char;
 using u16 = unsigned short;
@@ -10,8 +10,8 @@ using u64 = unsigned long long;
 #define UNROLL
 #define DYNAMIC_SHARED(name) u8* const name = emulator_dynamic_shared
 
-inline void await_inputs() {}
-inline void admit_next_kernel() {}
+inline void grid_dependency_wait() {}
+inline void launch_dependents() {}
 inline void prefetch(const void*) {}
 
 inline float from_half(u16 bits) { return emulator_from_half(bits); }
@@ -26,12 +26,12 @@ inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0.f, x) 
 inline float quick_exp2(float x) { return flushed(exp2f(x)); }
 inline float quick_reciprocal(float x) { return flushed(1 / flushed(x)); }
 
-inline void copy_async(void* to, const void* from, bool real) { emulator_start_copy(to, from, real); }
-inline void commit_copies() {}
-template <int PENDING> void await_copies() { emulator_finish_copies(); }
+inline void cp_async(void* to, const void* from, bool real) { emulator_start_copy(to, from, real); }
+inline void cp_async_commit() {}
+template <int PENDING> void cp_async_wait() { emulator_finish_copies(); }
 
 // Lane l receives column l / 4 of rows 2 * (l % 4) and the next.
-inline void load_transposed(u32 (&to)[4], const void* row) {
+inline void ldmatrix_trans(u32 (&to)[4], const void* row) {
   struct alignas(16) Row { u16 items[8]; };
   const Row mine = *(const Row*)row;
   const Offer* rows = emulator_exchange(~0u, &mine, sizeof mine);

@@ -9,11 +9,13 @@ import pytest
 
 pytest.importorskip("cuda.bindings")
 
-from cudnn_compile import kernels, lowering, reference
+from cudnn_compile import reference
+from cudnn_compile.backends import generated
+from cudnn_compile.backends.cudnn import lowering
+from cudnn_compile.backends.generated.codegen.source import template
 from cudnn_compile.cuda import cudnn, driver, nvrtc
 from cudnn_compile.diagnostics import DeviceError
 from cudnn_compile.dtypes import DType
-from cudnn_compile.kernels.source import template
 from cudnn_compile.reference.accuracy import wrong_outputs
 from tests import emulator
 from tests.emulator.arrays import DeviceArray, _capsule_pointer, _Head
@@ -38,7 +40,11 @@ def launch(context, source, entry, addresses, grid=1, block=32, shared_bytes=0, 
 
 
 def run(context, body, array, **shape):
-    source = template("intrinsics.cuh") + template("types.cuh") + f'extern "C" __global__ void k(float* p) {{ {body} }}'
+    source = (
+        template("include/intrinsics.cuh")
+        + template("include/types.cuh")
+        + f'extern "C" __global__ void k(float* p) {{ {body} }}'
+    )
     return launch(context, source, "k", [array.address], **shape)
 
 
@@ -65,7 +71,7 @@ REGIONS = {
 @pytest.mark.parametrize("name", REGIONS)
 def test_each_template_matches_the_reference(name, emulated):
     region, random = REGIONS[name](), np.random.default_rng(0)
-    schedules = kernels.fast(region, emulated.device)
+    schedules = generated.fast(region, emulated.device)
     schedule = next(s for s in schedules if next(s.launches).entry == f"cudnn_compile_{name}")
     inputs = {tensor.name: random.normal(size=tensor.dim) for tensor in region.having("input")}
     arrays = {

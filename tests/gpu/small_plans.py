@@ -11,18 +11,18 @@ _STALL_CYCLES = 400_000_000  # about 0.2 s
 
 
 @cache
-def addition(workshop):
+def addition(pools):
     """y = a + b, which may be written over a."""
     region = graph({"a": _SQUARE, "b": _SQUARE, "y": {"alias": "a"}}, pointwise("ADD", "ab"))
-    return build(region, workshop, engines=["generated"])
+    return build(region, pools, engines=["generated"])
 
 
 @cache
-def products(workshop, engine="generated"):
+def products(pools, engine="generated"):
     """y = a @ b @ b @ b in HALF: three steps and a workspace."""
     nodes = matmul(result="t"), matmul("t", result="u"), matmul("u")
     tensors = {"a": _SQUARE, "b": _SQUARE, "t": {"data_type": "HALF"}, "u": {"data_type": "HALF"}}
-    content = build(graph(tensors, *nodes, io="HALF"), workshop, engines=[engine])
+    content = build(graph(tensors, *nodes, io="HALF"), pools, engines=[engine])
     assert engine in {step.kind for step in content.steps}, [step.trials for step in content.steps]
     return content
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from cudnn_compile import kernels, spec
+from cudnn_compile import spec
+from cudnn_compile.backends import generated
 from cudnn_compile.passes.assembly import executable
 from cudnn_compile.passes.simplify import simplify
 from cudnn_compile.runtime.plan import Plan
@@ -26,18 +27,18 @@ def story(content):
 
 
 @pytest.mark.parametrize("name", FUSED)
-def test_cudnn_passes_verification_and_ignores_padding(name, workshop):
+def test_cudnn_passes_verification_and_ignores_padding(name, pools):
     whole = FUSED[name]()
-    content = plans.build(whole, workshop, exclude=["flash", "decode"])
+    content = plans.build(whole, pools, exclude=["flash", "decode"])
     assert [step.kind for step in content.steps if not step.engine.startswith("map")] == ["cudnn"], story(content)
     assert run_plan(content, whole, edge_inputs(whole)) == {}, story(content)
 
 
 @pytest.mark.parametrize("name", GENERATED)
-def test_every_generated_kernel_passes_verification(name, workshop):
+def test_every_generated_kernel_passes_verification(name, pools):
     region = simplify(GENERATED[name]())
-    schedules = kernels.fast(region, workshop.device)
-    verdicts = workshop.judge(region, [executable(workshop.compile(each)) for each in schedules], timed=False)
+    schedules = generated.fast(region, pools.device)
+    verdicts = pools.judge(region, [executable(pools.compile(each)) for each in schedules], timed=False)
     assert schedules
     assert {each.engine: v.fault for each, v in zip(schedules, verdicts, strict=True) if v.fault} == {}
 
@@ -51,11 +52,11 @@ def test_every_generated_kernel_passes_verification(name, workshop):
         ("llama_mlp_backward", {"T": 512, "H": 1024, "F": 2048}, None),
     ],
 )
-def test_layers_agree_with_pytorch_and_keep_off_the_plain_kernels(name, params, attends_on, workshop, torch):
+def test_layers_agree_with_pytorch_and_keep_off_the_plain_kernels(name, params, attends_on, pools, torch):
     from benchmarks.check import check_plan
 
     whole = spec.load(SUITE / "layers" / f"{name}.yaml", params)
-    content = plans.build(whole, workshop)
+    content = plans.build(whole, pools)
     assert not any(step.engine.startswith("plain") for step in content.steps), story(content)
     assert all(step.engine.startswith(attends_on) for step in content.steps if "attention" in step.nodes), story(
         content

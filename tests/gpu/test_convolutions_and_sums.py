@@ -42,21 +42,21 @@ def test_the_cases_reach_their_kernels_on_an_h100():
 
 
 @pytest.mark.parametrize("name", GENERATED)
-def test_every_candidate_is_accepted(name, gpu, workshop):
+def test_every_candidate_is_accepted(name, gpu, pools):
     if name.startswith("hopper") and gpu.device.capability != 90:
         pytest.skip("needs a Hopper GPU")
-    assert_candidates_right(GENERATED[name](), workshop, name.partition(":")[0])
+    assert_candidates_right(GENERATED[name](), pools, name.partition(":")[0])
 
 
 @pytest.mark.parametrize("name", BY_CUDNN)
-def test_cudnn_agrees_with_the_reference(name, gpu, workshop):
+def test_cudnn_agrees_with_the_reference(name, gpu, pools):
     whole = BY_CUDNN[name]()
-    content = build(whole, workshop, engines=["cudnn"])
+    content = build(whole, pools, engines=["cudnn"])
     assert [step.kind for step in content.steps] == ["cudnn"], [step.trials for step in content.steps]
     assert run_plan(content, whole, random_inputs(whole, 0)) == {}
 
 
 @pytest.mark.parametrize("name", ["resnet_bottleneck", "conv_step"])
-def test_layers(name, gpu, workshop):
+def test_layers(name, gpu, pools):
     whole = spec.load(SUITE / f"layers/{name}.yaml", {"N": 2, "H": 16, "W": 8})
-    assert run_plan(build(whole, workshop), whole, random_inputs(whole, 0)) == {}
+    assert run_plan(build(whole, pools), whole, random_inputs(whole, 0)) == {}

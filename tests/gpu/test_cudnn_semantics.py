@@ -5,7 +5,8 @@ import ctypes
 import numpy as np
 import pytest
 
-from cudnn_compile import lowering, reference
+from cudnn_compile import reference
+from cudnn_compile.backends.cudnn import lowering
 from cudnn_compile.cuda import cudnn
 from cudnn_compile.dtypes import DType
 from cudnn_compile.reference.conversion import storage_type

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("gpu")
 
 @pytest.mark.parametrize("engines", [[], ["cudnn"]], ids=["default", "cudnn"])
 @pytest.mark.parametrize("io", ["BFLOAT16", "HALF"])
-def test_attention_averages_the_rows_that_a_finite_mask_hides_whole(io, engines, workshop):
+def test_attention_averages_the_rows_that_a_finite_mask_hides_whole(io, engines, pools):
     node = {"tag": "SDPA", "attn_scale_value": 0.125, "inputs": {"Q": "q", "K": "k", "V": "v", "Bias": "mask"}}
     tensors = {**dict.fromkeys("qkv", (2, 8, 520, 64)), "mask": [2, 1, 520, 520]}
     region = graph(tensors, {**node, "outputs": {"O": "y"}}, io=io)
@@ -21,7 +21,7 @@ def test_attention_averages_the_rows_that_a_finite_mask_hides_whole(io, engines,
     position, padding = np.arange(520), np.reshape([100, 7], (2, 1, 1, 1))
     visible = (position[:, None] >= position) & (position >= padding)
     inputs["mask"] = np.where(visible, 0, -region.tensors["mask"].dtype.largest)
-    assert run_plan(build(region, workshop, "default", engines), region, inputs) == {}
+    assert run_plan(build(region, pools, "default", engines), region, inputs) == {}
 
 
 READERS = {
@@ -38,13 +38,13 @@ READERS = {
 
 
 @pytest.mark.parametrize("case", READERS)
-def test_a_cudnn_engine_reads_an_output_as_it_is_stored(case, workshop):
+def test_a_cudnn_engine_reads_an_output_as_it_is_stored(case, pools):
     """With `h` unrounded, about a quarter of the elements of `y` would round another way."""
     tensors, nodes = READERS[case]
     region = graph(tensors, *nodes, outputs="hy", io="BFLOAT16")
     rng = np.random.default_rng(0)
     inputs = {tensor.name: rng.normal(size=tensor.dim) for tensor in region.having("input")}
-    results = on_machine(region, inputs, workshop, engines=["cudnn"])
+    results = on_machine(region, inputs, pools, engines=["cudnn"])
     second = graph({**tensors, "h": [1, 256, 512]}, nodes[1], io="BFLOAT16")
-    expected = on_machine(second, {**inputs, "h": results["h"]}, workshop, engines=["plain"])
+    expected = on_machine(second, {**inputs, "h": results["h"]}, pools, engines=["plain"])
     assert np.mean(results["y"] != expected["y"]) < 0.01

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import cudnn_compile
-from cudnn_compile import Plan, UsageError, devices, plan_file, spec
+from cudnn_compile import Plan, UsageError, devices, spec
+from cudnn_compile.plan import plan_file
 from tests.lowering.graphs import graph, matmul, pointwise, wgrad
 from tests.plans import assert_right, bias_relu, build, ledger, mlp
 from tests.random_graphs import random_inputs
@@ -34,9 +35,9 @@ KINDS = {
 }
 
 
-def compiled(kind, workshop):
+def compiled(kind, pools):
     region, expected = KINDS[kind](), "cudnn" if kind.startswith("cudnn") else "generated"
-    content = build(region, workshop, engines=[expected])
+    content = build(region, pools, engines=[expected])
     assert {step.kind for step in content.steps} == {expected}, [step.trials for step in content.steps]
     return region, content
 
@@ -54,8 +55,8 @@ def on_host(outputs):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_pytorch_tensors_on_the_current_stream(kind, workshop, torch):
-    region, content = compiled(kind, workshop)
+def test_pytorch_tensors_on_the_current_stream(kind, pools, torch):
+    region, content = compiled(kind, pools)
     inputs = random_inputs(region, 0)
     real = on_gpu(torch, region, inputs)
     late = {name: torch.zeros_like(tensor) for name, tensor in real.items()}
@@ -77,11 +78,11 @@ def test_pytorch_tensors_on_the_current_stream(kind, workshop, torch):
 
 
 @pytest.mark.parametrize("io", ["BFLOAT16", "FP8_E4M3", "INT8"])
-def test_pytorchs_types_and_a_tensor_left_on_the_cpu(io, workshop, torch):
+def test_pytorchs_types_and_a_tensor_left_on_the_cpu(io, pools, torch):
     region = graph({"x": [16, 32]}, pointwise("NEG", "x"), io=io)
     inputs = random_inputs(region, 0)
     (x,) = on_gpu(torch, region, inputs).values()
-    with Plan(build(region, workshop)) as plan:
+    with Plan(build(region, pools)) as plan:
         outputs = plan(x=x)
         assert outputs["y"].dtype == x.dtype
         assert_right(region, inputs, on_host(outputs))
@@ -90,9 +91,9 @@ def test_pytorchs_types_and_a_tensor_left_on_the_cpu(io, workshop, torch):
 
 
 @pytest.mark.parametrize("kind", ["three steps", "cudnn matmul"])
-def test_cupy_arrays_on_the_current_stream(kind, workshop):
+def test_cupy_arrays_on_the_current_stream(kind, pools):
     cupy = pytest.importorskip("cupy")
-    region, content = compiled(kind, workshop)
+    region, content = compiled(kind, pools)
     inputs = random_inputs(region, 0)
     with Plan(content) as plan, cupy.cuda.Stream(non_blocking=True) as stream:
         arrays = {name: cupy.asarray(values) for name, values in inputs.items()}
@@ -128,8 +129,8 @@ def capture_and_replay(kind, data, warm):
 
 @pytest.mark.parametrize("first", [False, True], ids=["after a call", "as the process's first call"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_cuda_graph_replays_a_plan(kind, first, workshop, torch):
-    data = plan_file.encode(compiled(kind, workshop)[1])
+def test_a_cuda_graph_replays_a_plan(kind, first, pools, torch):
+    data = plan_file.encode(compiled(kind, pools)[1])
     if first:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
             fresh.submit(capture_and_replay, kind, data, warm=False).result()
@@ -138,8 +139,8 @@ def test_a_cuda_graph_replays_a_plan(kind, first, workshop, torch):
 
 
 @pytest.mark.parametrize("kind", ["three steps", "cudnn wgrad"])
-def test_threads_with_streams_of_their_own(kind, workshop, torch):
-    region, content = compiled(kind, workshop)
+def test_threads_with_streams_of_their_own(kind, pools, torch):
+    region, content = compiled(kind, pools)
     inputs = [random_inputs(region, seed) for seed in range(4)]
 
     def work(values):
@@ -211,8 +212,8 @@ def assert_no_leak(torch, work, times):
 
 
 @pytest.mark.parametrize("kind", ["three steps", "cudnn matmul"])
-def test_100000_calls_leak_nothing(kind, workshop, torch):
-    region, content = compiled(kind, workshop)
+def test_100000_calls_leak_nothing(kind, pools, torch):
+    region, content = compiled(kind, pools)
     tensors = on_gpu(torch, region, random_inputs(region, 0))
     with Plan(content) as plan:
         launch = plan.bind({**tensors, **plan(**tensors)})
@@ -220,8 +221,8 @@ def test_100000_calls_leak_nothing(kind, workshop, torch):
 
 
 @pytest.mark.parametrize("kind", ["three steps", "cudnn matmul"])
-def test_1000_loads_and_closes_leak_nothing(kind, workshop, torch, tmp_path):
-    region, content = compiled(kind, workshop)
+def test_1000_loads_and_closes_leak_nothing(kind, pools, torch, tmp_path):
+    region, content = compiled(kind, pools)
     tensors = on_gpu(torch, region, random_inputs(region, 0))
     plan_file.write(content, tmp_path / "p.plan")
 

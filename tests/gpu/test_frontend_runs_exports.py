@@ -42,16 +42,16 @@ def graph_of(name):
 
 
 @pytest.fixture(scope="module")
-def workshop(gpu):
-    with building.open_workshop() as workshop:
-        yield workshop
+def pools(gpu):
+    with building.open_pools() as pools:
+        yield pools
 
 
 @pytest.mark.parametrize("name", GRAPHS)
-def test_the_frontend_runs_an_exported_plan(name, workshop):
+def test_the_frontend_runs_an_exported_plan(name, pools):
     torch, cudnn = pytest.importorskip("torch"), pytest.importorskip("cudnn", minversion="1.35")
     graph = graph_of(name)
-    plan = building.build(graph, workshop, Settings("heuristic", whole_graph=True))
+    plan = building.build(graph, pools, Settings("heuristic", whole_graph=True))
     assert export.obstacle(plan) is None
     blob, tensors = export.to_frontend(plan)
     torch.manual_seed(0)

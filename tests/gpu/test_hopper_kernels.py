@@ -4,7 +4,7 @@ import pytest
 
 from cudnn_compile import devices
 from cudnn_compile.passes.assembly import executable
-from cudnn_compile.tune.threads import in_parallel
+from cudnn_compile.workers.threads import in_parallel
 from tests.lowering.graphs import graph, matmul, pointwise, wgrad
 from tests.plans import build, fast_kernels
 from tests.random_graphs import random_inputs
@@ -95,22 +95,22 @@ def test_the_cases_reach_every_variant_on_an_h100():
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_every_candidate_is_accepted(name, gpu, workshop):
+def test_every_candidate_is_accepted(name, gpu, pools):
     region, sources = fast_kernels(CASES[name](), gpu.device)
-    schedules = in_parallel(workshop.compile, sources)
-    verdicts = workshop.judge(region, list(map(executable, schedules)), timed=False)
+    schedules = in_parallel(pools.compile, sources)
+    verdicts = pools.judge(region, list(map(executable, schedules)), timed=False)
     faults = {each.engine: verdict.fault for each, verdict in zip(schedules, verdicts, strict=True) if verdict.fault}
     assert schedules and not faults, f"{len(faults)} of {len(schedules)} were rejected: {faults}"
 
 
 @pytest.mark.parametrize("result", ["BFLOAT16", "FLOAT", "FP8_E4M3"])
-def test_an_fp8_product_with_scales_runs_on_tensor_cores(result, gpu, workshop):
+def test_an_fp8_product_with_scales_runs_on_tensor_cores(result, gpu, pools):
     if gpu.device.capability < 89:
         pytest.skip("needs FP8 tensor cores")
     scale = {"dim": [1, 1], "data_type": "FLOAT"}
     tensors = {"a": [512, 1024], "b": matrix(1024, 512, "column"), "p": scale, "q": scale, "y": {"data_type": result}}
     region = graph(tensors, matmul(result="c"), pointwise("MUL", "cp", "t"), pointwise("MUL", "tq"), io="FP8_E4M3")
-    content = build(region, workshop, "default")
+    content = build(region, pools, "default")
     engines = [step.engine for step in content.steps]
     assert any(engine.startswith(("cudnn", "hopper")) for engine in engines), content.steps
     assert not any(engine.startswith(("gemm", "plain")) for engine in engines), content.steps

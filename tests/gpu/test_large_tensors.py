@@ -12,13 +12,13 @@ ROWS, COLUMNS = 2**19 + 3, 4096
 
 
 @pytest.fixture
-def run(gpu, workshop, torch):
+def run(gpu, pools, torch):
     """Runs a graph, and compares each slice of rows of y with `expected` of the same rows of x."""
     if gpu.device.memory < 64 * 2**30:
         pytest.skip("needs a GPU with 64 GiB")
 
     def run(region, expected, tolerance, **tensors):
-        content = build(region, workshop)
+        content = build(region, pools)
         assert not any(step.engine.startswith("plain") for step in content.steps), content.steps
         with Plan(content) as plan:
             y = plan(**tensors)["y"]

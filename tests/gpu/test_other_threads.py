@@ -9,15 +9,15 @@ from dataclasses import replace
 import pytest
 
 from cudnn_compile import Plan
+from cudnn_compile.plan.steps import Schedule, Workspace
 from cudnn_compile.rounding import round_up
-from cudnn_compile.steps import Schedule, Workspace
 from tests.gpu.small_plans import product_operands, products, stall, values
 from tests.plans import ledger
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
 
-def test_another_thread_may_synchronize_while_bindings_warm_up(workshop, torch):
+def test_another_thread_may_synchronize_while_bindings_warm_up(pools, torch):
     tensors, done, failures = product_operands(torch), threading.Event(), []
 
     def synchronize():
@@ -27,7 +27,7 @@ def test_another_thread_may_synchronize_while_bindings_warm_up(workshop, torch):
             except RuntimeError as error:
                 failures.append(error)
 
-    with Plan(products(workshop)) as plan:
+    with Plan(products(pools)) as plan:
         other = threading.Thread(target=synchronize)
         other.start()
         try:
@@ -43,8 +43,8 @@ def test_another_thread_may_synchronize_while_bindings_warm_up(workshop, torch):
 
 @pytest.mark.parametrize("ending", ["closed", "dropped"])
 @pytest.mark.parametrize("engine", ["generated", "cudnn"])
-def test_a_plans_whole_life_leaves_another_threads_capture_alone(engine, ending, workshop, torch):
-    content, tensors, side = products(workshop, engine), product_operands(torch), torch.cuda.Stream()
+def test_a_plans_whole_life_leaves_another_threads_capture_alone(engine, ending, pools, torch):
+    content, tensors, side = products(pools, engine), product_operands(torch), torch.cuda.Stream()
     counter, capturing = torch.zeros(1, device="cuda").add_(0), torch.cuda.Stream()
 
     def live():
@@ -68,8 +68,8 @@ def test_a_plans_whole_life_leaves_another_threads_capture_alone(engine, ending,
 
 
 @pytest.mark.parametrize("ending", ["closed", "dropped"])
-def test_the_end_of_a_plan_waits_for_its_work(ending, workshop, torch):
-    plan, tensors, side = Plan(products(workshop)), product_operands(torch), torch.cuda.Stream()
+def test_the_end_of_a_plan_waits_for_its_work(ending, pools, torch):
+    plan, tensors, side = Plan(products(pools)), product_operands(torch), torch.cuda.Stream()
     workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")  # so that the plan frees none
     plan.on_gpu(0)
     torch.cuda.synchronize()
@@ -90,10 +90,10 @@ def edges_of(graph):
     return data[: count.value]
 
 
-def test_a_bindings_graph_has_the_edges_that_capture_gives(gpu, workshop, torch, monkeypatch):
+def test_a_bindings_graph_has_the_edges_that_capture_gives(gpu, pools, torch, monkeypatch):
     from cudnn_compile.cuda import driver
 
-    content, tensors, edges, instantiate = products(workshop), product_operands(torch), [], driver.cu.cuGraphInstantiate
+    content, tensors, edges, instantiate = products(pools), product_operands(torch), [], driver.cu.cuGraphInstantiate
 
     def noting_edges(graph, flags):
         edges.append(edges_of(graph))
@@ -111,8 +111,8 @@ def test_a_bindings_graph_has_the_edges_that_capture_gives(gpu, workshop, torch,
     assert built == captured and len(built) == len(content.executable.launches) - 1
 
 
-def test_cudnns_launches_keep_their_place_between_graphs(workshop, torch):
-    ours, cudnns = products(workshop), products(workshop, "cudnn")
+def test_cudnns_launches_keep_their_place_between_graphs(pools, torch):
+    ours, cudnns = products(pools), products(pools, "cudnn")
     parts = (ours, "a", "first"), (cudnns, "first", "second"), (ours, "second", "y")  # each reads the one before
     steps, offsets, size = [], {"first": 0, "second": 2**16}, 2**17
     for number, (content, source, result) in enumerate(parts):

@@ -13,8 +13,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # of PyTorch's p
 
 
 @pytest.fixture
-def plan(torch, workshop):
-    with Plan(addition(workshop)) as opened:
+def plan(torch, pools):
+    with Plan(addition(pools)) as opened:
         yield opened
 
 

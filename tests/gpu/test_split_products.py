@@ -13,10 +13,10 @@ PRODUCT = graph({"a": [SIZE, SIZE], "b": [SIZE, SIZE]}, matmul())
 
 
 @pytest.fixture
-def multiply(gpu, workshop):
+def multiply(gpu, pools):
     if gpu.device.capability != 90:
         pytest.skip("needs a Hopper GPU")
-    content = build(PRODUCT, workshop, engines=["split"])
+    content = build(PRODUCT, pools, engines=["split"])
     assert content.steps[0].engine.startswith("split")
     with Plan(content) as plan:
         yield lambda a, b: run_on_host_arrays(plan, {"a": a, "b": b})["y"]

@@ -17,9 +17,9 @@ pytestmark = pytest.mark.usefixtures("gpu")
 
 
 @pytest.fixture
-def plan(workshop, torch):
+def plan(pools, torch):
     gc.collect()
-    with Plan(addition(workshop)) as opened:
+    with Plan(addition(pools)) as opened:
         opened(a=filled(torch, 0).fill_(1), b=filled(torch, 1))
         torch.cuda.synchronize()
         yield opened
@@ -110,8 +110,8 @@ def test_another_stream_waits_for_the_current_one(plan, side, torch):
     assert values(tensors["y"]) == {3}
 
 
-def test_pytorch_does_not_reuse_an_input_or_workspace_under_a_launch(side, workshop, torch):
-    with Plan(products(workshop)) as plan:
+def test_pytorch_does_not_reuse_an_input_or_workspace_under_a_launch(side, pools, torch):
+    with Plan(products(pools)) as plan:
         tensors = product_operands(torch)
         workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
         plan.execute(tensors, workspace=workspace)

@@ -24,11 +24,11 @@ def plan(gpu):
     """Compiles a graph when a test first asks for it."""
     if not torch.cuda.is_available():
         pytest.skip("needs a PyTorch that was built for CUDA")
-    with building.open_workshop() as workshop:
+    with building.open_pools() as pools:
 
         @cache
         def plan(name, *engines):
-            return Plan(building.build(spec.load(DOCUMENTS[name]), workshop, Settings("heuristic", engines)))
+            return Plan(building.build(spec.load(DOCUMENTS[name]), pools, Settings("heuristic", engines)))
 
         yield plan
 

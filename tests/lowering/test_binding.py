@@ -14,7 +14,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from cudnn_compile import lowering, spec
+from cudnn_compile import spec
+from cudnn_compile.backends.cudnn import lowering
 from cudnn_compile.cuda import cudnn, cudnn_backend, cudnn_enums
 from cudnn_compile.diagnostics import DeviceError, InstallationError
 from cudnn_compile.ops.modes import MODES

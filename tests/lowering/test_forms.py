@@ -4,7 +4,8 @@ import struct
 
 import pytest
 
-from cudnn_compile import lowering, spec
+from cudnn_compile import spec
+from cudnn_compile.backends.cudnn import lowering
 from tests.lowering.graphs import SUITE, graph, matmul, norm, pointwise, wgrad
 from tests.lowering.interpreter import attributes, views
 

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
-from cudnn_compile import ir, lowering, reference
+from cudnn_compile import ir, reference
+from cudnn_compile.backends.cudnn import lowering
 from cudnn_compile.cuda import cudnn
 from cudnn_compile.ops.modes import MODES
 from tests.lowering.graphs import (

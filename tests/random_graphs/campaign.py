@@ -13,9 +13,10 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
-from cudnn_compile import Error, plan_file, reference, spec
+from cudnn_compile import Error, reference, spec
 from cudnn_compile.pipeline import building
 from cudnn_compile.pipeline.running import run_on_host_arrays
+from cudnn_compile.plan import plan_file
 from cudnn_compile.reference.accuracy import wrong_outputs
 from cudnn_compile.runtime.plan import Plan
 from cudnn_compile.tune.settings import EFFORTS, Settings
@@ -30,11 +31,11 @@ def run_plan(content, graph, inputs):
     return wrong_outputs(graph, results, exact, rounded)
 
 
-def check(document, seed, workshop, settings):
+def check(document, seed, pools, settings):
     """The plan, if there is one, and what is wrong."""
     graph = spec.load(document)
     try:
-        content = building.build(graph, workshop, settings)
+        content = building.build(graph, pools, settings)
         return content, run_plan(content, graph, random_inputs(graph, seed))
     except Error as error:
         return None, {error.label: str(error)}
@@ -57,8 +58,8 @@ def main():
     options = parser.parse_args()
     settings, tally, start = Settings.of(options.effort, options.engine, ()), Counter(), time.monotonic()
     seeds = range(options.first, options.first + options.count)
-    with building.open_workshop() as workshop, ThreadPoolExecutor(32) as threads:
-        started = {threads.submit(check, random_graph(seed), seed, workshop, settings): seed for seed in seeds}
+    with building.open_pools() as pools, ThreadPoolExecutor(32) as threads:
+        started = {threads.submit(check, random_graph(seed), seed, pools, settings): seed for seed in seeds}
         for done, outcome in enumerate(as_completed(started), 1):
             seed, (content, faults) = started[outcome], outcome.result()
             if done % 25 == 0:
@@ -72,7 +73,7 @@ def main():
                     f"graph {seed}: FAILED {faults} {content and [step.engine for step in content.steps]}", flush=True
                 )
             if faults and options.failures:
-                small = shrink(random_graph(seed), lambda each, seed=seed: check(each, seed, workshop, settings)[1], 20)
+                small = shrink(random_graph(seed), lambda each, seed=seed: check(each, seed, pools, settings)[1], 20)
                 options.failures.mkdir(parents=True, exist_ok=True)
                 (options.failures / f"graph_{seed}.json").write_text(json.dumps(small, indent=1))
     print(f"{dict(sorted(tally.items()))} in {time.monotonic() - start:.0f} s")

@@ -26,10 +26,10 @@ def context(emulated):
 
 
 @pytest.fixture(scope="module")
-def content(emulated, workshop):
+def content(emulated, pools):
     """y = a @ b @ b @ b, in three launches with a workspace."""
     products = matmul(result="t"), matmul("t", result="u"), matmul("u")
-    return build(graph({"a": [8, 8], "b": [8, 8]}, *products), workshop)
+    return build(graph({"a": [8, 8], "b": [8, 8]}, *products), pools)
 
 
 @pytest.fixture

@@ -8,26 +8,26 @@ from typing import Any
 
 import click
 
-from cudnn_compile import plan_file
 from cudnn_compile.cli.plans import find_plans
 from cudnn_compile.diagnostics import DeviceError, PlanError, UnsupportedError
 from cudnn_compile.pipeline import building
-from cudnn_compile.plan_file import PlanFile
+from cudnn_compile.plan import plan_file
+from cudnn_compile.plan.plan_file import PlanFile
 from cudnn_compile.runtime.plan import check_machine
-from cudnn_compile.tune.workshop import Workshop
+from cudnn_compile.workers.pools import WorkerPools
 
-Check = Callable[[PlanFile, Workshop], tuple[str, dict[str, Any]]]
+Check = Callable[[PlanFile, WorkerPools], tuple[str, dict[str, Any]]]
 
 
 def check_each(paths: Sequence[Path], device: int | None, output_format: str, check: Check) -> None:
     """Prints `check`'s text or JSON for each plan, goes on past a faulty one, and exits with 1 if there was any."""
     files, results = find_plans(paths), []
-    with building.open_workshop(ordinal=device) as workshop:
+    with building.open_pools(ordinal=device) as pools:
         for path in files:
             try:
                 plan = plan_file.read(path)
-                check_machine(plan, workshop.ordinal or 0, str(path))
-                text, fields = check(plan if plan.verified else building.finish(plan, workshop), workshop)
+                check_machine(plan, pools.ordinal or 0, str(path))
+                text, fields = check(plan if plan.verified else building.finish(plan, pools), pools)
                 results.append({"path": str(path), "error": None, **fields})
             except (PlanError, UnsupportedError, DeviceError) as error:
                 text = f"{error.label}: {error}"

@@ -11,12 +11,12 @@ from cudnn_compile.cli.commands._checking import check_each
 from cudnn_compile.cli.compiling import device_option
 from cudnn_compile.cli.options import format_option, paths_argument
 from cudnn_compile.pipeline import building
-from cudnn_compile.plan_file import PlanFile
-from cudnn_compile.tune.workshop import Workshop
+from cudnn_compile.plan.plan_file import PlanFile
+from cudnn_compile.workers.pools import WorkerPools
 
 
-def _bench(plan: PlanFile, workshop: Workshop) -> tuple[str, dict[str, Any]]:
-    total, times = building.measure(plan, workshop)
+def _bench(plan: PlanFile, pools: WorkerPools) -> tuple[str, dict[str, Any]]:
+    total, times = building.measure(plan, pools)
     steps = [replace(step, time_us=took) for step, took in zip(plan.steps, times, strict=True)]
     text = "\n".join([plans.timing(total, plan.floor_us), *plans.step_lines(steps)])
     return text, {"time_us": total, "floor_us": plan.floor_us, "steps": [plans.step_json(step) for step in steps]}

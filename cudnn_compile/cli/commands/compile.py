@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import click
 
-from cudnn_compile import plan_file
 from cudnn_compile.cache.compiling import Compiler
 from cudnn_compile.cli import plans
 from cudnn_compile.cli.caching import cache_options, chosen_cache
@@ -19,8 +18,9 @@ from cudnn_compile.cli.sources import find_sources, read_sources
 from cudnn_compile.diagnostics import DeviceError, Error
 from cudnn_compile.ir import Graph
 from cudnn_compile.pipeline.building import FAULTS
+from cudnn_compile.plan import plan_file
 from cudnn_compile.tune.settings import Settings
-from cudnn_compile.tune.threads import in_parallel
+from cudnn_compile.workers.threads import in_parallel
 
 
 class _Job(NamedTuple):

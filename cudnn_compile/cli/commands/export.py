@@ -5,11 +5,12 @@ from pathlib import Path
 
 import click
 
-from cudnn_compile import export, plan_file
+from cudnn_compile import export
 from cudnn_compile.cli import plans
 from cudnn_compile.cli.options import format_option, single_option
 from cudnn_compile.diagnostics import PlanError
 from cudnn_compile.files import write_atomically
+from cudnn_compile.plan import plan_file
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import click
 
-from cudnn_compile import plan_file
 from cudnn_compile.cli import plans
 from cudnn_compile.cli.drawing.diagrams import DIAGRAMS
 from cudnn_compile.cli.drawing.page import page
 from cudnn_compile.cli.drawing.picture import picture
 from cudnn_compile.cli.options import format_option
 from cudnn_compile.diagnostics import UsageError
+from cudnn_compile.plan import plan_file
 
 
 def _drawing(plan: plan_file.PlanFile, output_format: str) -> str:

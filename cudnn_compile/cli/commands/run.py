@@ -5,11 +5,12 @@ from pathlib import Path
 
 import click
 
-from cudnn_compile import api, arrays, plan_file, reference
+from cudnn_compile import api, arrays, reference
 from cudnn_compile.cli.caching import cache_options, chosen_cache
 from cudnn_compile.cli.options import set_option, single_option
 from cudnn_compile.diagnostics import InstallationError
 from cudnn_compile.pipeline.building import read_graph
+from cudnn_compile.plan import plan_file
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 

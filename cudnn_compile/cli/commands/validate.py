@@ -23,8 +23,8 @@ def _explainer(target: str | None) -> Iterator[Callable[[spec.GraphFile, spec.Pa
         return
     from cudnn_compile.pipeline import explaining
 
-    with explaining.open_target(target) as workshop:
-        yield partial(explaining.explain, workshop=workshop)
+    with explaining.open_target(target) as pools:
+        yield partial(explaining.explain, pools=pools)
 
 
 def _has(severity: str, diagnostics: list[Diagnostic]) -> bool:

@@ -10,12 +10,12 @@ from cudnn_compile.cli.compiling import device_option
 from cudnn_compile.cli.options import format_option, paths_argument
 from cudnn_compile.diagnostics import PlanError
 from cudnn_compile.pipeline import building
-from cudnn_compile.plan_file import PlanFile
-from cudnn_compile.tune.workshop import Workshop
+from cudnn_compile.plan.plan_file import PlanFile
+from cudnn_compile.workers.pools import WorkerPools
 
 
-def _verify(plan: PlanFile, workshop: Workshop) -> tuple[str, dict[str, Any]]:
-    if fault := building.find_fault(plan, workshop):
+def _verify(plan: PlanFile, pools: WorkerPools) -> tuple[str, dict[str, Any]]:
+    if fault := building.find_fault(plan, pools):
         raise PlanError(f"it is wrong: {fault}")
     return "right", {}
 

@@ -9,8 +9,8 @@ from cudnn_compile.cli.drawing import layout
 from cudnn_compile.cli.drawing.layout import LINE_HEIGHT, PADDING, Cell
 from cudnn_compile.cli.drawing.picture import Arrow, Picture, colours
 from cudnn_compile.cli.reports import plural
-from cudnn_compile.plan_file import PlanFile
-from cudnn_compile.steps import Step
+from cudnn_compile.plan.plan_file import PlanFile
+from cudnn_compile.plan.steps import Step
 
 _MOST_OPEN = 2  # steps, in a plan whose candidates are shown unasked
 

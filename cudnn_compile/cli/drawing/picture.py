@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from cudnn_compile.ir import Graph, Node, Tensor
-from cudnn_compile.steps import Step
+from cudnn_compile.plan.steps import Step
 
 # A fill and an outline for each step, in turn. Dark text reads on every fill.
 _COLOURS = (

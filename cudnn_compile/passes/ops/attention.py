@@ -45,7 +45,7 @@ def _lengths(op: Sdpa, node: Node, port: str, graph: Graph) -> tuple[int, int]:
 
 @softmax_roundoff.register
 def _roundoff(op: Sdpa, node: Node, graph: Graph) -> float:
-    """The yardstick rounds its weights as tensor cores need, so most of that error is already expected."""
+    """The reference rounds its weights as tensor cores need, so most of that error is already expected."""
     tensors = {port: graph.tensors[name] for port, name in node.inputs.items()}
     narrow = half_type(tensors)
     return 4 * sqrt(tensors["Q"].dim[3]) * min(node.compute.roundoff, DType.FLOAT.roundoff) + (

@@ -1,0 +1,1 @@
+"""What can run a region: cuDNN, and generated kernels."""

@@ -1,0 +1,34 @@
+"""What an op family registers to be lowered. Each function dispatches on the op's class."""
+
+from collections.abc import Iterable, Mapping
+from functools import singledispatch
+
+from cudnn_compile import ir
+from cudnn_compile.backends.cudnn.lowering.axes import Frame, Refused, Sides
+from cudnn_compile.backends.cudnn.lowering.builder import Builder
+
+Frames = Mapping[str, Frame]
+
+
+@singledispatch
+def reform(op: ir.Operation, node: ir.Node, region: ir.Graph) -> ir.Graph:
+    """The region, whose anchor this is, as other nodes or types if that gets it faster engines."""
+    return region
+
+
+@singledispatch
+def choose_frames(op: ir.Operation, sides: Sides) -> Frames:
+    """How the axes are relabelled at each port of the region's anchor, whose op this is."""
+    raise Refused(f"cuDNN has no engine for {op.tag}")
+
+
+@singledispatch
+def describe(op: ir.Operation, node: ir.Node, frames: Frames, builder: Builder) -> None:
+    """Adds a node's descriptors. `frames` has the frame of each of its ports."""
+    raise Refused(f"cuDNN has no engine for {op.tag}")
+
+
+@singledispatch
+def tensor_core_operands(op: ir.Operation, node: ir.Node) -> Iterable[str]:
+    """The tensors that an engine with the TENSOR_CORE note would multiply on tensor cores."""
+    return ()

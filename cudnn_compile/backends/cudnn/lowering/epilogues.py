@@ -1,0 +1,66 @@
+"""The work after a forward convolution or a data gradient, in the forms that cuDNN's fused engines look for."""
+
+from dataclasses import replace
+
+from cudnn_compile import ir
+from cudnn_compile.backends.cudnn.lowering.dispatch import reform
+from cudnn_compile.dtypes import DType
+from cudnn_compile.ops.convolution import ConvDgrad, ConvFprop
+from cudnn_compile.ops.pointwise import Pointwise
+
+
+@reform.register
+def _(op: ConvFprop | ConvDgrad, node: ir.Node, region: ir.Graph) -> ir.Graph:
+    if len(region.nodes) == 1:
+        return _with_conversion(node, region)
+    (name,) = node.outputs.values()
+    return _residual_first(name, _widened_from(name, region))
+
+
+def _with_conversion(node: ir.Node, region: ir.Graph) -> ir.Graph:
+    """Only the fusion engines write another type than they read, and they want a second node."""
+    ((port, name),) = node.outputs.items()
+    result = region.tensors[name]
+    if all(region.tensors[operand].dtype is result.dtype for operand in node.inputs.values()):
+        return region
+    wide = replace(result, name=max(region.tensors, key=len) + "'", dtype=DType.FLOAT, role="virtual")
+    conversion = ir.Node(node.name, Pointwise("IDENTITY"), {"IN_0": wide.name}, {"OUT_0": name}, node.compute)
+    nodes = replace(node, outputs={port: wide.name}), conversion
+    return replace(region, tensors={**region.tensors, wide.name: wide}, nodes=nodes)
+
+
+def _widened_from(name: str, region: ir.Graph) -> ir.Graph:
+    """The precompiled engines for a bias and an activation match FLOAT virtual tensors only."""
+    later = {name}
+    for node in region.nodes:
+        if not later.isdisjoint(node.inputs.values()):
+            later.update(node.outputs.values())
+    loose = {name for name in later if not region.producers[name].rounds_result}
+    narrow = (t for t in region.having("virtual") if t.name in loose and t.dtype.is_16bit)
+    return replace(region, tensors={**region.tensors, **{t.name: replace(t, dtype=DType.FLOAT) for t in narrow}})
+
+
+def _addition(name: str, region: ir.Graph) -> tuple[ir.Node, str] | None:
+    """The only reader of a virtual FLOAT, if it adds an input to it; and that input."""
+    tensor, readers = region.tensors[name], region.consumers[name]
+    if (tensor.role, tensor.dtype, len(readers)) == ("virtual", DType.FLOAT, 1) and readers[0].op == Pointwise("ADD"):
+        others = (other for other in readers[0].inputs.values() if region.tensors[other].role == "input")
+        return next(((readers[0], other) for other in others), None)
+    return None
+
+
+def _residual_first(name: str, region: ir.Graph) -> ir.Graph:
+    """Those engines add a residual before the bias, and models add it after."""
+    if not (first := _addition(name, region)):
+        return region
+    middle = first[0].outputs["OUT_0"]
+    if first[0].rounds_result or not (second := _addition(middle, region)):
+        return region
+    bias, residual = first[1], second[1]
+    if not region.tensors[bias].size < region.tensors[residual].size == region.tensors[name].size:
+        return region
+    swapped = {
+        id(first[0]): replace(first[0], inputs={"IN_0": name, "IN_1": residual}),
+        id(second[0]): replace(second[0], inputs={"IN_0": middle, "IN_1": bias}),
+    }
+    return replace(region, nodes=tuple(swapped.get(id(node), node) for node in region.nodes))

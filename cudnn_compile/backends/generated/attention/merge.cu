@@ -1,0 +1,28 @@
+// Joins the slices of attention. A thread makes one element of O, from BATCH slices at a time whose loads overlap.
+$common
+constexpr int BATCH = SLICES < 16 ? SLICES : 16;
+
+extern "C" __global__ void __launch_bounds__($threads) $entry($parameters) {
+  const Index element = (Index)blockIdx.x * $threads + threadIdx.x, row = element / DV;
+  const Count d = element % DV, query = row % QUERIES, head = row / QUERIES % HEADS, batch = row / QUERIES / HEADS;
+  launch_dependents();
+  grid_dependency_wait();
+  if (element >= $elements) return;
+  Sum top = -INFINITE, sum = 0, total = 0;
+  for (int first = 0; first < SLICES; first += BATCH) {
+    Sum sums[BATCH], tops[BATCH], totals[BATCH];
+    FOR(i, BATCH) {
+      const Sum* part = $partial + (row * SLICES + min(first + i, SLICES - 1)) * (DV + 2);
+      sums[i] = part[d], tops[i] = first + i < SLICES ? part[DV] : (Sum)-INFINITE, totals[i] = part[DV + 1];
+    }
+    const Sum before = top;
+    FOR(i, BATCH) top = fmax(top, tops[i]);
+    const Sum faded = exp(before - offset_for(top));
+    sum *= faded, total *= faded;
+    FOR(i, BATCH) {
+      const Sum fade = exp(tops[i] - offset_for(top));
+      sum += fade * sums[i], total += fade * totals[i];
+    }
+  }
+  FINISH(head, query, d, sum, top, total);
+}

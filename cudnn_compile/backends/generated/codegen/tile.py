@@ -1,0 +1,169 @@
+"""The CUDA code that loads, computes and stores one thread's share of a program. Every fused kernel is made of it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import gcd
+
+from cudnn_compile.backends.generated.codegen.source import KernelSource, offset_of, runs
+from cudnn_compile.backends.generated.codegen.values import (
+    Apply,
+    Axes,
+    Coordinate,
+    Load,
+    Random,
+    Store,
+    Value,
+    in_order,
+)
+from cudnn_compile.ir import Shape, Tensor, packed_strides
+
+Names = Mapping[Value, str]
+
+
+def _random_strides(dim: Shape, domain: Shape) -> Shape:
+    own = tuple(stride if size > 1 else 0 for size, stride in zip(dim, packed_strides(dim), strict=True))
+    return ((0,) * len(domain) + own)[len(own) :]
+
+
+def vector_stride(strides: Shape, domain: Shape, axes: Axes, width: int) -> int | None:
+    """The step between the `width` elements of a vector that runs along `axes`, where it is always 0 or 1.
+
+    A step of 1 also promises that each vector starts at a multiple of `width`.
+    """
+    *outer, (size, stride) = runs([domain[a] for a in axes], [strides[a] for a in axes]) or [(1, 0)]
+    if width == 1:
+        return 1
+    if (outer and size % width) or stride > 1:
+        return None
+    others = [s for _, s in outer] + [strides[a] for a in range(-len(domain), 0) if a not in axes]
+    return stride if stride == 0 or gcd(*others) % width == 0 else None
+
+
+def is_vector(tensor: Tensor, domain: Shape, axes: Axes, width: int) -> bool:
+    """Whether one instruction can move `width` of the tensor's elements along `axes`."""
+    aligned = tensor.alignment >= min(16, width * tensor.dtype.size)
+    return aligned and vector_stride(tensor.strides_over(domain), domain, axes, width) == 1
+
+
+@dataclass
+class ThreadTile:
+    """`count` vectors of `width` elements, indexed in the code by `u` and `e`.
+
+    `position` splits the domain's axes into groups, each with an expression for the row-major index within it; vectors
+    run along the last group. A vector is wholly `live` or wholly not. One that is not must still have a position inside
+    the domain: it is loaded like any other, and never stored or summed.
+    """
+
+    source: KernelSource
+    domain: Shape
+    position: Sequence[tuple[Axes, str]]
+    count: int = 1
+    width: int = 1
+    live: str = "true"
+    known: dict[Value, str] = field(default_factory=dict)  # the expression of each value that is at hand
+
+    def _offset(self, strides: Shape, element: str = "") -> str:
+        indices = [index for _, index in self.position]
+        indices[-1] += element
+        terms = (
+            offset_of(index, [self.domain[a] for a in axes], [strides[a] for a in axes])
+            for index, (axes, _) in zip(indices, self.position, strict=True)
+        )
+        return " + ".join(term for term in terms if term != "0") or "0"
+
+    def _address(self, tensor: Tensor, element: str = "", *, written: bool = False) -> str:
+        offset = self._offset(tensor.strides_over(self.domain), element)
+        return f"{self.source.parameter(tensor, written=written)} + ({offset})"
+
+    def _step(self, strides: Shape) -> int | None:
+        return vector_stride(strides, self.domain, self.position[-1][0], self.width)
+
+    def _is_vector(self, tensor: Tensor) -> bool:
+        return is_vector(tensor, self.domain, self.position[-1][0], self.width)
+
+    def fetch(self, values: Iterable[Value]) -> str:
+        """Loads and draws all that `values` need. The loads come first, so that they are in flight together."""
+        needed = in_order(values, self.known)
+        loads = [self._load(value) for value in needed if isinstance(value, Load)]
+        return "\n".join(loads + [self._draw(value) for value in needed if isinstance(value, Random)])
+
+    def prefetch(self, values: Iterable[Value]) -> str:
+        """Asks L2 for the tensors that `values` load and that span the domain."""
+        tensors = [value.tensor for value in in_order(values, self.known) if isinstance(value, Load)]
+        whole = [t for t in tensors if t.size > 1 and all(t.strides_over(self.domain)[a] for a in self._moving())]
+        return "\n".join(f"FOR(u, {self.count}) prefetch({self._address(tensor)});" for tensor in whole)
+
+    def _moving(self) -> list[int]:
+        return [axis for axes, _ in self.position for axis in axes if self.domain[axis] > 1]
+
+    def _load(self, value: Load) -> str:
+        if value in self.known:
+            return ""
+        tensor, name = value.tensor, self.source.variable()
+        if tensor.size == 1:
+            self.known[value] = name
+            given = f"narrow<{tensor.dtype.cuda}>" if tensor.role == "scalar" else "*"
+            return f"const auto {name} = widen({given}({self.source.parameter(tensor)}));"
+        kind, each = tensor.dtype.cuda, f"FOR(u, {self.count})"
+        if self._is_vector(tensor):
+            self.known[value] = f"{name}[u][e]"
+            declaration = f"Pack<{kind}, {self.width}> {name}[{self.count}];"
+            return f"{declaration} {each} {name}[u] = load<{self.width}>({self._address(tensor)});"
+        if self._step(tensor.strides_over(self.domain)) == 0:
+            self.known[value] = f"widen({name}[u])"
+            return f"{kind} {name}[{self.count}]; {each} {name}[u] = *({self._address(tensor)});"
+        self.known[value] = f"widen({name}[u][e])"
+        gather = f"{each} FOR(e, {self.width}) {name}[u][e] = *({self._address(tensor, ' + e')});"
+        return f"{kind} {name}[{self.count}][{self.width}]; {gather}"
+
+    def _draw(self, value: Random) -> str:
+        keys = [value.seed, value.offset]
+        loads = self.fetch(keys)
+        name, strides = self.source.variable(), _random_strides(value.dim, self.domain)
+
+        def call(names: Names, width: int, to: str, element: str) -> str:
+            index = self._offset(strides, element)
+            return f"{value.function}<{width}>({to}, {names[value.seed]}, {names[value.offset]}, {index}{value.extra});"
+
+        if self._step(strides) == 1:
+            draw = self.each(keys, lambda names: f"if (e == 0) {call(names, self.width, f'{name}[u]', '')}")
+        else:
+            draw = self.each(keys, lambda names: call(names, 1, f"&{name}[u][e]", " + e"))
+        self.known[value] = f"{name}[u][e]"
+        return f"{loads}\n{value.ctype} {name}[{self.count}][{self.width}];\n{draw}"
+
+    def each(self, values: Iterable[Value], use: Callable[[Names], str], before: str = "", after: str = "") -> str:
+        """Computes fetched `values` for each element, and runs `use` on them. `before` and `after` frame a vector."""
+        names, lines = dict(self.known), []
+        for value in in_order(values, self.known):
+            if isinstance(value, Coordinate):
+                unit = tuple(int(axis == value.axis) for axis in range(-len(self.domain), 0))
+                expression = self._offset(unit, " + e")
+            else:
+                assert isinstance(value, Apply)
+                expression = value.expression.format(*(names[argument] for argument in value.arguments))
+            names[value] = self.source.variable()
+            lines.append(f"const {value.ctype} {names[value]} = {expression};")
+        body = "\n".join([*lines, use(names)])
+        return f"FOR(u, {self.count}) {{\n{before}\nFOR(e, {self.width}) {{\n{body}\n}}\n{after}\n}}"
+
+    def store(self, stores: Sequence[Store]) -> str:
+        """Computes and writes fetched `stores`."""
+        results = [(self.source.variable(), store) for store in stores]
+        writes = []
+        for name, store in results:
+            tensor = store.tensor
+            if self._is_vector(tensor):
+                writes.append(f"store({self._address(tensor, written=True)}, {name});")
+            else:
+                target = self._address(tensor, " + e", written=True)
+                writes.append(f"FOR(e, {self.width}) *({target}) = narrow<{tensor.dtype.cuda}>({name}[e]);")
+        return self.each(
+            [store.value for store in stores],
+            lambda names: " ".join(f"{name}[e] = {names[store.value]};" for name, store in results),
+            before=" ".join(f"{store.value.ctype} {name}[{self.width}];" for name, store in results),
+            after=f"if ({self.live}) {{ {' '.join(writes)} }}",
+        )
+
+    def run(self, stores: Sequence[Store]) -> str:
+        return f"{self.fetch(store.value for store in stores)}\n{self.store(stores)}"

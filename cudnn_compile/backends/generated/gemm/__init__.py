@@ -1,0 +1,1 @@
+"""Matrix products, and the main loops that convolutions share with them."""

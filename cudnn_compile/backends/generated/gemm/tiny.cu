@@ -1,0 +1,17 @@
+// Many products, each too small to occupy a block. A thread sums one element of the result.
+typedef $sum_type Sum;
+constexpr int THREADS = $threads;
+constexpr Index M = $m, N = $n, K = $k, BATCHES = $batches;
+
+extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
+  const Index thread = (Index)blockIdx.x * THREADS + threadIdx.x;
+  const Index batch = thread / (M * N), m = thread / N % M, n = thread % N;
+  launch_dependents();
+  grid_dependency_wait();
+  if (batch >= BATCHES) return;
+  const auto a_at = [&](Index k) -> Sum { $a_at };
+  const auto b_at = [&](Index k) -> Sum { $b_at };
+  Sum sum = 0;
+  _Pragma("unroll 8") for (Index k = 0; k < K; ++k) sum += a_at(k) * b_at(k);
+  $epilogue
+}

@@ -1,0 +1,64 @@
+// The inline PTX of TMA, barriers and warpgroup matrix unit. Shared memory is addressed by u32.
+struct alignas(64) TensorMap { u64 opaque[16]; };
+
+INLINE u32 rank_in_cluster() {
+  u32 rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+// True in one lane of the warp. The compiler then knows that the lane is alone, and issues its copies directly.
+INLINE bool is_elected() {
+  u32 elected;
+  asm volatile("{.reg .pred one;\nelect.sync _|one, 0xffffffff;\nselp.u32 %0, 1, 0, one;}" : "=r"(elected));
+  return elected;
+}
+INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
+
+INLINE void init_barrier(u32 barrier, u32 count) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(count) : "memory");
+}
+INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+INLINE void expect_bytes(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+INLINE void arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
+INLINE void arrive_at(u32 barrier, u32 rank) {
+  asm volatile("{.reg .b32 remote;\nmapa.shared::cluster.u32 remote, %0, %1;\n"
+               "mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(barrier), "r"(rank) : "memory");
+}
+// Returns once the barrier's phase of this parity is over.
+INLINE void await_phase(u32 barrier, u32 parity) {
+  asm volatile("{.reg .pred over;\nAGAIN: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
+               "@!over bra AGAIN;}" ::"r"(barrier), "r"(parity) : "memory");
+}
+
+INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+INLINE void prefetch_box(const TensorMap& map, int x, int y, int z, int w) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(x), "r"(y),
+               "r"(z), "r"(w) : "memory");
+}
+// Copies a box to the same place in each of the first BLOCKS blocks of the cluster, or to this block alone.
+template <int BLOCKS> INLINE void copy_box(u32 to, const TensorMap& map, u32 barrier, int x, int y, int z, int w) {
+  if constexpr (BLOCKS == 1)
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z),
+                 "r"(w) : "memory");
+  else
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y),
+                 "r"(z), "r"(w), "h"((u16)((1 << BLOCKS) - 1)) : "memory");
+}
+
+template <int COUNT> INLINE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> INLINE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// Describes an operand with the 128-byte swizzle: groups of eight lines lie 1024 bytes apart and, where the lines run
+// across K, chunks of 64 elements lie 8192 apart.
+INLINE u64 describe_operand(u32 address) { return (address & 0x3ffff) >> 4 | 512ull << 16 | 64ull << 32 | 1ull << 62; }
+INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> INLINE void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+// Keeps the compiler from moving a use of `sum` across the asynchronous products.
+INLINE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }

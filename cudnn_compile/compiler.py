@@ -1,0 +1,120 @@
+"""A graph to a plan."""
+
+from dataclasses import asdict
+from typing import Any
+
+from cudnn_compile.cuda import cudnn, nvrtc
+from cudnn_compile.devices import Device
+from cudnn_compile.diagnostics import UnsupportedError
+from cudnn_compile.ir import Graph
+from cudnn_compile.passes.assembly import executable, lay_out, owners
+from cudnn_compile.passes.cost import floor_us
+from cudnn_compile.passes.partition import partition, with_workspace_limit
+from cudnn_compile.passes.placement import place_views
+from cudnn_compile.passes.simplify import simplify
+from cudnn_compile.plan.plan_file import PlanFile
+from cudnn_compile.plan.steps import Schedule
+from cudnn_compile.tune.repair import WholePlan
+from cudnn_compile.tune.search import Results, Search
+from cudnn_compile.tune.settings import Settings
+from cudnn_compile.version import __version__
+from cudnn_compile.workers.pools import WorkerPools
+from cudnn_compile.workers.threads import in_parallel, together
+
+_OLDEST_CAPABILITY = 80
+
+
+def check_fits(graph: Graph, device: Device) -> None:
+    if device.capability < _OLDEST_CAPABILITY:
+        raise UnsupportedError(f"{device.model} is too old: plans need compute capability 8.0 or later")
+    needed = sum(tensor.nbytes for tensor in graph.having("input", "output") if not tensor.alias)
+    needed += max(
+        (
+            tensor.nbytes
+            for region in partition(graph)
+            for tensor in owners(graph, (t.name for t in region.having("output")))
+            if tensor.role == "virtual"
+        ),
+        default=0,
+    )
+    if needed > device.memory:
+        raise UnsupportedError(
+            f"its tensors take {needed / 2**30:.1f} GiB ({needed} bytes), "
+            f"but {device.name} has {device.memory / 2**30:.1f} GiB ({device.memory} bytes)"
+        )
+
+
+def _within_limit(graph: Graph, regions: list[Graph]) -> list[Graph]:
+    """Leaves each region the workspace that the tensors between regions do not take."""
+    limit = graph.options.max_workspace
+    if limit is None:
+        return regions
+    between = {tensor.name: tensor.nbytes for tensor in graph.having("virtual")}
+    uses = (owners(graph, (t.name for t in region.having("input", "output"))) for region in regions)
+    taken = lay_out(between, ([t.name for t in tensors] for tensors in uses)).size
+    return [with_workspace_limit(region, max(0, limit - taken - 256 * (taken > 0))) for region in regions]
+
+
+def _check_is_one_step(graph: Graph, regions: list[Graph]) -> None:
+    if len(regions) > 1:
+        raise UnsupportedError(
+            f"no cuDNN engine runs it whole: it falls into {len(regions)} parts, of which the first ends at "
+            f"`{regions[0].nodes[-1].name}`; make each part a graph"
+        )
+    for tensor in graph.having("output"):
+        if tensor.alias:
+            raise UnsupportedError(f"no cuDNN engine is known to work in place: remove the `alias` of `{tensor.name}`")
+
+
+def _schedule(graph: Graph, placed: Graph, regions: list[Graph], search: Search) -> tuple[Schedule, bool]:
+    """The schedule, and whether its steps are the winners of a search."""
+    pools, plan = search.pools, WholePlan(graph, placed, search)
+    if search.settings.whole_graph:
+        _check_is_one_step(graph, regions)
+    # A lone region's winner has already been verified as the whole plan, unless it is to run in place.
+    whole = pools.ordinal is not None and (len(regions) > 1 or any(t.alias for t in graph.having("output")))
+    parts, _ = together(lambda: in_parallel(search.solve, regions), lambda: whole and pools.verification(graph))
+    schedule, searched = plan.verified(parts) if whole else (plan.schedule(parts), True)
+    size, limit = executable(schedule).workspace.size, graph.options.max_workspace
+    if limit is not None and size > limit:
+        raise UnsupportedError(f"it needs {size} bytes of workspace, but max_workspace is {limit}")
+    return schedule, searched
+
+
+def _affordable_schedule(graph: Graph, placed: Graph, search: Search) -> tuple[Schedule, bool]:
+    """If sharing out `max_workspace` fails, takes smaller regions, and then ones that need none of their own."""
+    for leading_norms in (True, False):
+        try:
+            regions = partition(placed, leading_norms=leading_norms)
+            return _schedule(graph, placed, _within_limit(placed, regions), search)
+        except UnsupportedError:
+            if graph.options.max_workspace is None or search.settings.whole_graph:
+                raise
+    frugal = [with_workspace_limit(region, 0) for region in partition(placed, ambitious=False)]
+    return _schedule(graph, placed, frugal, search)
+
+
+def compile_graph(
+    graph: Graph, document: dict[str, Any], pools: WorkerPools, settings: Settings, results: Results | None = None
+) -> PlanFile:
+    """`document` is the graph as a graph file's content, for the plan to keep."""
+    simple = simplify(graph)
+    placed = place_views(simple)
+    check_fits(placed, pools.device)
+    schedule, searched = _affordable_schedule(simple, placed, Search(pools, settings, results))
+    on_gpu = pools.ordinal is not None
+    return PlanFile(
+        name=graph.name,
+        graph=document,
+        params=dict(graph.params),
+        settings={**asdict(graph.options), **settings.to_json()},
+        device=pools.device.model,
+        cudnn_version=cudnn.version(),
+        libraries={"cudnn_compile": __version__, "nvrtc": nvrtc.version()},
+        tuned=on_gpu and searched and settings.effort != "heuristic",
+        verified=on_gpu,
+        floor_us=floor_us(simple, pools.device),
+        tensors=tuple(graph.having("input", "scalar", "output")),
+        steps=schedule.steps,
+        workspace=executable(schedule).workspace,
+    )

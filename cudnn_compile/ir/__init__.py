@@ -1,0 +1,140 @@
+"""The typed graph: every tensor has dims, strides and a type, and the nodes are in dependency order."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import prod
+from typing import ClassVar, Literal
+
+from cudnn_compile.dtypes import DType
+
+Shape = tuple[int, ...]
+Role = Literal["input", "output", "virtual", "constant", "scalar"]
+
+
+def packed_strides(dim: Sequence[int], order: Iterable[int] | None = None) -> Shape:
+    """Strides without gaps. `order` lists the axes from outermost to innermost; the default is row-major."""
+    stride, step = [0] * len(dim), 1
+    for axis in reversed(list(range(len(dim)) if order is None else order)):
+        stride[axis] = step
+        step *= dim[axis]
+    return tuple(stride)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A `constant` holds `value`; a `scalar` is a host value given at each call. Both have one element."""
+
+    name: str
+    dim: Shape
+    stride: Shape
+    dtype: DType
+    role: Role
+    alignment: int = 16
+    uid: int | None = None
+    value: int | float | None = None
+    alias: str | None = None
+
+    @property
+    def size(self) -> int:
+        return prod(self.dim)
+
+    @property
+    def span(self) -> int:
+        """Elements from the first to the last, gaps included."""
+        return 1 + sum((d - 1) * s for d, s in zip(self.dim, self.stride, strict=True))
+
+    @property
+    def nbytes(self) -> int:
+        return self.span * self.dtype.size
+
+    @property
+    def axis_order(self) -> Shape:
+        """The axes from outermost to innermost. Size-1 and broadcast axes come first: their strides say nothing."""
+        moving = [a for a, d in enumerate(self.dim) if d > 1 and self.stride[a]]
+        rest = [a for a in range(len(self.dim)) if a not in moving]
+        return (*rest, *sorted(moving, key=lambda a: -self.stride[a]))
+
+    def strides_over(self, dim: Sequence[int]) -> Shape:
+        """This tensor's strides when it is broadcast to `dim`: 0 on each axis that it lacks or has size 1 on."""
+        own = tuple(s if d > 1 else 0 for d, s in zip(self.dim, self.stride, strict=True))
+        return ((0,) * len(dim) + own)[len(own) :]
+
+
+@dataclass(frozen=True)
+class Operation:
+    """What a node does. Each subclass in `ops` is one tag, and its fields are the attributes."""
+
+    tag: ClassVar[str]
+    # How it fuses: with anything of its shape, around its sums over rows, as a product with an epilogue, or by
+    # sharing memory.
+    pattern: ClassVar[Literal["elementwise", "rows", "contraction", "view"]] = "elementwise"
+    stands_alone: ClassVar[bool] = False  # a contraction that takes no prologue or epilogue
+
+
+@dataclass(frozen=True)
+class Node:
+    """`inputs` and `outputs` map ports to tensor names. `compute` is INT64 for exact integer arithmetic."""
+
+    name: str
+    op: Operation
+    inputs: Mapping[str, str]
+    outputs: Mapping[str, str]
+    compute: DType = DType.FLOAT
+    # Its result reaches an output without passing through fewer than 32 bits. `simplify` sets it on contractions.
+    needs_full_precision: bool = False
+    rounds_result: bool = False  # its readers get no more bits than its type has; see ops/precision.py
+
+
+@dataclass(frozen=True)
+class Options:
+    """The settings that limit which engines may run a graph."""
+
+    allow_tf32: bool = False
+    deterministic: bool = False
+    max_workspace: int | None = None
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A valid graph, or a region of one. `params` records the values that its dims were computed from.
+
+    Once views are placed, `windows` has each tensor that lies in another's memory: that one, and the offset in bytes.
+    """
+
+    name: str
+    tensors: Mapping[str, Tensor]
+    nodes: tuple[Node, ...]
+    options: Options = Options()
+    params: Mapping[str, int] = field(default_factory=dict)
+    windows: Mapping[str, tuple[str, int]] = field(default_factory=dict)
+
+    def having(self, *roles: Role) -> list[Tensor]:
+        return [t for t in self.tensors.values() if t.role in roles]
+
+    def dims_at(self, node: Node) -> dict[str, Shape]:
+        """The dims at each of a node's ports."""
+        return {port: self.tensors[name].dim for port, name in (*node.inputs.items(), *node.outputs.items())}
+
+    @cached_property
+    def contraction(self) -> Node | None:
+        """The first matrix product or convolution."""
+        return next((node for node in self.nodes if node.op.pattern == "contraction"), None)
+
+    @cached_property
+    def twin(self) -> Node | None:
+        """The second. A region has one only if the two are matrix products that differ in nothing but B's values."""
+        return next((n for n in self.nodes if n.op.pattern == "contraction" and n is not self.contraction), None)
+
+    @cached_property
+    def producers(self) -> Mapping[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs.values()}
+
+    @cached_property
+    def consumers(self) -> Mapping[str, Sequence[Node]]:
+        """The nodes that read each tensor, in order, each once."""
+        readers: dict[str, list[Node]] = {name: [] for name in self.tensors}
+        for node in self.nodes:
+            for name in dict.fromkeys(node.inputs.values()):
+                readers[name].append(node)
+        return readers

@@ -1,8 +1,0 @@
-// Elementwise work: each thread handles U vectors of V elements.
-constexpr int THREADS = $threads;
-
-extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
-  admit_next_kernel();
-  await_inputs();
-  $body
-}

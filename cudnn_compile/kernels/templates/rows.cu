@@ -1,9 +1,0 @@
-// Elementwise work around sums over each row.
-$declarations
-
-extern "C" __global__ void __launch_bounds__(PARTS * GROUP, $blocks_per_sm) $entry($parameters) {
-  await_inputs();
-  // Admitted any sooner, a chain of short kernels piles up on the multiprocessors, and each runs slower.
-  if (!$spread) admit_next_kernel();
-  $body
-}

@@ -1,0 +1,1 @@
+"""Compiled work as data, and the file that holds it."""

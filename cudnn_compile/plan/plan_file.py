@@ -1,0 +1,174 @@
+"""The plan file: a fixed prefix, a JSON header, and blobs of GPU code. docs/plans.md describes the format."""
+
+import hashlib
+import json
+import os
+import struct
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass, field
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any, TypeVar
+
+from cudnn_compile.diagnostics import PlanError, UsageError
+from cudnn_compile.dtypes import DType
+from cudnn_compile.files import check_output, first_bytes, write_atomically
+from cudnn_compile.ir import Tensor
+from cudnn_compile.plan.obsolete import changed_result
+from cudnn_compile.plan.steps import CudnnLaunch, Executable, KernelLaunch, Launch, Step, TensorMap, Trial, Workspace
+
+Made = TypeVar("Made")
+
+FORMAT_VERSION = 2
+MAGIC = b"\x89CUDNNPLAN\r\n"
+_PREFIX = struct.Struct(f"<{len(MAGIC)}sIQQ32s")  # magic, version, header bytes, blob bytes, SHA-256 of both
+_REBUILD = "compile its graph again: cudnn-compile compile GRAPH -o DIR"
+
+
+class NewerFormatError(PlanError):
+    """The plan is from a later release, which may well find it whole."""
+
+
+@dataclass(frozen=True)
+class PlanFile:
+    """All that a plan holds. `graph` is a graph file's content, from which the plan can be built again."""
+
+    name: str
+    graph: Mapping[str, Any]
+    params: Mapping[str, int]
+    settings: Mapping[str, Any]  # those of `compile`: effort, engines, and the graph's three options
+    device: str
+    cudnn_version: str
+    libraries: Mapping[str, str]  # the versions of the other software that made it
+    tuned: bool
+    verified: bool
+    floor_us: float
+    tensors: tuple[Tensor, ...]  # inputs, host scalars and outputs
+    steps: tuple[Step, ...]
+    workspace: Workspace
+    cache_key: str | None = None  # in a cache: the digest that it is filed under
+    format_version: int = field(default=FORMAT_VERSION, compare=False)  # of the file that it was read from
+
+    @property
+    def executable(self) -> Executable:
+        return Executable(tuple(launch for step in self.steps for launch in step.launches), self.workspace)
+
+    @property
+    def obsolete(self) -> str | None:
+        """Why the plan must not run: the release that made it had other rules for its numbers."""
+        steps = [(step.kind, step.nodes) for step in self.steps]
+        return changed_result(self.libraries["cudnn_compile"], self.graph, steps)
+
+
+def is_plan(path: Path) -> bool:
+    return path.suffix.lower() == ".plan"
+
+
+def encode(plan: PlanFile) -> bytes:
+    blobs: dict[bytes, int] = {}
+
+    def plain(value: object) -> object:
+        if isinstance(value, bytes):
+            return blobs.setdefault(value, len(blobs))
+        if isinstance(value, DType):
+            return value.name
+        raise TypeError(type(value))
+
+    content = json.loads(json.dumps(asdict(plan), default=plain))
+    del content["format_version"]  # the prefix has it
+    header = json.dumps({**content, "blobs": [len(blob) for blob in blobs]}, separators=(",", ":")).encode()
+    body = b"".join([header, *blobs])
+    prefix = _PREFIX.pack(MAGIC, FORMAT_VERSION, len(header), len(body) - len(header), hashlib.sha256(body).digest())
+    return prefix + body
+
+
+def unpack(data: bytes, origin: str) -> tuple[dict[str, Any], list[bytes]]:
+    """The checked header, as plain data, and the blobs. `origin` names the data in errors."""
+    if not data or data[: len(MAGIC)] != MAGIC[: len(data)]:
+        raise PlanError(f"{origin} is {'not a plan file' if data else 'empty'}; {_REBUILD}")
+    if len(data) < _PREFIX.size:
+        raise PlanError(f"{origin} is truncated; {_REBUILD}")
+    _, version, header_bytes, blob_bytes, digest = _PREFIX.unpack_from(data)
+    if version > FORMAT_VERSION:
+        raise NewerFormatError(
+            f"{origin} has format version {version}, newer than this release's {FORMAT_VERSION}; "
+            f"upgrade cudnn-compile, or {_REBUILD}"
+        )
+    body = memoryview(data)[_PREFIX.size :]
+    if len(body) < header_bytes + blob_bytes:
+        raise PlanError(f"{origin} is truncated: {header_bytes + blob_bytes - len(body)} bytes are missing; {_REBUILD}")
+    if version < 1 or len(body) != header_bytes + blob_bytes or hashlib.sha256(body).digest() != digest:
+        raise PlanError(f"{origin} is damaged or was altered: its checksum does not match; {_REBUILD}")
+    try:
+        header = json.loads(bytes(body[:header_bytes])) | {"format_version": version}
+        ends = list(accumulate(header.pop("blobs"), initial=header_bytes))
+        return header, [bytes(body[start:end]) for start, end in pairwise(ends)]
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise _malformed(origin, error) from None
+
+
+def decode(data: bytes, origin: str) -> PlanFile:
+    header, blobs = unpack(data, origin)
+    try:
+        return _plan(header, blobs)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise _malformed(origin, error) from None
+
+
+def _malformed(origin: str, error: Exception) -> PlanError:
+    return PlanError(f"{origin} is damaged: its header is malformed ({error!r}); {_REBUILD}")
+
+
+def _make(kind: Callable[..., Made], entry: Mapping[str, Any], **decoded: object) -> Made:
+    def freeze(value: Any) -> Any:
+        return tuple(map(freeze, value)) if isinstance(value, list) else value
+
+    return kind(**{key: freeze(value) for key, value in entry.items()} | decoded)
+
+
+def _launch(entry: Mapping[str, Any], blobs: list[bytes]) -> Launch:
+    if "plan" in entry:
+        constants = tuple((uid, blobs[value]) for uid, value in entry["constants"])
+        return _make(CudnnLaunch, entry, plan=blobs[entry["plan"]], constants=constants)
+    maps = tuple((name, _make(TensorMap, tiling)) for name, tiling in entry["maps"])
+    return _make(KernelLaunch, entry, cubin=blobs[entry["cubin"]], maps=maps)
+
+
+def _step(entry: Mapping[str, Any], blobs: list[bytes]) -> Step:
+    launches = tuple(_launch(launch, blobs) for launch in entry["launches"])
+    return _make(Step, entry, launches=launches, trials=tuple(_make(Trial, trial) for trial in entry["trials"]))
+
+
+def _plan(header: Mapping[str, Any], blobs: list[bytes]) -> PlanFile:
+    return _make(
+        PlanFile,
+        header,
+        tensors=tuple(_make(Tensor, tensor, dtype=DType[tensor["dtype"]]) for tensor in header["tensors"]),
+        steps=tuple(_step(step, blobs) for step in header["steps"]),
+        workspace=_make(Workspace, header["workspace"]),
+    )
+
+
+def read(path: str | os.PathLike[str]) -> PlanFile:
+    try:
+        with Path(path).open("rb") as file:
+            start = file.read(len(MAGIC))  # some other file may be huge
+            return decode(start + file.read() if start == MAGIC else start, str(path))
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _looks_like_plan(path: Path) -> bool:
+    """Also if it is truncated, or a copy in text mode has changed the bytes around the name."""
+    start = first_bytes(path, len(MAGIC) + 4)
+    return MAGIC.startswith(start) or b"CUDNNPLAN" in start
+
+
+def check_destination(path: Path, inputs: Iterable[Path] = ()) -> None:
+    """Other tools, such as TensorRT, call their files NAME.plan too."""
+    check_output(path, "a cudnn-compile plan", _looks_like_plan, inputs)
+
+
+def write(plan: PlanFile, path: str | os.PathLike[str]) -> None:
+    check_destination(Path(path))
+    write_atomically(path, encode(plan))

@@ -1,0 +1,148 @@
+"""Compiled work as plain data: launches, the steps that they make up, and the schedule of a region or a graph.
+
+Launches name their tensors. Addresses come when a schedule is bound.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+Window = tuple[str, str, int]  # a tensor, the one whose memory it lies in, and its offset there in bytes
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """How TMA tiles a tensor of 16-bit elements, innermost axis first."""
+
+    dim: tuple[int, ...]
+    byte_strides: tuple[int, ...]  # of every axis but the innermost
+    box: tuple[int, ...]
+    steps: tuple[int, ...] = (1, 1, 1, 1)  # between the elements of a box that are copied
+
+
+@dataclass(frozen=True)
+class KernelLaunch:
+    """A generated kernel. Its parameters are `maps`, then `pointers`, then `scalars` as double or i64."""
+
+    entry: str
+    grid: int
+    block: int
+    pointers: tuple[str, ...]
+    writes: tuple[str, ...]
+    scalars: tuple[str, ...] = ()
+    maps: tuple[tuple[str, TensorMap], ...] = ()
+    shared_bytes: int = 0
+    carveout: int | None = None  # the percentage of a multiprocessor's shared memory to set aside; L1 has the rest
+    in_place: tuple[tuple[str, str], ...] = ()  # (written, read) pairs that may share memory
+    source: str = field(default="", repr=False)  # replaced by `cubin` once compiled
+    cubin: bytes = field(default=b"", repr=False)
+
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        return (*(name for name, _ in self.maps), *self.pointers, *self.scalars)
+
+    def renamed(self, names: Mapping[str, str]) -> "KernelLaunch":
+        return replace(
+            self,
+            pointers=_rename(self.pointers, names),
+            writes=_rename(self.writes, names),
+            scalars=_rename(self.scalars, names),
+            maps=tuple((names.get(name, name), tiling) for name, tiling in self.maps),
+            in_place=tuple((names.get(a, a), names.get(b, b)) for a, b in self.in_place),
+        )
+
+
+@dataclass(frozen=True)
+class CudnnLaunch:
+    """A serialized cuDNN execution plan. `uids[i]` is what the plan calls `operands[i]`."""
+
+    uids: tuple[int, ...]
+    operands: tuple[str, ...]
+    writes: tuple[str, ...]
+    constants: tuple[tuple[int, bytes], ...]
+    scratch: str | None  # the buffer that is cuDNN's workspace
+    plan: bytes = field(repr=False)
+
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        return self.operands if self.scratch is None else (*self.operands, self.scratch)
+
+    def renamed(self, names: Mapping[str, str]) -> "CudnnLaunch":
+        return replace(
+            self,
+            operands=_rename(self.operands, names),
+            writes=_rename(self.writes, names),
+            scratch=self.scratch and names.get(self.scratch, self.scratch),
+        )
+
+
+Launch = KernelLaunch | CudnnLaunch
+
+
+def _rename(old: tuple[str, ...], names: Mapping[str, str]) -> tuple[str, ...]:
+    return tuple(names.get(name, name) for name in old)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What became of one candidate: its time, the reason that it lost, or both."""
+
+    engine: str
+    time_us: float | None = None
+    lost: str | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    """The launches that compute some nodes. An unfinished step awaits a driver, and holds its fallback."""
+
+    kind: Literal["cudnn", "generated"]
+    engine: str
+    nodes: tuple[str, ...]
+    launches: tuple[Launch, ...]
+    finished: bool = True
+    floor_us: float = 0.0
+    time_us: float | None = None
+    trials: tuple[Trial, ...] = ()
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Steps in order, and the bytes of each temporary buffer that they use."""
+
+    steps: tuple[Step, ...]
+    buffers: Mapping[str, int] = field(default_factory=dict)
+    windows: tuple[Window, ...] = ()
+
+    @property
+    def launches(self) -> Iterator[Launch]:
+        return (launch for step in self.steps for launch in step.launches)
+
+    @property
+    def engine(self) -> str:
+        return " + ".join(step.engine for step in self.steps)
+
+    def renamed(self, names: Mapping[str, str]) -> "Schedule":
+        steps = (replace(s, launches=tuple(launch.renamed(names) for launch in s.launches)) for s in self.steps)
+        return Schedule(
+            tuple(steps),
+            {names.get(name, name): size for name, size in self.buffers.items()},
+            tuple((names.get(name, name), names.get(base, base), offset) for name, base, offset in self.windows),
+        )
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """Where each temporary buffer lies in the one allocation that a schedule's steps share, and each window."""
+
+    size: int
+    offsets: Mapping[str, int]
+    windows: tuple[Window, ...] = ()
+
+
+@dataclass(frozen=True)
+class Executable:
+    """A compiled schedule, ready to load."""
+
+    launches: tuple[Launch, ...]
+    workspace: Workspace

@@ -1,0 +1,1 @@
+"""Checking a candidate's results on the GPU against reference evaluations."""

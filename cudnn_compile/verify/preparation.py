@@ -1,0 +1,113 @@
+"""Setting the verification for a graph: tolerances follow its types and the lengths of its sums."""
+
+from collections.abc import Callable, Container
+from dataclasses import replace
+from math import hypot, sqrt
+
+from cudnn_compile.dtypes import DType
+from cudnn_compile.ir import Graph, Node, Tensor
+from cudnn_compile.ir.regions import ancestors
+from cudnn_compile.ops.base import connected_inputs
+from cudnn_compile.ops.pointwise import Pointwise
+from cudnn_compile.ops.precision import precision_of
+from cudnn_compile.ops.sensitivity import ROUNDING_FLIPS, may_flip, needs_short_chains
+from cudnn_compile.ops.views import View
+from cudnn_compile.passes.rules import lengths_in_use, softmax_roundoff, sum_length
+from cudnn_compile.plan.steps import Executable
+from cudnn_compile.verify.reference_graphs import NudgeSteps, exact_graph, rounded_graph
+from cudnn_compile.verify.verification import InputData, Tolerance, Verification
+
+_TF32_ROUNDOFF = 2.0**-10  # its operands may be truncated
+
+
+def _feed(name: str, graph: Graph) -> InputData:
+    while (readers := graph.consumers[name]) and isinstance(readers[0].op, View):
+        name = readers[0].outputs["Y"]
+    for node in readers:
+        for port in (port for port, connected in connected_inputs(node) if connected == name):
+            if port.data == "weight":
+                return InputData("weight", sum_length(node.op, node, graph))
+            if port.data == "length":
+                least, most = lengths_in_use(node.op, node, port.name, graph)
+                return InputData("length", most, least=least)
+            if port.data:
+                return InputData(port.data, takes_specials=False)
+        for other in node.inputs.values() if isinstance(node.op, Pointwise) else ():
+            maker = graph.producers.get(other)
+            axis = maker.op.axis if maker and isinstance(maker.op, Pointwise) else None
+            if axis is not None and not graph.tensors[name].dtype.is_float:
+                return InputData("index", graph.tensors[other].dim[axis])
+    return InputData()
+
+
+def input_data_for(graph: Graph) -> dict[str, InputData]:
+    input_data = {tensor.name: _feed(tensor.name, graph) for tensor in graph.having("input", "scalar")}
+    finite = {name for node in graph.nodes for port, name in connected_inputs(node) if port.meets_padding}
+    finite |= {name for node in ancestors(finite, graph.producers) for name in node.inputs.values()}
+    return {name: replace(feed, takes_specials=False) if name in finite else feed for name, feed in input_data.items()}
+
+
+def _allowance(node: Node, graph: Graph) -> float:
+    """The relative error by which another right evaluation of the node may exceed the reference's."""
+    roundoff = min(node.compute.roundoff, DType.FLOAT.roundoff)
+    terms = sum_length(node.op, node, graph)
+    order = roundoff * (1 + sqrt(terms - 1) / 2) + softmax_roundoff(node.op, node, graph)
+    if node.op.pattern != "contraction":
+        return order
+    operands = [graph.tensors[name].dtype for name in node.inputs.values()]
+    tf32 = graph.options.allow_tf32 and DType.FLOAT in operands
+    if tf32 or (all(dtype.size <= 2 for dtype in operands) and not needs_short_chains(node, graph)):
+        order += roundoff * min(terms, 2**14) / 16  # tensor cores truncate as they add
+    return order + tf32 * _TF32_ROUNDOFF
+
+
+def _flips(tensor: Tensor, graph: Graph, always_rounded: Container[str]) -> float:
+    if tensor.dtype.is_fp8:
+        return tensor.dtype.roundoff / 8
+    may_differ = tensor.name in always_rounded and may_flip(graph.producers[tensor.name], graph)
+    return ROUNDING_FLIPS * tensor.dtype.roundoff if may_differ else 0.0
+
+
+def _tolerances(graph: Graph) -> dict[str, Tolerance]:
+    """Each output answers for its own ancestors alone: a 16-bit tensor elsewhere excuses nothing in a FLOAT one."""
+    always_rounded = precision_of(graph).rounded
+    allowances = {id(node): _allowance(node, graph) for node in graph.nodes}
+    tolerances = {}
+    for output in graph.having("output"):
+        nodes = ancestors([output.name], graph.producers)
+        names = {output.name, *(name for node in nodes for name in node.inputs.values() if name in graph.producers)}
+        computed = [graph.tensors[name] for name in names]
+        tolerances[output.name] = Tolerance(
+            allowance=hypot(*(allowances[id(node)] for node in nodes)),
+            roundoff=max(tensor.dtype.roundoff for tensor in computed),
+            flips=max(_flips(tensor, graph, always_rounded) for tensor in computed),
+        )
+    return tolerances
+
+
+def prepare_verification(
+    graph: Graph, build: Callable[[Graph, Graph], tuple[Executable, Executable, bytes]]
+) -> Verification:
+    """`build` compiles the two reference graphs with plain kernels, and the verifier's tools."""
+    tolerances = _tolerances(graph)
+    arithmetic = 16 * max(tolerance.allowance for tolerance in tolerances.values())
+    read_again = (graph.tensors[name].dtype for name in graph.producers if graph.consumers[name])
+    coarsest = max((dtype.roundoff for dtype in read_again if not dtype.is_fp8), default=0)
+    steps = NudgeSteps(operand=4 * coarsest + arithmetic, cast=arithmetic)
+    exact, nudge = exact_graph(graph, steps)
+    rounded_executable, exact_executable, tools = build(rounded_graph(graph), exact)
+    has_softmax = any(softmax_roundoff(node.op, node, graph) for node in graph.nodes)
+    return Verification(
+        tensors=tuple(graph.having("input", "scalar", "output")),
+        input_data=input_data_for(graph),
+        rounded=rounded_executable,
+        exact=exact_executable,
+        exact_types={tensor.name: tensor.dtype for tensor in exact.having("output")},
+        nudge=nudge,
+        nudge_step=steps.operand,
+        tolerances=tolerances,
+        has_sums=any(node.op.pattern != "elementwise" for node in graph.nodes),
+        is_linear=not has_softmax and all(node.op.pattern in ("contraction", "view") for node in graph.nodes),
+        tools=tools,
+        has_softmax=has_softmax,
+    )

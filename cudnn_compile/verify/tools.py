@@ -1,0 +1,141 @@
+"""The verifier's kernels, as calls."""
+
+import ctypes
+from ctypes import c_double, c_uint64
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from cudnn_compile.cuda import driver
+from cudnn_compile.dtypes import DType
+from cudnn_compile.ir import Tensor
+from cudnn_compile.rounding import ceil_div
+
+_CODES = {dtype: code for code, dtype in enumerate(DType)}
+_BYTES = 0x0101010101010101
+
+
+@dataclass(frozen=True)
+class Data:
+    """Random values: `centre` plus up to `reach` either way, or any bits if `reach` is negative."""
+
+    centre: float
+    reach: float
+    bell: bool = False
+    special_period: int = 0  # one value in so many is NaN or infinite
+    seed: int = 0
+    row_length: int = 0  # if not 0, some rows are constant; or, with `lowest`, hold an attention mask
+    lowest: float = 0.0  # the type's lowest finite number
+
+
+@dataclass(frozen=True)
+class References:
+    """The addresses of an output's evaluations: see `compare` in verification.cu."""
+
+    rounded: int
+    exact: int
+    up: int
+    down: int
+    exact_type: DType
+
+
+class Findings(ctypes.Structure):
+    _fields_ = tuple(
+        (name, c_double)
+        for name in (
+            "far",
+            "special",
+            "unlike",
+            "judged",
+            "agreed",
+            "dissenting",
+            "nonzero",
+            "log_size",
+            "signal",
+            "error",
+            "expected_error",
+            "largest",
+        )
+    )
+
+
+class Tools:
+    """Everything that the verifier and the timer run goes on `stream`."""
+
+    def __init__(self, context: driver.Context, cubin: bytes) -> None:
+        self.context = context
+        module = driver.Module(context, cubin)
+        self._kernels = {name: driver.Kernel(module, name) for name in ("fill", "count_changed", "compare")}
+        self.stream = driver.Stream(context)
+        self._findings = driver.Memory(context, ctypes.sizeof(Findings))
+        self._cache_filler = driver.Memory(context, 2 * context.device.l2_bytes)
+        self.poison(self._cache_filler.address, self._cache_filler.size, 0)
+
+    def _launch(self, name: str, count: int, *arguments: Any) -> None:
+        values = [c_double(a) if isinstance(a, float) else c_uint64(a) if isinstance(a, int) else a for a in arguments]
+        grid = max(1, min(ceil_div(count, 256), 8 * self.context.device.multiprocessors))
+        call, _held = self._kernels[name].prepare(grid, 256, values, self.stream.handle)
+        driver.check(call())
+
+    def _find(self, name: str, count: int, *arguments: Any) -> Findings:
+        self.poison(self._findings.address, self._findings.size, 0)
+        self._launch(name, count, *arguments, self._findings.address)
+        self.context.synchronize()
+        return Findings.from_buffer(driver.download(self._findings.address, self._findings.size))
+
+    def poison(self, address: int, size: int, byte: int) -> None:
+        if size:
+            driver.set_bytes(address, byte, size, self.stream.handle)
+
+    @staticmethod
+    def _filling(address: int, tensor: Tensor, data: Data) -> tuple[Any, ...]:
+        values = data.seed, float(data.centre), float(data.reach), data.bell, data.special_period
+        rows = data.row_length, float(data.lowest)
+        return address, tensor.span, _CODES[tensor.dtype], tensor.dtype.size, *values, *rows
+
+    def fill(self, address: int, tensor: Tensor, data: Data) -> None:
+        self._launch("fill", tensor.span, *self._filling(address, tensor, data), 0)
+
+    def still_holds(self, address: int, tensor: Tensor, data: Data) -> bool:
+        return not self._find("fill", tensor.span, *self._filling(address, tensor, data)).far
+
+    def is_all(self, memory: driver.Memory, byte: int) -> bool:
+        words = memory.size // 16
+        return not self._find("count_changed", words, memory.address, words, byte * _BYTES).far
+
+    def flush_cache(self) -> None:
+        """Fills L2 by reading, so that nothing is left for the timed work to write back."""
+        words = self._cache_filler.size // 16
+        self._launch("count_changed", words, self._cache_filler.address, words, 0, self._findings.address)
+
+    def compare(
+        self,
+        address: int,
+        tensor: Tensor,
+        against: References,
+        *,
+        typical: float,
+        tolerance: float,
+        steep: float,
+        any_special: bool,
+        poison: int | None = None,
+    ) -> Findings:
+        """Afterwards the tensor's elements hold the byte `poison`, if one is given."""
+        axes = [axis for axis in reversed(tensor.axis_order) if tensor.dim[axis] > 1]
+        dim, stride = [tensor.dim[axis] for axis in axes], [tensor.stride[axis] for axis in axes]
+        if tensor.span == tensor.size:
+            dim, stride = [tensor.size], [1]
+        padding = [0] * (8 - len(dim))
+        layout = (c_uint64 * 17)(len(dim), *dim, *padding, *stride, *padding)
+        return self._find(
+            "compare",
+            tensor.size,
+            *(address, layout, tensor.size, _CODES[tensor.dtype], tensor.dtype.size),
+            *(against.rounded, against.exact, against.up, against.down, _CODES[against.exact_type]),
+            *(float(typical), float(tolerance), float(steep), any_special, poison is not None, (poison or 0) * _BYTES),
+        )
+
+
+@cache
+def tools_for(context: driver.Context, cubin: bytes) -> Tools:
+    return Tools(context, cubin)

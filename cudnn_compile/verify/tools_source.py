@@ -1,0 +1,14 @@
+"""The source of the verifier's tools."""
+
+from pathlib import Path
+from string import Template
+
+from cudnn_compile.backends.generated.codegen.source import template
+from cudnn_compile.dtypes import DType
+
+
+def tools_source() -> str:
+    """A type's code is its position in `DType`."""
+    cases = " ".join(f"case {code}: action({dtype.cuda});" for code, dtype in enumerate(DType))
+    tools = Template(Path(__file__).with_name("tools.cu").read_text(encoding="utf-8")).substitute(cases=cases)
+    return "\n".join([template("include/intrinsics.cuh"), template("include/types.cuh"), tools])

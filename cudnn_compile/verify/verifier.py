@@ -1,0 +1,218 @@
+"""Checking a candidate's numbers on the GPU. docs/verification.md gives the method and its reasons."""
+
+from dataclasses import dataclass, replace
+from math import inf, sqrt
+
+from cudnn_compile.cuda import driver
+from cudnn_compile.dtypes import DType
+from cudnn_compile.ir import Tensor, packed_strides
+from cudnn_compile.rounding import round_up
+from cudnn_compile.runtime.loaded import Loaded
+from cudnn_compile.runtime.scalars import Scalar
+from cudnn_compile.verify.data import PROFILES, Dataset, data_for, host_scalars, large_mean
+from cudnn_compile.verify.tools import Findings, References, Tools
+from cudnn_compile.verify.verification import Verification
+
+_GUARD = 4096
+_NAN, _LARGE = 0xFF, 0x7B  # bytes that, repeated, are NaN or a large finite number in every float type
+_ENOUGH = 0.4  # of each output must be finite, and not decided by rounding
+_MANY_SPECIALS = 1000
+_FAR = 16  # times the usual error
+_GROSS = 0.02  # of an output: on extreme data, where rounding is magnified, fewer elements than this may be far off
+_MOST_MAGNIFIED = 2**-6  # keeps a result of 0 far off, whatever the arithmetic
+_STEEP = 16  # times the nudge
+
+
+class _Guarded:
+    """Memory between guard zones, aligned no better than is promised."""
+
+    def __init__(self, tools: Tools, size: int, alignment: int = 16) -> None:
+        lead = _GUARD + alignment % 256 if alignment <= _GUARD else alignment
+        self.memory = driver.Memory(tools.context, round_up(lead + size + _GUARD, 16))
+        self.address, self.size = self.memory.address + lead, size
+
+
+@dataclass(frozen=True)
+class _Expectation:
+    references: References
+    typical: float = 1.0
+    tolerance: float = inf
+    judged: float = 0.0  # the share of the elements
+
+
+class Verifier:
+    """Holds one graph's data and references, for one dataset at a time."""
+
+    def __init__(self, verification: Verification, tools: Tools) -> None:
+        self._verification, self._tools = verification, tools
+        self._inputs, self._outputs = verification.having("input"), verification.having("output")
+        self._scalars = host_scalars(verification)
+        self._profile: int | None = None
+        self._dataset = Dataset.ORDINARY
+        self._buffers = {t.name: _Guarded(tools, t.nbytes, t.alignment) for t in self._inputs}
+        for tensor in self._outputs:
+            if tensor.alias:  # verified in place
+                alignment = max(t.alignment for t in verification.tensors if t.name in (tensor.name, tensor.alias))
+                self._buffers[tensor.alias] = _Guarded(tools, self._buffers[tensor.alias].size, alignment)
+            self._buffers[tensor.name] = self._buffers.get(tensor.alias or "") or _Guarded(
+                tools, tensor.nbytes, tensor.alignment
+            )
+        distinct = dict.fromkeys(self._buffers.values())
+        self._shades = {buffer: 1 + number % 15 for number, buffer in enumerate(distinct)}  # 0 is the workspace's
+        self._rounded = Loaded(tools.context, verification.rounded)
+        self._results = [{t.name: driver.Memory(tools.context, t.size * t.dtype.size) for t in self._outputs}]
+        self._exact = self._prepare_exact()
+        self._expected: dict[str, _Expectation] = {}
+
+    def _prepare_exact(self) -> Loaded | None:
+        """Without room for float64, the evaluation at the declared types stands in for it."""
+        verification, context = self._verification, self._tools.context
+        sizes = {t.name: t.size * verification.exact_types[t.name].size for t in self._outputs}
+        runs = 3 if verification.nudge else 1
+        if runs * sum(sizes.values()) + verification.exact.workspace.size > 0.9 * driver.free_memory():
+            return None
+        self._results += ({name: driver.Memory(context, size) for name, size in sizes.items()} for _ in range(runs))
+        return Loaded(context, verification.exact)
+
+    @property
+    def datasets(self) -> list[Dataset]:
+        return [dataset for dataset in Dataset if dataset is not Dataset.EXTREME or not self._verification.is_linear]
+
+    def load(self, dataset: Dataset) -> None:
+        """Evaluates the references on a dataset. The first call also chooses the range of the data."""
+        self._dataset = dataset
+        if self._profile is not None:
+            self._evaluate(self._profile)
+            return
+        shares = []
+        for profile in range(len(PROFILES)):
+            self._evaluate(profile)
+            shares.append(min(expected.judged for expected in self._expected.values()))
+            if shares[-1] >= _ENOUGH or not self._inputs:
+                return
+        self._evaluate(shares.index(max(shares)))
+
+    def _poison(self, buffer: _Guarded) -> int:
+        """After the first dataset it differs between buffers, or an overrun that copies a guard zone would not show."""
+        return _NAN if self._dataset is Dataset.ORDINARY else _LARGE - self._shades.get(buffer, 0)
+
+    def _fill(self) -> None:
+        """Poisons every buffer, guards and all, and writes the inputs."""
+        for buffer in self._shades:
+            self._tools.poison(buffer.memory.address, buffer.memory.size, self._poison(buffer))
+        for tensor in self._inputs:
+            data = data_for(self._verification, tensor, self._profile or 0, self._dataset)
+            self._tools.fill(self._buffers[tensor.name].address, tensor, data)
+
+    def _evaluate(self, profile: int) -> None:
+        verification, tools = self._verification, self._tools
+        self._profile = profile
+        self._fill()
+        inputs = {tensor.name: self._buffers[tensor.name].address for tensor in self._inputs}
+        scratch = driver.Memory(
+            tools.context, max(each.executable.workspace.size for each in (self._rounded, self._exact) if each)
+        )
+        for results, step in zip(self._results, (None, 0, 1, -1), strict=False):
+            scalars = dict(self._scalars)
+            if verification.nudge:
+                scalars[verification.nudge] = Scalar(DType.DOUBLE)
+                scalars[verification.nudge].set(step or 0.0)
+            loaded = self._rounded if step is None else self._exact
+            assert loaded
+            outputs = {name: memory.address for name, memory in results.items()}
+            loaded.prepare({**inputs, **outputs}, scalars, scratch.address, tools.stream.handle)()
+        tools.context.synchronize()
+        self._expected = {tensor.name: self._expect(tensor) for tensor in self._outputs}
+
+    def _expect(self, tensor: Tensor) -> _Expectation:
+        """Measures the size of an output, and the error of its rounded evaluation."""
+        addresses = [results[tensor.name].address for results in self._results]
+        exact_type = self._verification.exact_types[tensor.name] if self._exact else tensor.dtype
+        references = References(*(addresses + addresses[-1:] * 3)[:4], exact_type)  # type: ignore[arg-type, call-arg]
+        packed = replace(tensor, stride=packed_strides(tensor.dim, tensor.axis_order))
+        found = self._compare(addresses[0], packed, _Expectation(references), steep=inf)
+        # The geometric mean, which a pole's few huge values do not move.
+        typical = 2 * 2 ** max(-1000, min(found.log_size / (found.nonzero or 1), 1000))
+        # A row that weighs few keys, or that sums large values, is far larger than most, and so are its errors.
+        if self._verification.has_softmax or self._dataset is Dataset.EXTREME:
+            typical = max(typical, found.largest / 4)
+        found = self._compare(addresses[0], packed, _Expectation(references, typical))
+        usual = sqrt(found.expected_error / found.signal) if 0 < found.signal < inf else 0.0
+        inherited = self._verification.tolerances[tensor.name]
+        flips = inherited.flips / 2 if inherited.roundoff < DType.FP8_E4M3.roundoff else 0  # the nudges find FP8's
+        tolerance = _FAR * max(usual, flips, self._allowance(tensor)) + 2 * tensor.dtype.roundoff
+        tolerance = tolerance if tensor.dtype.is_float else 0
+        return _Expectation(references, typical, tolerance, found.judged / tensor.size)
+
+    def _allowance(self, tensor: Tensor) -> float:
+        """Taking off a large mean magnifies the errors of arithmetic by as much."""
+        inherited, magnified = self._verification.tolerances[tensor.name], 1.0
+        if self._dataset is Dataset.EXTREME:
+            magnified = max((large_mean(t.dtype) for t in self._inputs if t.dtype.is_float), default=1.0)
+        return min(magnified * inherited.allowance, max(inherited.allowance, _MOST_MAGNIFIED)) + (
+            0 if self._exact else 2 * inherited.roundoff
+        )
+
+    def _compare(
+        self, address: int, tensor: Tensor, expected: _Expectation, *, steep: float | None = None, erase: bool = False
+    ) -> Findings:
+        if steep is None:
+            steep = _STEEP * self._verification.nudge_step if tensor.dtype.is_float and not tensor.dtype.is_fp8 else 0
+        return self._tools.compare(
+            address,
+            tensor,
+            expected.references,
+            typical=expected.typical,
+            tolerance=expected.tolerance,
+            steep=steep,
+            any_special=self._verification.has_sums,  # there, the order of the terms decides between NaN and infinity
+            poison=self._poison(self._buffers[tensor.name]) if erase else None,
+        )
+
+    def examine(self, candidate: Loaded) -> tuple[str | None, float]:
+        """Runs a candidate once. Returns what is wrong with it, if anything, and how many microseconds it took."""
+        tools = self._tools
+        workspace = _Guarded(tools, candidate.executable.workspace.size)
+        tools.poison(workspace.memory.address, workspace.memory.size, self._poison(workspace))
+        self._fill()
+        addresses = {name: buffer.address for name, buffer in self._buffers.items()}
+        took = tools.stream.time(candidate.prepare(addresses, self._scalars, workspace.address, tools.stream.handle))
+        faults = [self._wrong(tensor) for tensor in self._outputs]
+        fault = next(filter(None, faults), None) or self._trespass(workspace)
+        return fault and fault + self._dataset.value, took
+
+    def _wrong(self, tensor: Tensor) -> str | None:
+        found = self._compare(self._buffers[tensor.name].address, tensor, self._expected[tensor.name], erase=True)
+        far_off = f"{int(found.far + found.unlike)} of {tensor.size} output elements are unwritten or far off"
+        if self._dataset is Dataset.EXTREME:
+            return far_off if found.far + found.unlike > _GROSS * tensor.size else None
+        # An infinity times a sum near 0 takes its sign from rounding, which a RELU then turns into 0 or not.
+        many = self._dataset is Dataset.NON_FINITE and self._verification.has_sums and found.special >= _MANY_SPECIALS
+        if found.far or found.unlike > many * (1 + found.special * min(self._verification.nudge_step, 0.01)):
+            return far_off
+        if found.dissenting > 1 + found.agreed / 2:
+            return f"it decides {int(found.dissenting)} of {int(found.agreed)} ties the other way"
+        inherited, allowance = self._verification.tolerances[tensor.name], self._allowance(tensor)
+        signal, error, expected = sqrt(found.signal), sqrt(found.error), sqrt(found.expected_error)
+        # A few elements' rounding can double a small tensor's error by chance.
+        chance = 2 * max(inherited.roundoff, 4 * allowance) * found.largest
+        if tensor.dtype.is_float and error > 2 * expected + (allowance + inherited.flips) * signal + chance:
+            unit = signal or 1
+            return f"its relative error is {error / unit:.1e}, where rounding explains {expected / unit:.1e}"
+        return None
+
+    def _trespass(self, workspace: _Guarded) -> str | None:
+        """Whether anything but the outputs, which are poison again by now, and the workspace was written."""
+        tools, overwritten = self._tools, {tensor.alias for tensor in self._outputs}
+        for tensor in self._inputs:
+            buffer = self._buffers[tensor.name]
+            data = data_for(self._verification, tensor, self._profile or 0, self._dataset)
+            if tensor.name not in overwritten and not tools.still_holds(buffer.address, tensor, data):
+                return "it changed an input"
+            tools.poison(buffer.address, tensor.nbytes, self._poison(buffer))
+        tools.poison(workspace.address, workspace.size, self._poison(workspace))
+        if not tools.is_all(workspace.memory, self._poison(workspace)):
+            return "it wrote outside its workspace"
+        if not all(tools.is_all(buffer.memory, self._poison(buffer)) for buffer in self._shades):
+            return "it wrote outside its tensors"
+        return None

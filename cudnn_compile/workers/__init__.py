@@ -1,0 +1,1 @@
+"""The processes that compile, verify and time candidates."""

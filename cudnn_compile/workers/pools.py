@@ -1,0 +1,131 @@
+"""The processes that build and judge candidates. One pools serves all the graphs of a command."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Self, TypeVar
+
+from cudnn_compile.backends import generated
+from cudnn_compile.cuda import cudnn
+from cudnn_compile.devices import Device
+from cudnn_compile.diagnostics import Error
+from cudnn_compile.ir import Graph
+from cudnn_compile.ir.regions import Anonymous, anonymize
+from cudnn_compile.passes.assembly import compose, executable
+from cudnn_compile.passes.partition import partition
+from cudnn_compile.passes.placement import place_views
+from cudnn_compile.plan.steps import Executable, KernelLaunch, Schedule
+from cudnn_compile.verify.preparation import prepare_verification
+from cudnn_compile.verify.tools_source import tools_source
+from cudnn_compile.verify.verification import Verdict, Verification
+from cudnn_compile.workers import jobs
+from cudnn_compile.workers.pool import Pool, StoppedError, WorkerLostError
+from cudnn_compile.workers.threads import Once, in_parallel, together
+
+Result = TypeVar("Result")
+
+_BUILD_SECONDS = 300
+_RUN_SECONDS = 60  # for one candidate's turn on the GPU
+
+
+class WorkerPools:
+    """Works on the GPU `ordinal` or, where that is None, for a `device` that is not here."""
+
+    def __init__(self, device: Device, ordinal: int | None) -> None:
+        self.device, self.ordinal = device, ordinal
+        self.judged = 0  # candidates so far, for a display of progress
+        self.once = Once()
+        cores = len(os.sched_getaffinity(0))
+        self._compilers = Pool(min(cores, 16))
+        self._builders = Pool(max(1, min(cores // 2, 6)))  # each holds a CUDA context
+        self._bench = Pool(1)
+        if ordinal is not None:
+            threading.Thread(target=self._warm_up, daemon=True).start()
+
+    def _warm_up(self) -> None:
+        with suppress(Error, StoppedError):  # the first real job reports it
+            self._bench.run(jobs.start, self.ordinal, timeout=_BUILD_SECONDS)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pools = self._compilers, self._builders, self._bench
+        for pool in pools:
+            pool.kill()
+        for pool in pools:
+            pool.close()
+
+    def _cubin(self, source: str) -> bytes:
+        architecture = self.device.architecture
+        return self.once(
+            source, lambda: self._compilers.run(jobs.compile_kernel, source, architecture, timeout=_BUILD_SECONDS)
+        )
+
+    def compile(self, schedule: Schedule) -> Schedule:
+        """The schedule with cubins in place of source."""
+        sources = list(
+            {launch.source: None for launch in schedule.launches if isinstance(launch, KernelLaunch) and launch.source}
+        )
+        cubins = dict(zip(sources, in_parallel(self._cubin, sources), strict=True))
+
+        def built(launch: Any) -> Any:
+            return replace(launch, source="", cubin=cubins[launch.source]) if getattr(launch, "source", "") else launch
+
+        steps = (replace(step, launches=tuple(map(built, step.launches))) for step in schedule.steps)
+        return replace(schedule, steps=tuple(steps))
+
+    def _with_cudnn(self, job: Callable[..., Result], description: cudnn.Description, *arguments: object) -> Result:
+        where = self.device.properties if self.ordinal is None else self.ordinal
+        return self._builders.run(job, description, where, *arguments, timeout=_BUILD_SECONDS)
+
+    def engines(self, description: cudnn.Description) -> tuple[list[cudnn.Engine], str | None]:
+        return self.once(repr(description), lambda: self._with_cudnn(jobs.list_engines, description))
+
+    def build(self, description: cudnn.Description, engine: cudnn.Engine) -> tuple[str, int]:
+        return self._with_cudnn(jobs.build_engine, description, engine)
+
+    def plain(self, graph: Graph) -> Schedule:
+        """The graph on plain kernels alone, not yet compiled."""
+
+        def schedule(part: Anonymous) -> Schedule:
+            return self.once(("plain", part.key), lambda: generated.plain(part.region, self.device))
+
+        placed = place_views(graph)
+        return compose(placed, ((part, schedule(part)) for part in map(anonymize, partition(placed, ambitious=False))))
+
+    def verification(self, graph: Graph) -> Verification:
+        def build(rounded: Graph, exact: Graph) -> tuple[Executable, Executable, bytes]:
+            first, second, tools = together(
+                lambda: executable(self.compile(self.plain(rounded))),
+                lambda: executable(self.compile(self.plain(exact))),
+                lambda: self._cubin(tools_source()),
+            )
+            return first, second, tools
+
+        return self.once(("verification", repr(graph)), lambda: prepare_verification(graph, build))
+
+    def judge(self, graph: Graph, candidates: Sequence[Executable], *, timed: bool) -> list[Verdict]:
+        """Verifies the candidates and, if `timed`, times those that are right."""
+        waiting = dict(enumerate(candidates))
+        verdicts: dict[int, Verdict] = {}
+        verification = self.verification(graph)
+        while waiting:
+            try:
+                verdicts |= self._bench.run(
+                    jobs.judge, self.ordinal, verification, waiting, timed, timeout=_RUN_SECONDS
+                )
+                break
+            except WorkerLostError as error:
+                if not isinstance(error.note, int):
+                    raise
+                verdicts[error.note] = Verdict(fault=str(error))
+                del waiting[error.note]
+        self.judged += len(candidates)
+        return [verdicts[number] for number in range(len(candidates))]
+
+    def time(self, graph: Graph, whole: Executable, parts: Sequence[Executable]) -> list[float]:
+        """The microseconds of `whole`, then of each of `parts`, which share its workspace."""
+        return self._bench.run(jobs.time, self.ordinal, self.verification(graph), whole, parts, timeout=_RUN_SECONDS)

@@ -1,0 +1,64 @@
+"""Timing candidates on the GPU, on random data and with a cold L2."""
+
+from collections.abc import Callable
+from math import ceil
+from statistics import median
+
+from cudnn_compile.cuda import driver
+from cudnn_compile.runtime.loaded import Loaded
+from cudnn_compile.verify.data import data_for, host_scalars
+from cudnn_compile.verify.tools import Tools
+from cudnn_compile.verify.verification import Verification
+
+_MOST_COPIES = 12
+_REPLAY_US = 1000  # a replay has no more calls than fill this
+_ROUNDS = 7
+_BEHIND = 1.15  # a candidate this far behind after two rounds gets no more
+
+
+class Timer:
+    """Calls rotate over copies of the tensors that together outweigh L2, and L2 is flushed before each replay."""
+
+    def __init__(self, verification: Verification, tools: Tools, workspace_bytes: int) -> None:
+        self._tools, self._scalars = tools, host_scalars(verification)
+        context, tensors = tools.context, [*verification.having("input"), *verification.having("output")]
+        copies = min(_MOST_COPIES, ceil(4 * context.device.l2_bytes / sum(tensor.nbytes for tensor in tensors)))
+        self._workspace = driver.Memory(context, workspace_bytes)
+        self._copies = [{t.name: driver.Memory(context, t.nbytes) for t in tensors} for _ in range(copies)]
+        for copy in self._copies:
+            for tensor in verification.having("input"):
+                tools.fill(copy[tensor.name].address, tensor, data_for(verification, tensor))
+
+    def record(self, candidate: Loaded, rough_us: float) -> Callable[[], float]:
+        """Captures calls of the candidate in a CUDA graph. The result replays it, and gives the time of one call."""
+        stream = self._tools.stream
+        count = max(1, min(_MOST_COPIES, ceil(_REPLAY_US / max(rough_us, 1))))
+        calls = [
+            candidate.prepare(
+                {n: m.address for n, m in copy.items()}, self._scalars, self._workspace.address, stream.handle
+            )
+            for copy in self._copies[:count]
+        ]
+        replay = stream.capture(lambda: [calls[i % len(calls)]() for i in range(count)])
+        replay.launch(stream.handle)
+
+        def measure() -> float:
+            self._tools.flush_cache()
+            return stream.time(lambda: replay.launch(stream.handle)) / count
+
+        return measure
+
+
+def race(entrants: dict[int, Callable[[], float]], starting: Callable[[int], None]) -> dict[int, float]:
+    """The median time of each, in rounds of alternating order, so that a drifting clock favours none."""
+    times: dict[int, list[float]] = {number: [] for number in entrants}
+    running = list(entrants)
+    for lap in range(_ROUNDS):
+        for number in running:
+            starting(number)
+            times[number].append(entrants[number]())
+        if lap:
+            best = min(min(times[number]) for number in running)
+            running = [number for number in running if min(times[number]) <= _BEHIND * best + 1]
+        running.reverse()
+    return {number: median(found) for number, found in times.items()}

@@ -24,7 +24,7 @@ def obstacle(plan: PlanFile) -> str | None:
         return f"it has {len(plan.steps)} steps, and the frontend runs one"
     if not step.finished:
         return "it was built without a GPU, where cuDNN could not list its engines"
-    if len(step.launches) > 1 or not isinstance(step.launches[0], CudnnLaunch):
+    if len(step.launches) > 1 or step.launches[0].kind != CudnnLaunch.kind:
         return f"its step is a generated kernel ({step.engine}), and the frontend runs only cuDNN's engines"
     return None
 

@@ -35,7 +35,7 @@ def test_a_plan_for_a_target_is_untuned(for_h100, tmp_path):
     source = ROOT / "graphs/examples/projection.yaml"
     assert cli("compile", source, "--target", "H100", "--set", "T=16", "-o", tmp_path).exit_code == 0
     found = json.loads(cli("inspect", tmp_path / "projection.plan", "--format", "json").stdout)
-    assert (found["name"], found["format_version"], found["params"]["T"]) == ("projection", 2, 16)
+    assert (found["name"], found["format_version"], found["params"]["T"]) == ("projection", 3, 16)
     assert "H100" in found["device"] and found["cudnn_version"].startswith("9.") and found["workspace_bytes"] > 0
     assert not found["tuned"] and not found["verified"] and found["tensors"]["y"]["role"] == "output"
     assert [(step["kind"], len(step["nodes"])) for step in found["steps"]] == [("generated", 1)] * 2

@@ -1,6 +1,7 @@
 """Plans on disk. These are built for an H100 with the real cuDNN and NVRTC."""
 
 import hashlib
+import json
 import struct
 from dataclasses import replace
 
@@ -64,16 +65,52 @@ def test_a_plan_with_any_bit_changed_is_refused(draw, bit, data):
         plan_file.decode(bytes(altered), "p.plan")
 
 
-def with_header(header):
-    return plan_file.MAGIC + struct.pack("<IQQ", 1, len(header), 0) + hashlib.sha256(header).digest() + header
+def with_header(header, version=1, blobs=b""):
+    sizes = struct.pack("<IQQ", version, len(header), len(blobs))
+    return plan_file.MAGIC + sizes + hashlib.sha256(header + blobs).digest() + header + blobs
+
+
+def with_launches_edited(data, version, edit):
+    header, blobs = plan_file.unpack(data, "p")
+    del header["format_version"]
+    for step in header["steps"]:
+        for launch in step["launches"]:
+            edit(launch)
+    return with_header(json.dumps({**header, "blobs": list(map(len, blobs))}).encode(), version, b"".join(blobs))
+
+
+def test_format_2_gains_launch_kinds_and_16_bit_tensor_maps(content, data):
+    def to_format_2(launch):
+        del launch["kind"]
+        for _, tensor_map in launch.get("maps", ()):
+            assert tensor_map.pop("element_bytes") == 2
+
+    old = plan_file.decode(with_launches_edited(data, 2, to_format_2), "p")
+    assert old == content and old.format_version == 2
+    assert any(launch.maps for launch in old.executable.launches if launch.kind == "kernel")
+
+
+def test_a_tensor_map_keeps_its_element_size(data):
+    def to_bytes(launch):
+        for _, tensor_map in launch.get("maps", ()):
+            tensor_map["element_bytes"] = 1
+
+    plan = plan_file.decode(with_launches_edited(data, 3, to_bytes), "p")
+    launches = plan_file.decode(plan_file.encode(plan), "p").executable.launches
+    assert {tiling.element_bytes for each in launches if each.kind == "kernel" for _, tiling in each.maps} == {1}
+
+
+def test_an_unknown_kind_of_launch_is_refused(data):
+    with pytest.raises(PlanError, match=f"malformed.*cublas.*{REBUILD}"):
+        plan_file.decode(with_launches_edited(data, 3, lambda launch: launch.update(kind="cublas")), "p")
 
 
 DAMAGE = {
     "was altered": lambda data: data + b"\0",
-    "format version 3, newer than this release's 2; upgrade": lambda data: plan_file.MAGIC + b"\3" + data[13:],
+    "format version 4, newer than this release's 3; upgrade": lambda data: plan_file.MAGIC + b"\4" + data[13:],
     "not a plan file": lambda data: b"nodes: []\n" * 100,
     "header is malformed": lambda data: with_header(b'"text"'),
-    "malformed.*tensors": lambda data: with_header(b'{"blobs": []}'),
+    "malformed.*tensors": lambda data: with_header(b'{"blobs": [], "steps": []}'),
 }
 
 

@@ -18,6 +18,11 @@ except ImportError as error:
     raise InstallationError(f"cuda-python is missing ({error}): {nvrtc.INSTALL_HELP}") from None
 
 PER_THREAD_STREAM = 2
+_TENSOR_MAP_TYPES = {  # by element size: TMA only moves the bits
+    1: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+    2: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+    4: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT32,
+}
 _inherited: list[object] = []  # in a forked child: the parent's resources, which must never reach the driver
 
 
@@ -118,7 +123,7 @@ class Context:
     @property
     def has_dependent_launch(self) -> bool:
         """Whether a kernel can start before the one ahead of it ends: programmatic dependent launch."""
-        return self.device.capability >= 90
+        return "dependent_launch" in self.device.features
 
     def __enter__(self) -> "Context":
         check(cu.cuCtxPushCurrent(self._handle))
@@ -240,12 +245,17 @@ def download(address: int, size: int) -> bytearray:
 
 
 def encode_tensor_map(
-    address: int, dim: Sequence[int], byte_strides: Sequence[int], box: Sequence[int], steps: Sequence[int]
+    address: int,
+    dim: Sequence[int],
+    byte_strides: Sequence[int],
+    box: Sequence[int],
+    steps: Sequence[int],
+    element_bytes: int,
 ) -> bytes:
-    """A tiling of 16-bit elements with the 128-byte swizzle, which reads zeros out of bounds."""
+    """A TMA descriptor with the 128-byte swizzle, which reads zeros out of bounds. `dim` and `box` count elements."""
     tiling = check(
         cu.cuTensorMapEncodeTiled(
-            cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            _TENSOR_MAP_TYPES[element_bytes],
             len(dim),
             address,
             [cu.cuuint64_t(size) for size in dim],

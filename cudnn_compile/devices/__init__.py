@@ -34,9 +34,21 @@ class Device:
     properties: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
+    def features(self) -> frozenset[str]:
+        """The hardware features that kernels may use."""
+        present = {
+            "mma": self.capability >= 80,  # mma.sync on 16-bit types, with ldmatrix and cp.async
+            "fp8_mma": self.capability >= 89,
+            "tma": self.capability >= 90,
+            "dependent_launch": self.capability >= 90,  # programmatic dependent launch
+            "wgmma": self.capability == 90,  # Blackwell dropped it
+        }
+        return frozenset(name for name, has_it in present.items() if has_it)
+
+    @property
     def architecture(self) -> str:
-        """NVRTC's name for the device."""
-        return "sm_90a" if self.capability == 90 else f"sm_{self.capability}"
+        """NVRTC's name for the device. WGMMA needs the architecture-specific target."""
+        return f"sm_{self.capability}a" if "wgmma" in self.features else f"sm_{self.capability}"
 
     @property
     def model(self) -> str:

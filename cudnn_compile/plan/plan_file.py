@@ -4,22 +4,21 @@ import hashlib
 import json
 import os
 import struct
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from cudnn_compile.diagnostics import PlanError, UsageError
 from cudnn_compile.dtypes import DType
 from cudnn_compile.files import check_output, first_bytes, write_atomically
 from cudnn_compile.ir import Tensor
+from cudnn_compile.plan.decoding import from_fields
+from cudnn_compile.plan.migrations import FORMAT_VERSION, migrate
 from cudnn_compile.plan.obsolete import changed_result
-from cudnn_compile.plan.steps import CudnnLaunch, Executable, KernelLaunch, Launch, Step, TensorMap, Trial, Workspace
+from cudnn_compile.plan.steps import Executable, Step, Trial, Workspace, decode_launch
 
-Made = TypeVar("Made")
-
-FORMAT_VERSION = 2
 MAGIC = b"\x89CUDNNPLAN\r\n"
 _PREFIX = struct.Struct(f"<{len(MAGIC)}sIQQ32s")  # magic, version, header bytes, blob bytes, SHA-256 of both
 _REBUILD = "compile its graph again: cudnn-compile compile GRAPH -o DIR"
@@ -53,6 +52,9 @@ class PlanFile:
     def executable(self) -> Executable:
         return Executable(tuple(launch for step in self.steps for launch in step.launches), self.workspace)
 
+    def has_launch(self, kind: str) -> bool:
+        return any(launch.kind == kind for step in self.steps for launch in step.launches)
+
     @property
     def obsolete(self) -> str | None:
         """Why the plan must not run: the release that made it had other rules for its numbers."""
@@ -75,7 +77,7 @@ def encode(plan: PlanFile) -> bytes:
         raise TypeError(type(value))
 
     content = json.loads(json.dumps(asdict(plan), default=plain))
-    del content["format_version"]  # the prefix has it
+    content["format_version"] = FORMAT_VERSION  # as in the prefix, which the checksum does not cover
     header = json.dumps({**content, "blobs": [len(blob) for blob in blobs]}, separators=(",", ":")).encode()
     body = b"".join([header, *blobs])
     prefix = _PREFIX.pack(MAGIC, FORMAT_VERSION, len(header), len(body) - len(header), hashlib.sha256(body).digest())
@@ -83,7 +85,7 @@ def encode(plan: PlanFile) -> bytes:
 
 
 def unpack(data: bytes, origin: str) -> tuple[dict[str, Any], list[bytes]]:
-    """The checked header, as plain data, and the blobs. `origin` names the data in errors."""
+    """The checked header, as plain data in the current format, and the blobs. `origin` names the data in errors."""
     if not data or data[: len(MAGIC)] != MAGIC[: len(data)]:
         raise PlanError(f"{origin} is {'not a plan file' if data else 'empty'}; {_REBUILD}")
     if len(data) < _PREFIX.size:
@@ -100,7 +102,10 @@ def unpack(data: bytes, origin: str) -> tuple[dict[str, Any], list[bytes]]:
     if version < 1 or len(body) != header_bytes + blob_bytes or hashlib.sha256(body).digest() != digest:
         raise PlanError(f"{origin} is damaged or was altered: its checksum does not match; {_REBUILD}")
     try:
-        header = json.loads(bytes(body[:header_bytes])) | {"format_version": version}
+        header = json.loads(bytes(body[:header_bytes]))
+        if header.setdefault("format_version", version) != version:  # formats 1 and 2 do not repeat it
+            raise PlanError(f"{origin} is damaged or was altered: it gives two format versions; {_REBUILD}")
+        migrate(header, version)
         ends = list(accumulate(header.pop("blobs"), initial=header_bytes))
         return header, [bytes(body[start:end]) for start, end in pairwise(ends)]
     except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -119,33 +124,19 @@ def _malformed(origin: str, error: Exception) -> PlanError:
     return PlanError(f"{origin} is damaged: its header is malformed ({error!r}); {_REBUILD}")
 
 
-def _make(kind: Callable[..., Made], entry: Mapping[str, Any], **decoded: object) -> Made:
-    def freeze(value: Any) -> Any:
-        return tuple(map(freeze, value)) if isinstance(value, list) else value
-
-    return kind(**{key: freeze(value) for key, value in entry.items()} | decoded)
-
-
-def _launch(entry: Mapping[str, Any], blobs: list[bytes]) -> Launch:
-    if "plan" in entry:
-        constants = tuple((uid, blobs[value]) for uid, value in entry["constants"])
-        return _make(CudnnLaunch, entry, plan=blobs[entry["plan"]], constants=constants)
-    maps = tuple((name, _make(TensorMap, tiling)) for name, tiling in entry["maps"])
-    return _make(KernelLaunch, entry, cubin=blobs[entry["cubin"]], maps=maps)
-
-
 def _step(entry: Mapping[str, Any], blobs: list[bytes]) -> Step:
-    launches = tuple(_launch(launch, blobs) for launch in entry["launches"])
-    return _make(Step, entry, launches=launches, trials=tuple(_make(Trial, trial) for trial in entry["trials"]))
+    launches = tuple(decode_launch(launch, blobs) for launch in entry["launches"])
+    trials = tuple(from_fields(Trial, trial) for trial in entry["trials"])
+    return from_fields(Step, entry, launches=launches, trials=trials)
 
 
 def _plan(header: Mapping[str, Any], blobs: list[bytes]) -> PlanFile:
-    return _make(
+    return from_fields(
         PlanFile,
         header,
-        tensors=tuple(_make(Tensor, tensor, dtype=DType[tensor["dtype"]]) for tensor in header["tensors"]),
+        tensors=tuple(from_fields(Tensor, tensor, dtype=DType[tensor["dtype"]]) for tensor in header["tensors"]),
         steps=tuple(_step(step, blobs) for step in header["steps"]),
-        workspace=_make(Workspace, header["workspace"]),
+        workspace=from_fields(Workspace, header["workspace"]),
     )
 
 

@@ -3,27 +3,31 @@
 Launches name their tensors. Addresses come when a schedule is bound.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal, get_args
+
+from cudnn_compile.plan.decoding import from_fields
 
 Window = tuple[str, str, int]  # a tensor, the one whose memory it lies in, and its offset there in bytes
 
 
 @dataclass(frozen=True)
 class TensorMap:
-    """How TMA tiles a tensor of 16-bit elements, innermost axis first."""
+    """How TMA tiles a tensor, with the 128-byte swizzle. `dim` and `box` count elements, innermost axis first."""
 
     dim: tuple[int, ...]
     byte_strides: tuple[int, ...]  # of every axis but the innermost
     box: tuple[int, ...]
     steps: tuple[int, ...] = (1, 1, 1, 1)  # between the elements of a box that are copied
+    element_bytes: int = 2  # 1, 2 or 4
 
 
 @dataclass(frozen=True)
 class KernelLaunch:
     """A generated kernel. Its parameters are `maps`, then `pointers`, then `scalars` as double or i64."""
 
+    kind: str = field(default="kernel", init=False)
     entry: str
     grid: int
     block: int
@@ -36,6 +40,11 @@ class KernelLaunch:
     in_place: tuple[tuple[str, str], ...] = ()  # (written, read) pairs that may share memory
     source: str = field(default="", repr=False)  # replaced by `cubin` once compiled
     cubin: bytes = field(default=b"", repr=False)
+
+    @classmethod
+    def decode(cls, fields: Mapping[str, Any], blobs: Sequence[bytes]) -> "KernelLaunch":
+        maps = tuple((name, from_fields(TensorMap, tiling)) for name, tiling in fields["maps"])
+        return from_fields(cls, fields, cubin=blobs[fields["cubin"]], maps=maps)
 
     @property
     def tensors(self) -> tuple[str, ...]:
@@ -56,12 +65,18 @@ class KernelLaunch:
 class CudnnLaunch:
     """A serialized cuDNN execution plan. `uids[i]` is what the plan calls `operands[i]`."""
 
+    kind: str = field(default="cudnn", init=False)
     uids: tuple[int, ...]
     operands: tuple[str, ...]
     writes: tuple[str, ...]
     constants: tuple[tuple[int, bytes], ...]
     scratch: str | None  # the buffer that is cuDNN's workspace
     plan: bytes = field(repr=False)
+
+    @classmethod
+    def decode(cls, fields: Mapping[str, Any], blobs: Sequence[bytes]) -> "CudnnLaunch":
+        constants = tuple((uid, blobs[position]) for uid, position in fields["constants"])
+        return from_fields(cls, fields, plan=blobs[fields["plan"]], constants=constants)
 
     @property
     def tensors(self) -> tuple[str, ...]:
@@ -77,6 +92,13 @@ class CudnnLaunch:
 
 
 Launch = KernelLaunch | CudnnLaunch
+_LAUNCH_TYPES: Mapping[str, type[Launch]] = {launch_type.kind: launch_type for launch_type in get_args(Launch)}
+
+
+def decode_launch(entry: Mapping[str, Any], blobs: Sequence[bytes]) -> Launch:
+    """A launch from its entry in a plan's header, which gives each of its byte strings as a position in `blobs`."""
+    fields = dict(entry)
+    return _LAUNCH_TYPES[fields.pop("kind")].decode(fields, blobs)
 
 
 def _rename(old: tuple[str, ...], names: Mapping[str, str]) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from cudnn_compile.runtime import torch_arrays
 from cudnn_compile.runtime.arrays import stream_handle
 from cudnn_compile.runtime.checks import WORKSPACE, scalar_value
 from cudnn_compile.runtime.handover import Handover
-from cudnn_compile.runtime.loaded import Launches
+from cudnn_compile.runtime.launches import Launches
 from cudnn_compile.runtime.resident import Resident
 from cudnn_compile.runtime.scalars import Scalar
 from cudnn_compile.runtime.view import View

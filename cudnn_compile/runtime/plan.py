@@ -53,7 +53,7 @@ def check_machine(content: PlanFile, ordinal: int, origin: str | None) -> None:
             f"{origin or content.name} was made for {content.device} with cuDNN {content.cudnn_version}, but GPU "
             f"{ordinal} is {model} with cuDNN {version}; rebuild it here: {_rebuild_command(origin)}"
         )
-    if any(isinstance(launch, KernelLaunch) for launch in content.executable.launches):
+    if content.has_launch(KernelLaunch.kind):
         _check_driver(content, origin)
 
 

@@ -14,7 +14,8 @@ from cuda.bindings import driver as cu
 from cudnn_compile import Plan
 from cudnn_compile.cuda import driver
 from cudnn_compile.pipeline.running import run_on_host_arrays
-from cudnn_compile.runtime.loaded import Launches, Loaded
+from cudnn_compile.runtime.launches import Launches, Prepared
+from cudnn_compile.runtime.loaded import Loaded
 from tests.emulator import fake_driver, streams
 from tests.plans import ledger
 from tests.streams.libraries import capturing, operands
@@ -48,18 +49,16 @@ def test_a_launch_that_is_not_our_kernel_stays_between_the_graphs(content, conte
     tensors, workspace = operands(), driver.Memory(context, content.workspace.size)
     addresses = {name: array.address for name, array in tensors.items()}
     kernels = Loaded(context, content.executable).prepare(addresses, {}, workspace.address, 0)
-    mixed, seen = Launches(), []
+    seen = []
 
     def between():
         seen.append(tensors["y"].factor())
         tensors["a"].set_late(3, 0)
 
-    ours = list(zip(kernels.calls, kernels.arguments, strict=True))
-    for call, arguments in [*ours, (between, None), (lambda: seen.append("next"), None), *ours]:
-        mixed.add(call, arguments)
+    mixed = Launches([*kernels.prepared, Prepared(between), Prepared(lambda: seen.append("next")), *kernels.prepared])
     merged = mixed.as_graphs(context, 0)
     merged()
-    assert (len(merged.calls), seen, tensors["y"].factor()) == (4, [8, "next"], 24)
+    assert (len(merged.prepared), seen, tensors["y"].factor()) == (4, [8, "next"], 24)
 
 
 def load_and_call(content, tensors, stream):

@@ -84,7 +84,7 @@ def _numbered(tensors: tuple[Tensor, ...]) -> dict[int, Tensor]:
 
 
 def _ubjson(value: object) -> bytes:
-    """The four kinds of value that a blob needs. The one library that the frontend can read has no wheel."""
+    """Encodes as UBJSON the four kinds of value that a blob needs. No library whose output suits has a wheel."""
     if isinstance(value, int):
         return struct.pack(">cq", b"L", value)
     if isinstance(value, str):

@@ -55,7 +55,7 @@ def custom_op(plan: Plan, *, in_place: bool = False) -> Op:
         raise UsageError(f"{plan.name} cannot work in place: none of its outputs has an `alias`")
     for name, alias in written.items():
         output, source = plan.tensors[name], plan.tensors[alias]
-        if (output.dtype, output.dim) != (source.dtype, source.dim) or not _lies_as(output, source.stride):
+        if (output.dtype, output.dim) != (source.dtype, source.dim) or not _has_strides(output, source.stride):
             raise UsageError(f"to be written in place, `{name}` needs the type, dims and strides of `{alias}`")
     return _define(plan, written)
 
@@ -102,7 +102,7 @@ def _empty(tensor: ir.Tensor, device: Any) -> Any:
     return torch.empty_strided(tensor.dim, tensor.stride, dtype=_dtype(tensor), device=device)
 
 
-def _lies_as(tensor: ir.Tensor, stride: Sequence[int]) -> bool:
+def _has_strides(tensor: ir.Tensor, stride: Sequence[int]) -> bool:
     return all(size == 1 or have == want for size, have, want in zip(tensor.dim, stride, tensor.stride, strict=False))
 
 
@@ -112,17 +112,20 @@ def _repeats_elements(tensor: ir.Tensor) -> bool:
 
 
 def _conformed(tensor: ir.Tensor, array: Any) -> Any:
-    """The array, or a copy with the plan's strides, alignment and sign. One that no copy could fit is left to fail."""
+    """The array, or a copy with the plan's strides, alignment and sign.
+
+    No copy can have strides that repeat elements, so such an array is passed on for the plan to check.
+    """
     is_plain = array.layout == torch.strided and not array.is_neg()
-    fits = is_plain and _lies_as(tensor, array.stride()) and array.data_ptr() % tensor.alignment == 0
+    fits = is_plain and _has_strides(tensor, array.stride()) and array.data_ptr() % tensor.alignment == 0
     if fits or _repeats_elements(tensor):
         return array
     torch_arrays.checked_storage(tensor.name, array)  # the copy would read its memory unchecked
     return _empty(tensor, array.device).copy_(array.reshape(tensor.dim))
 
 
-class _Kernel:
-    """The op's implementations."""
+class _Implementation:
+    """The op's schema, and its real and fake (meta) implementations."""
 
     def __init__(self, plan: Plan, written: Mapping[str, str]) -> None:
         self.plan, self.written = plan, written
@@ -177,7 +180,7 @@ def _squeezed(tensor: ir.Tensor) -> list[int]:
 
 
 class _Derivative:
-    """How a backward plan's tensors stand to a forward plan's. Their dims may differ in axes of size 1."""
+    """Pairs a backward plan's tensors with a forward plan's. Their dims may differ in axes of size 1."""
 
     def __init__(self, forward: Plan, backward: Plan, gradients: Mapping[str, str]) -> None:
         self.inputs, self.outputs = _inputs(forward), _outputs(forward)
@@ -247,18 +250,18 @@ def _define(plan: Plan, written: Mapping[str, str], derivative: _Derivative | No
         if (plan, stem) not in _ops:
             name = next(name for number in count() if (name := f"plan_{stem}_{number}") not in _taken)
             _taken.add(name)
-            _ops[plan, stem] = Op(_register(name, _Kernel(plan, written), derivative), plan, written)
+            _ops[plan, stem] = Op(_register(name, _Implementation(plan, written), derivative), plan, written)
         return _ops[plan, stem]
 
 
-def _register(name: str, kernel: _Kernel, derivative: _Derivative | None) -> Any:
+def _register(name: str, kernel: _Implementation, derivative: _Derivative | None) -> Any:
     has_scalars = any(tensor.role == "scalar" for tensor in kernel.inputs)
     definition = torch.library.custom_op(
         f"cudnn_compile::{name}",
         kernel.run,
         mutates_args=[f"in{i}" for i, tensor in enumerate(kernel.inputs) if tensor.name in kernel.written.values()],
         schema=kernel.schema,
-        tags=[torch.Tag.cudagraph_unsafe] * has_scalars,  # a CUDA graph would freeze them
+        tags=[torch.Tag.cudagraph_unsafe] if has_scalars else [],  # a CUDA graph would freeze them
     )
     definition.register_fake(kernel.fake)
     # `run` resolves negated views itself, since PyTorch's way fails for an op that writes one in place.

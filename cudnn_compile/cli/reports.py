@@ -30,7 +30,7 @@ def tally(diagnostics: Sequence[Diagnostic]) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def text(diagnostics: Sequence[Diagnostic]) -> str:
@@ -59,10 +59,12 @@ def _paragraph(fault: Diagnostic) -> str:
     margin = " " * len(str(fault.line))
     if fault.source_line:
         at = fault.column - 1
-        before = "..." * (at > _CONTEXT) + _CONTROL.sub(" ", fault.source_line[max(at - _CONTEXT, 0) : at])
+        cut_start = "..." if at > _CONTEXT else ""
+        cut_end = "..." if len(fault.source_line) > at + _CONTEXT else ""
+        before = cut_start + _CONTROL.sub(" ", fault.source_line[max(at - _CONTEXT, 0) : at])
         after = _CONTROL.sub(" ", fault.source_line[at : at + _CONTEXT])
         marker = "^" * _width(token[0]) if (token := _TOKEN.match(after)) else "^"
-        lines.append(f" {fault.line} | {before}{after}{'...' * (len(fault.source_line) > at + _CONTEXT)}")
+        lines.append(f" {fault.line} | {before}{after}{cut_end}")
         lines.append(f" {margin} | {' ' * _width(before)}{click.style(marker, fg=colour, bold=True)}")
     if fault.help:
         lines.append(f" {margin} = help: {fault.help}")

@@ -67,11 +67,16 @@ def _version_of(loaded: ctypes.CDLL) -> tuple[int, int, int]:
     return number // 10000, number // 100 % 100, number % 100
 
 
-def _front() -> ctypes.CDLL | None:
-    """The library that `_load` would take, if that is plain, without the cuBLAS and NVRTC that take 0.1 s to load."""
+def _main_library_alone() -> ctypes.CDLL | None:
+    """libcudnn without cuBLAS and NVRTC, which take 0.1 s to load. It is enough to read the version.
+
+    None unless it is certain which file `_load` would take: one is loaded already, or only one is installed.
+    """
     with suppress(OSError):
         return ctypes.CDLL(_SONAME, os.RTLD_NOLOAD)
-    folders = [*site.getsitepackages(), *[site.getusersitepackages()] * bool(site.ENABLE_USER_SITE)]
+    folders = site.getsitepackages()
+    if site.ENABLE_USER_SITE:
+        folders = [*folders, site.getusersitepackages()]
     wheels = set(filter(os.path.exists, (os.path.realpath(f"{each}/nvidia/cudnn/lib/{_SONAME}") for each in folders)))
     with suppress(OSError):
         return ctypes.CDLL(wheels.pop()) if len(wheels) == 1 else None
@@ -116,7 +121,7 @@ def library_path() -> str:
 @cache
 def version() -> str:
     """The library's version, such as 9.19.0."""
-    if (front := _front()) and (found := _version_of(front)) >= OLDEST_VERSION:
+    if (main := _main_library_alone()) and (found := _version_of(main)) >= OLDEST_VERSION:
         return _dotted(found)
     return _dotted(_version_of(library()))
 

@@ -136,13 +136,13 @@ class Context:
         return int(cu.cuCtxGetCurrent()[1]) == self._address
 
     def synchronize(self) -> None:
-        """Waits for the GPU, and breaks any stream capture in the process. Only for processes of our own."""
+        """Waits for the GPU, and breaks any stream capture in the process. Only for worker processes."""
         check(cu.cuCtxSynchronize())
 
     def wait_until_idle(self) -> None:
         """Waits for the GPU without harm to a stream capture, by freeing memory: the driver waits before it does that.
 
-        To wait for the streams that we launched on is no option, since each may be destroyed or capturing by now.
+        Synchronizing the streams that were launched on would not do: each may be destroyed or capturing by now.
         """
         try:
             Memory(self, 1).close()
@@ -171,7 +171,7 @@ def context(ordinal: int) -> Context:
 
 @contextmanager
 def capture_exempt() -> Iterator[None]:
-    """Lets this thread allocate, load, free and poll without spoiling a stream capture, its own or another thread's."""
+    """Relaxed stream-capture mode: this thread may allocate, load, free and poll without invalidating any capture."""
     previous = check(cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
     try:
         yield
@@ -182,7 +182,7 @@ def capture_exempt() -> Iterator[None]:
 def capture_id(stream: int) -> int:
     """The id of the graph capture that `stream` is in, or 0."""
     result = cu.cuStreamIsCapturing(stream)
-    if not result[0] and not result[1]:  # every launch comes this way
+    if not result[0] and not result[1]:  # the fast path, since every launch calls this
         return 0
     check(result)
     return int(cu.cuStreamGetCaptureInfo(stream)[2])
@@ -197,7 +197,7 @@ def is_in_capture(stream: int, capture: int) -> bool:
 
 
 class Event:
-    """A mark in a stream, without a time."""
+    """A CUDA event with timing disabled."""
 
     def __init__(self, where: Context) -> None:
         self._handle = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
@@ -212,7 +212,7 @@ class Event:
         check(cu.cuStreamWaitEvent(later, self._handle, 0))
 
     def is_pending(self) -> bool:
-        """Whether the GPU has yet to reach the mark. Call it under `capture_exempt`."""
+        """Whether the GPU has yet to reach the event. Call it under `capture_exempt`."""
         return bool(cu.cuEventQuery(self._handle)[0] == cu.CUresult.CUDA_ERROR_NOT_READY)
 
 
@@ -296,7 +296,7 @@ class Kernel:
 
     def __init__(self, module: Module, entry: str, shared_bytes: int = 0, carveout: int | None = None) -> None:
         self._module, self.shared_bytes = module, shared_bytes
-        self._overlaps = module.context.has_dependent_launch
+        self._dependent_launch = module.context.has_dependent_launch
         self.function = check(cu.cuModuleGetFunction(module.handle, entry.encode()))
         if shared_bytes:
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -313,29 +313,29 @@ class Kernel:
         `arguments` are ctypes objects, which are read at each launch.
         """
         pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-        config = _configure(grid, block, self.shared_bytes, stream, self._overlaps)
+        config = _configure(grid, block, self.shared_bytes, stream, self._dependent_launch)
         call = partial(cu.cuLaunchKernelEx, config, self.function, ctypes.addressof(pointers), 0)
         return call, KernelCall(self, grid, block, arguments, pointers)
 
 
 @lru_cache(1024)
-def _configure(grid: int, block: int, shared_bytes: int, stream: int, overlaps: bool) -> Any:
+def _configure(grid: int, block: int, shared_bytes: int, stream: int, dependent_launch: bool) -> Any:
     config = cu.CUlaunchConfig()
     config.gridDimX, config.blockDimX, config.sharedMemBytes = grid, block, shared_bytes
     config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
     config.hStream = cu.CUstream(stream)
-    if overlaps:
-        # The launch may overlap the kernel before it: ours all call `grid_dependency_wait` before they touch memory.
-        overlap = cu.CUlaunchAttribute()
-        overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        overlap.value.programmaticStreamSerializationAllowed = 1
-        config.attrs = [overlap]
+    if dependent_launch:
+        # Programmatic dependent launch: every generated kernel runs `griddepcontrol.wait` before it touches memory.
+        attribute = cu.CUlaunchAttribute()
+        attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.attrs = [attribute]
         config.numAttrs = 1
     return config
 
 
 class Stream:
-    """A stream of our own, which does not wait for the default one."""
+    """A non-blocking CUDA stream."""
 
     def __init__(self, where: Context) -> None:
         self._context = where
@@ -343,7 +343,7 @@ class Stream:
         self.close = where.owning(self, cu.cuStreamDestroy, self.handle)
 
     def capture(self, work: Callable[[], object]) -> "Replay":
-        """Records what `work` launches on this stream. Only for processes of our own: it disturbs other threads."""
+        """Captures what `work` launches on this stream. Only for worker processes: it disturbs other threads."""
         check(cu.cuStreamBeginCapture(self.handle, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
         try:
             work()

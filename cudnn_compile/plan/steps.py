@@ -19,7 +19,7 @@ class TensorMap:
     dim: tuple[int, ...]
     byte_strides: tuple[int, ...]  # of every axis but the innermost
     box: tuple[int, ...]
-    steps: tuple[int, ...] = (1, 1, 1, 1)  # between the elements of a box that are copied
+    steps: tuple[int, ...] = (1, 1, 1, 1)  # the driver's elementStrides: every n-th element of a box is copied
     element_bytes: int = 2  # 1, 2 or 4
 
 
@@ -38,7 +38,7 @@ class KernelLaunch:
     shared_bytes: int = 0
     carveout: int | None = None  # the percentage of a multiprocessor's shared memory to set aside; L1 has the rest
     in_place: tuple[tuple[str, str], ...] = ()  # (written, read) pairs that may share memory
-    source: str = field(default="", repr=False)  # replaced by `cubin` once compiled
+    source: str = field(default="", repr=False)  # CUDA C++; replaced by `cubin` once compiled
     cubin: bytes = field(default=b"", repr=False)
 
     @classmethod
@@ -116,7 +116,11 @@ class Trial:
 
 @dataclass(frozen=True)
 class Step:
-    """The launches that compute some nodes. An unfinished step awaits a driver, and holds its fallback."""
+    """The launches that compute some nodes.
+
+    A step is not `finished` if it was built without the driver that cuDNN needs to list its engines. It then holds a
+    generated kernel as a fallback.
+    """
 
     kind: Literal["cudnn", "generated"]
     engine: str

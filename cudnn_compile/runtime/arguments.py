@@ -26,7 +26,7 @@ class Arguments:
         self._views: dict[str, View] = {}
         self._scalars: dict[str, Any] = {}
         self._allocated: dict[str, Any] = {}
-        foreign = {}
+        dlpack_only = {}
         for name, value in given.items():
             if tensors[name].role == "scalar":
                 self._scalars[name] = value
@@ -34,8 +34,8 @@ class Arguments:
                 self._add(name, library.view_of(name, value))
                 self._library = self._library or library
             else:
-                foreign[name] = value
-        for name, value in foreign.items():  # they come last, since they are told the stream that the others decide
+                dlpack_only[name] = value
+        for name, value in dlpack_only.items():  # last, since their export takes the stream that the others decide
             self._add(name, arrays.view_of(name, value, self._stream_to_export_for))
         if not self._views:
             self._library = arrays.imported_library()

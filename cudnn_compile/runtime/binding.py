@@ -18,7 +18,7 @@ from cudnn_compile.runtime.resident import Resident
 from cudnn_compile.runtime.scalars import Scalar
 from cudnn_compile.runtime.view import View
 
-_MOST_PREPARED = 64  # streams for which a binding keeps its launches ready
+_MAX_PREPARED_STREAMS = 64  # beyond this many, a binding prepares its launches again
 
 
 class Binding:
@@ -91,8 +91,8 @@ class Binding:
         if capture := driver.capture_id(handle):
             launches: Callable[[], None] = self._prepare_capture(handle, capture)
         else:
-            user = (handle, threading.get_ident()) if handle == driver.PER_THREAD_STREAM else handle
-            launches = self._ready.get(user) or self._get_ready(user, handle)
+            stream_key = (handle, threading.get_ident()) if handle == driver.PER_THREAD_STREAM else handle
+            launches = self._ready.get(stream_key) or self._get_ready(stream_key, handle)
         if self._has_one_library and handle == current:
             launches()
         else:
@@ -103,25 +103,25 @@ class Binding:
     def _handover(self) -> Handover:
         return Handover(self._resident, self._views, self._allocated)
 
-    def _get_ready(self, user: Hashable, stream: int) -> Launches:
-        launches = self._called_once.pop(user, None)
+    def _get_ready(self, stream_key: Hashable, stream: int) -> Launches:
+        launches = self._called_once.pop(stream_key, None)
         if launches is None:
-            if len(self._called_once) + len(self._ready) >= _MOST_PREPARED:
+            if len(self._called_once) + len(self._ready) >= _MAX_PREPARED_STREAMS:
                 self._called_once.clear()
                 self._ready.clear()
-            launches = self._called_once[user] = self._prepare(user, stream)
+            launches = self._called_once[stream_key] = self._prepare(stream_key, stream)
             return launches
-        if not self._scalars:  # it is called again, so building graphs will pay
+        if not self._scalars:  # a second call suggests a loop, where CUDA graphs repay their cost
             with suppress(DeviceError):  # direct launches do the same work
                 launches = launches.as_graphs(self._resident.context, stream)
-        self._ready[user] = launches.__call__  # a bound method is the quicker call
+        self._ready[stream_key] = launches.__call__  # a bound method is the quicker call
         return launches
 
-    def _prepare(self, user: Hashable, stream: int) -> Launches:
+    def _prepare(self, stream_key: Hashable, stream: int) -> Launches:
         resident = self._resident
         assert resident.loaded
         addresses = {name: view.address for name, view in self._views.items()}
-        workspace = addresses.pop(WORKSPACE) if WORKSPACE in addresses else resident.workspace(user)
+        workspace = addresses.pop(WORKSPACE) if WORKSPACE in addresses else resident.workspace(stream_key)
         return resident.loaded.prepare(addresses, self._scalars, workspace, stream)
 
     def _prepare_capture(self, stream: int, capture: int) -> Launches:

@@ -11,8 +11,8 @@ from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Shape, Tensor, packed_strides
 from cudnn_compile.runtime.view import View
 
-Placed = tuple[Tensor, int]  # and its address
-WORKSPACE = ""  # a name that no tensor has
+Placed = tuple[Tensor, int]  # a tensor and its address
+WORKSPACE = ""  # the workspace's name among a call's arrays; no tensor can have it
 
 
 def check_type_and_shape(tensor: Tensor, type_name: str, dim: Shape) -> None:
@@ -60,11 +60,11 @@ def check_array(tensor: Tensor, view: View) -> None:
 
 def common_ordinal(views: Mapping[str, View]) -> int:
     """The GPU that all the arrays are on."""
-    (first, model), *rest = views.items()
+    (first, first_view), *rest = views.items()
     for name, view in rest:
-        if view.ordinal != model.ordinal:
-            raise UsageError(f"`{name}` is on device {view.ordinal}, but `{first}` is on device {model.ordinal}")
-    return model.ordinal or 0
+        if view.ordinal != first_view.ordinal:
+            raise UsageError(f"`{name}` is on device {view.ordinal}, but `{first}` is on device {first_view.ordinal}")
+    return first_view.ordinal or 0
 
 
 def _interleave(a: Placed, b: Placed) -> bool:
@@ -77,7 +77,9 @@ def _interleave(a: Placed, b: Placed) -> bool:
         return tensor.dtype.size + sum((size - 1) * step for size, step in steps(tensor) if step % period)
 
     periods = {step for tensor, _ in (a, b) for size, step in steps(tensor) if size > 1 and step}
-    return any(reach(a[0], p) <= (b[1] - a[1]) % p <= p - reach(b[0], p) for p in periods)
+    (first, first_address), (second, second_address) = a, b
+    distance = second_address - first_address
+    return any(reach(first, period) <= distance % period <= period - reach(second, period) for period in periods)
 
 
 @lru_cache(4096)
@@ -114,7 +116,12 @@ def scalar_value(tensor: Tensor, given: Any) -> float:
     try:
         if isinstance(given, str | bytes):
             raise TypeError
-        value = float(given) if dtype.is_float else int(given) if given in (0, 1) else operator.index(given)
+        if dtype.is_float:
+            value = float(given)
+        elif given in (0, 1):  # such as NumPy's booleans, which `index` refuses
+            value = int(given)
+        else:
+            value = operator.index(given)
     except (TypeError, ValueError, OverflowError):
         kind = "a number" if dtype.is_float else "an integer"
         raise UsageError(f"host scalar `{tensor.name}` is {dtype} and takes {kind}, not {given!r}") from None

@@ -24,7 +24,7 @@ def _empty(tensor: Tensor) -> Any:
 
 
 class _CuPy:
-    """A `Library`."""
+    """The `Library` protocol for CuPy."""
 
     def view_of(self, name: str, array: Any) -> View:
         # The export orders no stream: each launch is ordered after the stream that is current in CuPy by then.

@@ -73,12 +73,12 @@ def export(name: str, array: Any, stream: int | None) -> object:
         return _export(name, array, None)
 
 
-def _export(name: str, array: Any, told: int | None) -> object:
+def _export(name: str, array: Any, stream: int | None) -> object:
     try:
         try:
-            return array.__dlpack__(stream=told, max_version=_VERSION)
+            return array.__dlpack__(stream=stream, max_version=_VERSION)
         except TypeError:  # the producer is older than version 1
-            return array.__dlpack__(stream=told)
+            return array.__dlpack__(stream=stream)
     except _EXPORT_ERRORS as error:
         raise _export_failure(name, error) from error
 

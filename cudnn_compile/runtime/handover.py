@@ -20,13 +20,15 @@ def stream_to_export_for(stream: int, ordinal: int) -> int | None:
 
 
 class Handover:
-    """Takes a binding's arrays from their libraries for one launch. Its methods run under the resident's lock."""
+    """Orders a launch against its arrays' streams, and keeps them alive. It is used under the resident's lock."""
 
     def __init__(self, resident: Resident, views: Mapping[str, View], allocated: Collection[str]) -> None:
         """`allocated` names the outputs that were made for the launch's stream, whose memory is therefore safe."""
         self._resident = resident
         self._borrowed = [view for name, view in views.items() if name not in allocated and view.array is not None]
-        self._foreign = {name: v.array for name, v in views.items() if v.library is None and v.array is not None}
+        self._dlpack_only = {
+            name: view.array for name, view in views.items() if view.library is None and view.array is not None
+        }
         libraries = {view.library for view in views.values() if view.library}
         self._current_streams = {library: library.stream_getter(resident.ordinal) for library in libraries}
 
@@ -41,7 +43,7 @@ class Handover:
         for current in set(ordered.values()):
             self._resident.event.order(current, handle)
         if not exported and not capture:
-            for name, array in self._foreign.items():
+            for name, array in self._dlpack_only.items():
                 dlpack.export(name, array, handle)
         launch()
         unprotected = set(elsewhere)

@@ -24,7 +24,7 @@ class InFlight:
             self.by_stream.setdefault(stream, deque()).append((event, owners))
 
     def release_finished(self) -> None:
-        # Arrays are freed under the exemption too, since their library may hand the memory back to the driver.
+        # Arrays are freed under `capture_exempt` too, since their library may hand the memory back to the driver.
         with self._context, driver.capture_exempt():
             self._take_finished().clear()
 

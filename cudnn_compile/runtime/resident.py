@@ -24,14 +24,15 @@ class Resident:
         self.workspace_bytes = executable.workspace.size
         self._workspaces: dict[Hashable, driver.Memory] = {}
         self._captured_arrays: list[object] = []
-        # Collection may strike in any thread, even within a capture. It takes the same care as `close`.
+        # Garbage collection may run in any thread, even during a stream capture, so it unloads as `close` does.
         held = self.loaded, self._workspaces, self._captured_arrays, self.in_flight
         self._unload = self.context.owning(self, _unload, held)
 
-    def workspace(self, user: Hashable) -> int:
-        if self.workspace_bytes and user not in self._workspaces:
-            self._workspaces[user] = driver.Memory(self.context, self.workspace_bytes)
-        return self._workspaces[user].address if self.workspace_bytes else 0
+    def workspace(self, stream_key: Hashable) -> int:
+        """The address of the workspace for one stream or capture, which is allocated at its first use."""
+        if self.workspace_bytes and stream_key not in self._workspaces:
+            self._workspaces[stream_key] = driver.Memory(self.context, self.workspace_bytes)
+        return self._workspaces[stream_key].address if self.workspace_bytes else 0
 
     @cached_property
     def event(self) -> driver.Event:

@@ -14,7 +14,7 @@ _DEFAULT_STREAMS = (0, 1)  # two handles of the legacy stream
 
 
 def _why_no_memory(array: Any) -> str:
-    """For a tensor whose storage cannot be read, or has no address."""
+    """Explains why a tensor's storage cannot be read, or has no address."""
     torch = sys.modules["torch"]
     if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         advice = "; pass its `to_local()`" if hasattr(array, "to_local") else ""
@@ -71,7 +71,7 @@ def as_cuda_stream(stream: Any) -> Any:
 
 
 class _PyTorch:
-    """A `Library`."""
+    """The `Library` protocol for PyTorch."""
 
     def view_of(self, name: str, array: Any) -> View:
         # The storage is the owner: a tensor can be pointed at other memory, and would then free this.
@@ -131,7 +131,7 @@ def version_bumper(views: Collection[View], written: Collection[int]) -> Callabl
 def storage_addresses(views: Mapping[str, View]) -> list[tuple[str, Callable[[], int], int]]:
     """For each storage: a tensor's name, a call that gives the storage's address, and that address now.
 
-    To hold a storage does not hold its memory, which `resize_` frees or moves.
+    A reference to a storage does not pin its memory, which `resize_` may free or move.
     """
     storages = {id(view.owner): (name, view.owner) for name, view in views.items() if view.library is PYTORCH}
     return [(name, storage.data_ptr, storage.data_ptr()) for name, storage in storages.values()]

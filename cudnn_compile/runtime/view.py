@@ -7,7 +7,7 @@ from cudnn_compile.ir import Shape, Tensor
 
 
 class View(NamedTuple):
-    """Where an array is and how it lies."""
+    """An array's address, layout, type and device."""
 
     address: int
     dim: Shape

@@ -101,7 +101,8 @@ def command(
             plan, cached = compiler.compile(graph, settings)
         except FAULTS as error:
             statuses.append(error.exit_status)
-            progress.say(failure(error) + f" (in {graph.name})" * isinstance(error, DeviceError))
+            where = f" (in {graph.name})" if isinstance(error, DeviceError) else ""  # the others name the graph
+            progress.say(failure(error) + where)
             return
         except MemoryError as error:
             statuses.append(2)
@@ -109,12 +110,11 @@ def command(
             return
         plan_file.write(plan, path)
         written.append(path)
-        progress.say(f"[{len(written)}/{len(jobs)}] {path}: {plans.summary(plan)}" + ", from the cache" * cached)
+        origin = ", from the cache" if cached else ""
+        progress.say(f"[{len(written)}/{len(jobs)}] {path}: {plans.summary(plan)}{origin}")
 
     with compiler, progress:
         in_parallel(compile_one, jobs)
-    failed = len(statuses)
-    click.echo(
-        f"Wrote {plural(len(written), 'plan')} in {progress.seconds:.1f} s" + f"; {failed} failed" * bool(failed)
-    )
+    failed = f"; {len(statuses)} failed" if statuses else ""
+    click.echo(f"Wrote {plural(len(written), 'plan')} in {progress.seconds:.1f} s{failed}")
     sys.exit(max(statuses, default=0))

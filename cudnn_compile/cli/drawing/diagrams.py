@@ -10,7 +10,7 @@ def _lines(box: Box) -> tuple[str, ...]:
 
 
 def _mermaid_text(text: str) -> str:
-    """Labels are read as Markdown and HTML, so punctuation goes by number. An underscore within a word is safe."""
+    """Labels are read as Markdown and HTML, so punctuation is escaped. An underscore within a word is safe."""
     return re.sub(r"[^\w ,.=\[\]]|(?<![^\W_])_|_(?![^\W_])|(?<=\d)\.(?= )", lambda match: f"#{ord(match[0])};", text)
 
 
@@ -35,7 +35,9 @@ def dot(picture: Picture) -> str:
         label, (fill, outline) = "\\n".join(map(_dot_text, _lines(box))), box.colours
         style = f'style=filled, fillcolor="{fill}", color="{outline}"' if box.role == "node" else "style=rounded"
         lines.append(f'  n{number} [label="{label}", {style}]')
-    lines += (f"  n{a.source} -> n{a.target}" + f' [label="{a.port}"]' * bool(a.port) for a in picture.arrows)
+    for arrow in picture.arrows:
+        attributes = f' [label="{arrow.port}"]' if arrow.port else ""
+        lines.append(f"  n{arrow.source} -> n{arrow.target}{attributes}")
     return "\n".join([*lines, "}"]) + "\n"
 
 

@@ -46,7 +46,9 @@ def shortened(line: str) -> str:
 
 
 def badge(box: Box) -> str:
-    return f"step {'…' * (len(box.steps) > 1)}{box.steps[-1]}" if box.steps else ""
+    if not box.steps:
+        return ""
+    return f"step …{box.steps[-1]}" if len(box.steps) > 1 else f"step {box.steps[-1]}"
 
 
 def _cell(box: Box, row: int) -> Cell:
@@ -89,14 +91,14 @@ def _route(picture: Picture, cells: list[Cell]) -> list[tuple[Arrow, list[Cell]]
     return routes
 
 
-def _spread(row: list[Cell], wishes: dict[Cell, float]) -> None:
-    """Orders a row by its wishes, and places it as near to them as fits: cells that collide move as one block."""
-    row.sort(key=wishes.__getitem__)
+def _spread(row: list[Cell], ideal_x: dict[Cell, float]) -> None:
+    """Orders a row by each cell's ideal x, and places it as near as fits: cells that collide move as one block."""
+    row.sort(key=ideal_x.__getitem__)
     ends = accumulate(cell.width + _GAP for cell in row)
     offsets = [end - cell.width / 2 for end, cell in zip(ends, row, strict=True)]
     blocks: list[tuple[float, int]] = []
     for cell, offset in zip(row, offsets, strict=True):
-        total, count = wishes[cell] - offset, 1
+        total, count = ideal_x[cell] - offset, 1
         while blocks and blocks[-1][0] / blocks[-1][1] > total / count:
             earlier = blocks.pop()
             total, count = total + earlier[0], count + earlier[1]
@@ -107,18 +109,21 @@ def _spread(row: list[Cell], wishes: dict[Cell, float]) -> None:
 
 
 def _arrange(rows: list[list[Cell]]) -> None:
+    """The barycentre heuristic: each cell moves towards the mean x of its neighbours."""
+
     def follow(row: list[Cell], neighbours: Callable[[Cell], list[Cell]]) -> None:
-        wishes = {cell: fmean(other.x for other in neighbours(cell) or [cell]) for cell in row}
-        pull = _CENTRING * fmean(wishes.values())
-        _spread(row, {cell: wish - pull for cell, wish in wishes.items()})
+        ideal_x = {cell: fmean(other.x for other in neighbours(cell) or [cell]) for cell in row}
+        pull = _CENTRING * fmean(ideal_x.values())
+        _spread(row, {cell: x - pull for cell, x in ideal_x.items()})
 
     for _ in range(_SWEEPS):
         for row in rows:
             follow(row, lambda cell: cell.above)
         for row in reversed(rows):
             follow(row, lambda cell: cell.below)
-    for row in rows * _SWEEPS:
-        follow(row, lambda cell: [cell, *cell.above, *cell.below])
+    for _ in range(_SWEEPS):
+        for row in rows:
+            follow(row, lambda cell: [cell, *cell.above, *cell.below])
 
 
 def lay_out(picture: Picture) -> Layout:

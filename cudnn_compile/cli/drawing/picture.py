@@ -38,7 +38,7 @@ class Arrow(NamedTuple):
     source: int
     target: int
     tensor: str
-    port: str  # empty where there is no doubt
+    port: str  # empty if the target has only one input
 
 
 class Picture(NamedTuple):
@@ -83,7 +83,8 @@ def picture(graph: Graph, steps: Sequence[Step] = ()) -> Picture:
         virtual = [tensor for tensor in written if tensor.role == "virtual"]
         lines = (_heading(node), node.name, *(f"{tensor.name}: {_form(tensor)}" for tensor in virtual))
         boxes.append(Box(lines, "node", tuple(steps_of[node.name])))
-        arrows += (Arrow(origin[name], here, name, port * (len(node.inputs) > 1)) for port, name in node.inputs.items())
+        for port, name in node.inputs.items():
+            arrows.append(Arrow(origin[name], here, name, port if len(node.inputs) > 1 else ""))
         origin.update((tensor.name, here) for tensor in written)
         for tensor in (tensor for tensor in written if tensor.role == "output"):
             arrows.append(Arrow(here, len(boxes), tensor.name, ""))

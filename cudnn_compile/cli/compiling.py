@@ -9,15 +9,14 @@ from typing import Any, Self
 import click
 
 from cudnn_compile.cli.options import single_option
+from cudnn_compile.devices import target_choices
 from cudnn_compile.diagnostics import UsageError
 from cudnn_compile.tune.settings import EFFORTS
 
 device_option = single_option("--device", type=click.IntRange(min=0), metavar="N", help="The GPU to use.  [default: 0]")
 
 _OPTIONS = (
-    single_option(
-        "--target", metavar="DEVICE", help="Build without a GPU, for h100, h200 or a file of device properties."
-    ),
+    single_option("--target", metavar="DEVICE", help=f"Build without a GPU, for {target_choices()}."),
     single_option(
         "--effort", type=click.Choice(EFFORTS, case_sensitive=False), help="How long to search.  [default: default]"
     ),

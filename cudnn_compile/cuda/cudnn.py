@@ -21,7 +21,7 @@ from cudnn_compile.cuda.cudnn_backend import (
     take_last_reason,
     version,
 )
-from cudnn_compile.diagnostics import InstallationError
+from cudnn_compile.diagnostics import InstallationError, UsageError
 
 __all__ = [
     "NEEDS_DRIVER",
@@ -32,6 +32,8 @@ __all__ = [
     "Handle",
     "OperationGraph",
     "VariantPack",
+    "device_properties",
+    "installed_version",
     "library_path",
     "version",
 ]
@@ -44,6 +46,32 @@ NEEDS_DRIVER = "cuDNN has no precompiled engine for it, and lists the others onl
 _HEURISTICS = ("A", "B", "FALLBACK")
 _LONGEST_REASON = 240
 _MOST_MEMBERS = 64  # more than cuDNN has kinds of knob or of note
+
+
+def installed_version() -> str | None:
+    """`version()`, or None where no usable cuDNN is installed."""
+    try:
+        return version()
+    except InstallationError:
+        return None
+
+
+def device_properties(ordinal: int) -> dict[str, Any]:
+    """cuDNN's description of a local GPU, from which it can choose engines on a machine that lacks that GPU."""
+    with Descriptor("DEVICEPROP", {"DEVICEPROP_DEVICE_ID": ("INT32", [ordinal])}) as properties:
+        return dict(json.loads(properties.text("DEVICEPROP_JSON_REPRESENTATION")))
+
+
+def _properties_descriptor(properties: Mapping[str, Any]) -> Descriptor:
+    try:
+        return Descriptor("DEVICEPROP", {"DEVICEPROP_JSON_REPRESENTATION": ("CHAR", json.dumps(properties).encode())})
+    except CudnnError as error:
+        if error.status != "BAD_PARAM":
+            raise
+        raise UsageError(
+            f"cuDNN {version()} does not accept the target file, which lacks a property or has one of the wrong type "
+            f"({error.reason}); write it again with `cudnn-compile doctor --save-target FILE`"
+        ) from None
 
 
 class Handle(Resource):
@@ -83,8 +111,7 @@ class OperationGraph:
         self._handle = where if isinstance(where, Handle) else None
         with ExitStack() as owned:
             if not isinstance(where, Handle):
-                text = {"DEVICEPROP_JSON_REPRESENTATION": ("CHAR", json.dumps(where).encode())}
-                self._properties = owned.enter_context(Descriptor("DEVICEPROP", text))
+                self._properties = owned.enter_context(_properties_descriptor(where))
             try:
                 self._graph = self._finalize(description, owned)
             except CudnnError as error:

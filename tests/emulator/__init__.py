@@ -58,6 +58,7 @@ def _install():
     from cuda.bindings import driver as cu
 
     from cudnn_compile.cuda import cudnn, cudnn_backend, nvrtc
+    from cudnn_compile.devices import load_target
     from tests.emulator import compiler, fake_driver
 
     def while_plugged(fake, real):
@@ -87,5 +88,11 @@ def _install():
             raise cudnn.CudnnError("run on the emulator", "NOT_SUPPORTED", "")
         return real_finalize(graph, *arguments)
 
+    def device_properties(ordinal):
+        """Those of another Ampere GPU, without the keys that cuDNN 9.19 leaves out."""
+        newer = ("smCountOrigin", "oversizedSharedMemoryPerBlock", "memoryBusWidth")
+        return {key: value for key, value in load_target("a100").properties.items() if key not in newer}
+
+    cudnn.device_properties = while_plugged(device_properties, cudnn.device_properties)
     cudnn.Handle.__init__ = while_plugged(create_handle, cudnn.Handle.__init__)
     cudnn.OperationGraph._finalize = while_plugged(finalize, real_finalize)

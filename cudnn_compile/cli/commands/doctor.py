@@ -8,15 +8,19 @@ import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import click
 
+from cudnn_compile import devices
 from cudnn_compile.cache.key import Machine
 from cudnn_compile.cache.location import user_folder
-from cudnn_compile.cli.options import format_option
+from cudnn_compile.cli.options import format_option, single_option
 from cudnn_compile.cuda import cudnn, nvrtc
-from cudnn_compile.diagnostics import Error
+from cudnn_compile.devices import Device
+from cudnn_compile.diagnostics import Error, InstallationError, UsageError
+from cudnn_compile.files import check_output, write_atomically
 from cudnn_compile.version import __version__
 
 _PACKAGES = re.compile(
@@ -101,19 +105,47 @@ def _as_text(report: dict[str, Any]) -> str:
         verdict = "Graphs can be compiled here with --target, but the driver is too old for this NVRTC's kernels."
     elif report["can_compile_for_target"]:
         verdict = "Graphs can be compiled here with --target; tuning and running plans need a GPU."
+    elif report["gpus"] and not report["components"][0]["found"]:
+        verdict = "Plans with no cuDNN step can be run here, and graphs validated, but not compiled."
     else:
         verdict = "Graphs can be validated and run with --reference here, but not compiled."
     width = max(len(name) for name, _ in rows)
     return "\n".join([*(f"{name:{width}}  {value}" for name, value in rows), "", verdict])
 
 
+def _save_target(path: Path, ordinal: int) -> Device:
+    check_output(path, "a target file", devices.is_target_file)
+    try:
+        device: Device = _driver().describe(ordinal)
+    except InstallationError as error:
+        raise InstallationError(f"{error}; run --save-target on the machine that has the GPU") from None
+    write_atomically(path, devices.target_file(device, cudnn.device_properties(ordinal)))
+    return device
+
+
 @click.command()
 @format_option("text", "json")
-def command(output_format: str) -> None:
+@single_option(
+    "--save-target",
+    "target_path",
+    metavar="FILE",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write a description of the local GPU, for `--target FILE` on a machine without it.",
+)
+@single_option("--device", type=click.IntRange(min=0), metavar="N", help="The GPU to save.  [default: 0]")
+def command(output_format: str, target_path: Path | None, device: int | None) -> None:
     """Report the libraries and GPUs found, what is missing, and how to get it.
 
-    The exit status is 2 if cuDNN or NVRTC is missing. A machine without a GPU is not at fault.
+    The exit status is 2 if cuDNN or NVRTC is missing. A machine without a GPU is not at fault. With --save-target,
+    only that file is written and reported.
     """
+    if target_path is not None:
+        model = _save_target(target_path, device or 0).model
+        as_json = json.dumps({"path": str(target_path), "model": model}, indent=2)
+        click.echo(as_json if output_format == "json" else f"Wrote {target_path} for {model}")
+        return
+    if device is not None:
+        raise UsageError("--device names the GPU for --save-target; the report covers every GPU")
     report = _examine()
     click.echo(json.dumps(report, indent=2) if output_format == "json" else _as_text(report))
     if not report["can_compile_for_target"]:

@@ -12,6 +12,7 @@ import click
 from cudnn_compile import spec
 from cudnn_compile.cli import reports
 from cudnn_compile.cli.options import format_option, paths_argument, set_option, single_option
+from cudnn_compile.devices import target_choices
 from cudnn_compile.diagnostics import Diagnostic, GraphError, UsageError
 
 
@@ -36,9 +37,7 @@ def _has(severity: str, diagnostics: list[Diagnostic]) -> bool:
 @format_option(*reports.FORMATS)
 @set_option
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")
-@single_option(
-    "--target", metavar="DEVICE", help="Say how each graph would be cut for h100, h200 or a properties file."
-)
+@single_option("--target", metavar="DEVICE", help=f"Say how each graph would be cut for {target_choices()}.")
 def command(
     paths: tuple[Path, ...], output_format: str, params: dict[str, int], strict: bool, target: str | None
 ) -> None:

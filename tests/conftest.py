@@ -38,6 +38,22 @@ def libraries():
         pytest.skip(f"needs cuDNN and NVRTC: {error}")
 
 
+@pytest.fixture
+def install_cudnn(monkeypatch):
+    """A call that makes this process see another version of cuDNN or, given None, no cuDNN at all."""
+    from cudnn_compile.cuda import cudnn, cudnn_backend
+
+    def missing():
+        raise InstallationError("cuDNN 9 was not found")
+
+    def install(version):
+        monkeypatch.setattr(cudnn, "version", (lambda: version) if version else missing)
+        if version is None:
+            monkeypatch.setattr(cudnn_backend, "_load", missing)
+
+    return install
+
+
 def _first_gpu():
     from cudnn_compile.cuda import driver
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from unittest import mock
 
 from cudnn_compile import Plan, reference
@@ -11,6 +12,7 @@ from cudnn_compile.passes.partition import partition
 from cudnn_compile.passes.simplify import simplify
 from cudnn_compile.pipeline import building
 from cudnn_compile.pipeline.running import run_on_host_arrays
+from cudnn_compile.plan.steps import CudnnLaunch, Step
 from cudnn_compile.reference.accuracy import wrong_outputs
 from cudnn_compile.tune.settings import Settings
 from cudnn_compile.workers.threads import in_parallel
@@ -42,6 +44,12 @@ def mlp(blocks=1, rows=8, width=16, **options):
 
 def build(region, pools, effort="heuristic", engines=(), exclude=()):
     return building.build(region, pools, Settings.of(effort, engines, exclude))
+
+
+def with_cudnn_step(plan):
+    """The plan with a further step that ties it to its cuDNN. It can be checked and described, but not run."""
+    step = Step("cudnn", "cudnn:0", (), (CudnnLaunch((), (), (), (), None, b"{}"),))
+    return replace(plan, steps=(*plan.steps, step))
 
 
 def on_machine(region, inputs, pools, **settings):

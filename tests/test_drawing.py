@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cudnn_compile import spec
-from cudnn_compile.cli import main
+from cudnn_compile.cli import main, plans
 from cudnn_compile.cli.drawing.diagrams import dot, mermaid
 from cudnn_compile.cli.drawing.layout import lay_out
 from cudnn_compile.cli.drawing.page import page
@@ -140,3 +140,24 @@ def test_boxes_never_overlap_and_arrows_go_down_row_by_row(distances):
 def test_a_long_graph_with_far_arrows_stays_small_and_narrow():
     cells, _, width, _ = lay_out(picture(sums([(i, i // 2) for i in range(2000)])))
     assert len(cells) < 3 * 2000 and width < 1000
+
+
+@pytest.mark.parametrize(
+    ("cudnn_trials", "shown"),
+    [
+        (
+            [Trial("cudnn:1", lost="wrong"), Trial("cudnn:2", 30.0, "slower"), Trial("cudnn:3", 20.0, "slower")],
+            "beat cudnn:3: 20.0 us, slower",
+        ),
+        ([Trial("cudnn", lost="it has no engine for it")], "beat cudnn: it has no engine for it"),
+    ],
+)
+def test_cudnns_best_trial_is_shown_however_many_others_lost(cudnn_trials, shown):
+    graph = sums([(0, 0)])
+    others = [Trial(f"map {number}", 11.0 + number, "slower") for number in range(6)]
+    plan = plan_of(graph, Step("generated", "map", ("t1",), (), time_us=10.0, trials=(*others, *cudnn_trials)))
+    text = plans.to_text(plan, everything=False)
+    assert shown in text and text.count("beat ") == 5 and f"and {len(cudnn_trials) + 1} more" in text
+    assert plans.to_text(plan, everything=True).count(shown) == 1
+    before_the_folded_list = page(plan, picture(graph, plan.steps)).partition("<details")[0]
+    assert shown.replace(" us", " µs") in before_the_folded_list

@@ -14,7 +14,7 @@ from click.testing import CliRunner
 from cudnn_compile import spec
 from cudnn_compile.cli import main
 from cudnn_compile.plan import plan_file
-from tests.plans import assert_right, bias_relu
+from tests.plans import assert_right, bias_relu, with_cudnn_step
 from tests.random_graphs import random_inputs
 from tests.test_reference_cases import CASES, FOLDER
 
@@ -123,7 +123,7 @@ def test_verify_judges_every_plan_of_a_folder(tuned, tmp_path):
     other = json.loads(json.dumps(right.graph).replace("RELU_FWD", "ABS"))
     plan_file.write(right, tmp_path / "a.plan")
     plan_file.write(replace(right, graph=other), tmp_path / "b.plan")
-    plan_file.write(replace(right, cudnn_version="9.1.0"), tmp_path / "c.plan")
+    plan_file.write(replace(with_cudnn_step(right), cudnn_version="9.1.0"), tmp_path / "c.plan")
     (tmp_path / "d.plan").write_bytes(tuned.read_bytes()[:-1])
     result = cli("verify", tmp_path, "--format", "json")
     fine, wrong, stale, cut = (entry["error"] for entry in json.loads(result.stdout))

@@ -18,7 +18,7 @@ from cudnn_compile.dtypes import DType
 from cudnn_compile.plan import plan_file
 from cudnn_compile.runtime import arrays, checks
 from tests.lowering.graphs import graph, matmul, pointwise
-from tests.plans import assert_right, build, ledger
+from tests.plans import assert_right, build, ledger, with_cudnn_step
 from tests.random_graphs import random_inputs
 
 driver = pytest.importorskip("cudnn_compile.cuda.driver", exc_type=cudnn_compile.InstallationError)
@@ -274,7 +274,7 @@ def test_a_plan_loads_if_any_gpu_suits_it_and_refuses_the_other(chain, place, ma
 @pytest.mark.parametrize("change", [{"device": "NVIDIA B9 (sm_200, 1 SMs)"}, {"cudnn_version": "9.1.0"}])
 def test_a_plan_for_another_machine_is_refused_with_its_command(change, contents, tmp_path):
     path = tmp_path / "my plan.plan"
-    plan_file.write(replace(contents["chain"], **change), path)
+    plan_file.write(replace(with_cudnn_step(contents["chain"]), **change), path)
     with pytest.raises(PlanError) as refusal:
         cudnn_compile.load(path)
     assert next(iter(change.values())) in str(refusal.value)

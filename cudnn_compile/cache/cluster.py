@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from distributed import Client, KilledWorker, as_completed
 
+from cudnn_compile.cache.builders import Outcome, attempt
 from cudnn_compile.cache.key import Machine, Request
 from cudnn_compile.cache.regions import Regions
 from cudnn_compile.cache.store import Store
-from cudnn_compile.cache.sweeps import Outcome, attempt
+from cudnn_compile.cuda import cudnn
 from cudnn_compile.devices import Device, load_target
 from cudnn_compile.diagnostics import DeviceError, Error, InstallationError, UsageError
 from cudnn_compile.pipeline import building
@@ -25,8 +26,8 @@ if TYPE_CHECKING:
 _IDLE_SECONDS = 30
 
 
-class _SharedWorkshop:
-    """A worker's jobs share one pools for a device, and so one timing at a time. It closes when they stop coming."""
+class _SharedPools:
+    """The pools that a Dask worker's jobs share for one device, so that timings never overlap. Closed when idle."""
 
     def __init__(self, device: Device, ordinal: int | None) -> None:
         self._where, self._lock, self._opened = (device, ordinal), threading.Lock(), ExitStack()
@@ -57,7 +58,7 @@ class _SharedWorkshop:
                 self._opened.close()
 
 
-_workshops: dict[tuple[Device, int | None], _SharedWorkshop] = {}
+_pools_by_device: dict[tuple[Device, int | None], _SharedPools] = {}
 
 
 def _where(target: Device | None) -> tuple[Device, int | None]:
@@ -68,6 +69,7 @@ def _identify(target: Device | None, release: str) -> Machine:
     """On a worker: the machine that it builds for."""
     if release != __version__:
         raise InstallationError(f"it has cudnn-compile {__version__}, not {release}")
+    cudnn.version()  # raises if the worker lacks cuDNN
     return Machine.of(_where(target)[0])
 
 
@@ -77,7 +79,7 @@ def _build(request: Request, target: Device | None, release: str) -> tuple[PlanF
     if (machine := _identify(target, release)) != request.machine:
         return DeviceError(f"it reached a worker that has {machine}; build again"), regions
     where = _where(target)
-    with _workshops.setdefault(where, _SharedWorkshop(*where)).use() as pools:
+    with _pools_by_device.setdefault(where, _SharedPools(*where)).use() as pools:
         return attempt(request, pools, Regions(request, None, regions.append)), regions
 
 

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
 from cudnn_compile import spec
@@ -54,7 +55,7 @@ class Compiler:
 
     @property
     def judged(self) -> int:
-        """Candidates so far, for a display of progress."""
+        """How many candidates have been tried so far, for a display of progress."""
         return self._pools.judged if self._pools else 0
 
     def compile(self, graph: Graph, settings: Settings) -> tuple[PlanFile, bool]:
@@ -74,7 +75,9 @@ class Compiler:
         held, finished = self._find(request)
         if held and finished and held.merit.level >= VERIFIED and held.merit.release >= Merit.of_plan(plan).release:
             return finished
-        return self._keep(request, building.finish(plan, self._open()))
+        finished = building.finish(plan, self._open())
+        # An entry records the version in its key. Only a plan that needs no cuDNN can have come with another.
+        return self._keep(request, replace(finished, cudnn_version=self._machine.cudnn_version))
 
     def _open(self) -> "WorkerPools":
         with self._lock:

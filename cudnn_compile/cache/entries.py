@@ -13,6 +13,7 @@ from cudnn_compile.pipeline.building import settings_in
 from cudnn_compile.plan import plan_file
 from cudnn_compile.plan.obsolete import changed_result, release_numbers
 from cudnn_compile.plan.plan_file import PlanFile
+from cudnn_compile.plan.steps import CudnnLaunch
 from cudnn_compile.tune.settings import EFFORTS, Effort
 from cudnn_compile.version import __version__
 
@@ -20,7 +21,7 @@ OBSOLETE, UNFINISHED, UNVERIFIED, VERIFIED = range(4)
 
 
 class UnreadableError(PlanError):
-    """The system would not give us an entry's bytes."""
+    """An entry's file cannot be read, as for lack of permission. It may be undamaged."""
 
 
 def level_of(effort: Effort) -> int:
@@ -29,7 +30,7 @@ def level_of(effort: Effort) -> int:
 
 
 class Merit(NamedTuple):
-    """Of two plans for one key, a cache keeps the greater."""
+    """How good a plan is. Of two plans for one key, a cache keeps the one of greater merit."""
 
     level: int
     release: tuple[int, ...]
@@ -65,7 +66,7 @@ class Merit(NamedTuple):
 
 @dataclass(frozen=True)
 class Entry:
-    """A whole file that is in its right place. Only its header has been decoded."""
+    """An undamaged file of a cache, under its own key. Only its header has been decoded."""
 
     path: Path
     data: bytes
@@ -95,6 +96,24 @@ class Entry:
     def machine(self) -> Machine:
         return Machine(self.header["device"], self.header["cudnn_version"])
 
+    @property
+    def is_region(self) -> bool:
+        return self.path.suffix == ".region"
+
+    @property
+    def needs_cudnn(self) -> bool:
+        return any(launch["kind"] == CudnnLaunch.kind for step in self.header["steps"] for launch in step["launches"])
+
+    @property
+    def serves_any_cudnn(self) -> bool:
+        """Whether it is a hit with another cuDNN, or none: a plan whose steps neither call cuDNN nor wait for it."""
+        return not self.is_region and not self.needs_cudnn and all(step["finished"] for step in self.header["steps"])
+
+    @property
+    def requirements(self) -> str:
+        """The machine that the entry serves, in words."""
+        return f"{self.machine.gpu} with any cuDNN or none" if self.serves_any_cudnn else str(self.machine)
+
     def __str__(self) -> str:
         return title(self.header["name"], self.header["params"])
 
@@ -102,7 +121,7 @@ class Entry:
         return plan_file.decode(self.data, str(self.path))
 
     def request(self) -> Request:
-        """What this plan answers."""
+        """The request that this plan was built for."""
         try:
             graph = spec.load(self.header["graph"])
         except GraphError as error:
@@ -130,11 +149,12 @@ class Entry:
 
 
 def _node_names(old: Request, new: Request) -> dict[str, str]:
-    twins = defaultdict(list)
+    """For each node of the old graph, the name of the new graph's node that computes the same."""
+    by_digest = defaultdict(list)
     for node, digest in zip(new.graph.nodes, node_digests(new.graph), strict=True):
-        twins[digest].append(node.name)
+        by_digest[digest].append(node.name)
     pairs = zip(old.graph.nodes, node_digests(old.graph), strict=True)
-    return {node.name: twins[digest].pop() for node, digest in reversed(list(pairs)) if twins[digest]}
+    return {node.name: by_digest[digest].pop() for node, digest in reversed(list(pairs)) if by_digest[digest]}
 
 
 def to_build(request: Request, held: Entry | None, *, on_gpu: bool) -> Request | None:

@@ -6,7 +6,7 @@ added to a key is left out of it while it has its default.
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple, Self
 
@@ -16,6 +16,7 @@ from cudnn_compile.ir import Graph, Role, Tensor
 from cudnn_compile.tune.settings import Settings
 
 BOUND: tuple[Role, ...] = ("input", "scalar", "output")  # the roles of the tensors that a caller names
+NO_CUDNN = "none"  # in place of cuDNN's version, on a machine that lacks it
 
 
 def digest(text: str) -> str:
@@ -29,10 +30,12 @@ class Machine(NamedTuple):
 
     @classmethod
     def of(cls, device: Device) -> Self:
-        """`device`, with the cuDNN of this process."""
-        return cls(device.model, cudnn.version())
+        """`device`, with the cuDNN of this process, if it has one."""
+        return cls(device.model, cudnn.installed_version() or NO_CUDNN)
 
     def __str__(self) -> str:
+        if self.cudnn_version == NO_CUDNN:
+            return f"{self.gpu} without cuDNN"
         return f"{self.gpu} with cuDNN {self.cudnn_version}"
 
 
@@ -92,17 +95,21 @@ class Request:
 
     @property
     def family(self) -> str:
-        """What the points of a sweep, and most edits of a graph, have in common."""
+        """A digest of the nodes' tags alone, which all points of a sweep share. It names the plan's folder."""
         return digest(" ".join(sorted(node.op.tag for node in self.graph.nodes)))[:8]
 
     @property
     def size(self) -> int:
-        """The elements of the bound tensors, by which a family is ordered."""
+        """The number of elements in the inputs and outputs. A family's plans are ordered by it."""
         return sum(tensor.size for tensor in self.graph.having(*BOUND))
+
+    def with_cudnn(self, version: str) -> "Request":
+        return replace(self, machine=self.machine._replace(cudnn_version=version))
 
     def __str__(self) -> str:
         return title(self.graph.name, self.graph.params)
 
 
 def title(name: str, params: Mapping[str, int]) -> str:
-    return name + f" ({', '.join(f'{key}={value}' for key, value in params.items())})" * bool(params)
+    values = ", ".join(f"{key}={value}" for key, value in params.items())
+    return f"{name} ({values})" if params else name

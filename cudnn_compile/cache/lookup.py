@@ -1,5 +1,6 @@
 """`PlanCache`: the lookup that never compiles."""
 
+import math
 import os
 import shlex
 from bisect import bisect_left
@@ -80,7 +81,7 @@ class PlanCache:
         if not found and round_up:
             found = self._rounded(source, request, round_up, level)
         if not found:
-            larger = f" or a larger {round_up}" * bool(round_up)
+            larger = f" or a larger {round_up}" if round_up else ""
             raise CacheMissError(
                 f"{self.folder} has no plan for {request}{larger} on {request.machine}: "
                 f"{reason or explain(self._store, request)}. "
@@ -98,7 +99,10 @@ class PlanCache:
         return (entry, request) if entry else None
 
     def _rounded(self, source: CompileInput, request: Request, name: str, level: int) -> tuple[Entry, Request] | None:
-        """The sweep's next value that has a plan, unless a smaller entry tells of a value between."""
+        """The entry for the least larger value of the parameter `name`.
+
+        The sweep's values are tried first. Then entries of sizes in between are read, for values that no sweep lists.
+        """
 
         def at(value: int) -> tuple[Entry, Request] | None:
             with suppress(GraphError, PlanError):
@@ -109,7 +113,8 @@ class PlanCache:
         least, low = request.graph.params[name], request.size
         swept = sorted(value for value in source.file.sweep.get(name, ()) if value > least)
         found = next(filter(None, map(at, swept)), None)
-        high, most = (found[1].size, found[1].graph.params[name]) if found else (float("inf"),) * 2
+        high = found[1].size if found else math.inf
+        most = found[1].graph.params[name] if found else math.inf
         family, tried = request.family, set(swept)
         sizes = self._store.sizes(family)
         for index in range(bisect_left(sizes, (low + 1,)), bisect_left(sizes, (high,))):

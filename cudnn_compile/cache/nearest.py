@@ -42,7 +42,7 @@ def _tensors(held: Graph, asked: Graph) -> Iterator[str]:
         if name in held.tensors:
             old, new = _facts(held.tensors[name]), _facts(tensor)
             if old["dim"] != new["dim"]:
-                del old["stride"]  # it follows
+                del old["stride"]  # other dims explain other strides
             elif old["stride"] != new["stride"]:
                 old["stride"], new["stride"] = held.tensors[name].stride, tensor.stride
             yield from _unequal(f"`{name}`'s ", old, new)
@@ -59,7 +59,7 @@ def _nodes(graph: Graph) -> Counter[str]:
 
 
 def differences(held: Request, asked: Request) -> list[str]:
-    """How `held` differs. Other parameters stand for the other dims that follow from them."""
+    """How `held` differs. Where parameters differ, they are listed in place of the dims that follow from them."""
     tensors = list(_tensors(held.graph, asked.graph))
     if params := list(_unequal("", held.graph.params, asked.graph.params)):
         others = [text for text in tensors if "`'s dim is " not in text]
@@ -90,9 +90,12 @@ def explain(store: Store, request: Request) -> str:
     found = []
     for entry in filter(None, _neighbours(store, request)):
         with suppress(PlanError):
-            found.append((entry, differences(entry.request(), request)))
+            held = entry.request()
+            if entry.serves_any_cudnn:
+                held = held.with_cudnn(request.machine.cudnn_version)
+            found.append((entry, differences(held, request)))
     if not found:
         return "it holds no usable plans" if store.folder.is_dir() else "there is no such folder"
     entry, faults = min(found, key=lambda each: (each[0].header["name"] != request.graph.name, len(each[1])))
-    more = f"; and {len(faults) - _SHOWN} more" * (len(faults) > _SHOWN)
+    more = f"; and {len(faults) - _SHOWN} more" if len(faults) > _SHOWN else ""
     return f"the nearest is {entry}, which differs: {'; '.join(faults[:_SHOWN])}{more}"

@@ -4,17 +4,19 @@ import fcntl
 import os
 import re
 import time
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from cudnn_compile.cache.entries import Entry, Merit
+from cudnn_compile.cache.entries import VERIFIED, Entry, Merit
 from cudnn_compile.cache.key import Request
 from cudnn_compile.cache.location import user_folder
 from cudnn_compile.diagnostics import PlanError, UsageError
 from cudnn_compile.files import write_atomically
 from cudnn_compile.plan import plan_file
+from cudnn_compile.plan.obsolete import release_numbers
 from cudnn_compile.plan.plan_file import NewerFormatError, PlanFile
 
 PLANS, REGIONS = "plans", "regions"
@@ -32,22 +34,54 @@ def names_in(folder: Path, pattern: re.Pattern[str]) -> list[str]:
         raise UsageError(f"cannot read {folder}: {error.strerror}") from None
 
 
+def _plan_name(request: Request) -> str:
+    return f"{request.size}-{request.key}.plan"
+
+
 class Store:
-    """Reading takes no lock and writes nothing. By default, the user's cache."""
+    """The files in `folder`, by default the user's cache. Reading takes no lock and writes nothing."""
 
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
         self.folder = user_folder() if folder is None else Path(folder)
         self._listings: dict[str, tuple[float, list[tuple[int, str]]]] = {}
+        self._cudnn_versions: dict[str, str] = {}  # by a plan's file name, whose key fixes the version for good
 
     def plan_path(self, request: Request) -> Path:
-        return self.folder.joinpath(f"{PLANS}/{request.family}/{request.size}-{request.key}.plan")
+        return self.folder.joinpath(f"{PLANS}/{request.family}/{_plan_name(request)}")
 
     def region_path(self, key: str) -> Path:
         return self.folder / REGIONS / key[:2] / f"{key}.region"
 
     def find(self, request: Request) -> Entry | None:
-        """Raises PlanError if the entry is damaged."""
-        return Entry.read(self.plan_path(request))
+        """The request's own entry, if that is verified. Otherwise the best of it and those that serve any cuDNN.
+
+        Raises PlanError if its own entry is damaged.
+        """
+        own = Entry.read(self.plan_path(request))
+        if own and own.merit.level >= VERIFIED:
+            return own
+        entries = [own] if own else []
+        for version in self._other_cudnn_versions(request):
+            entry = self.peek(request.family, _plan_name(request.with_cudnn(version)))
+            if entry and entry.serves_any_cudnn:
+                entries.append(entry)
+        return max(entries, key=lambda entry: entry.merit, default=None)
+
+    def _other_cudnn_versions(self, request: Request) -> list[str]:
+        """The versions, newest first, under which the request may be filed too.
+
+        A key hides its version, but the same graph has the same family and size under each. So only those plans are
+        read, and each only once.
+        """
+        family, size, own_name = request.family, request.size, _plan_name(request)
+        listing = self.sizes(family)
+        same_size = listing[bisect_left(listing, (size,)) : bisect_left(listing, (size + 1,))]
+        names = [name for _, name in same_size if name != own_name]
+        for name in names:
+            if name not in self._cudnn_versions and (entry := self.peek(family, name)):
+                self._cudnn_versions[name] = entry.machine.cudnn_version
+        versions = {self._cudnn_versions[name] for name in names if name in self._cudnn_versions}
+        return sorted(versions - {request.machine.cudnn_version}, key=release_numbers, reverse=True)
 
     def add(self, request: Request, plan: PlanFile) -> None:
         self.put(self.plan_path(request), plan_file.encode(replace(plan, cache_key=request.key)), Merit.of_plan(plan))
@@ -78,7 +112,7 @@ class Store:
         except OSError as error:
             raise UsageError(f"cannot write {self.folder}: {error.strerror}") from None
         try:
-            with suppress(OSError):  # some network file systems have no locks; entries are whole without them
+            with suppress(OSError):  # some network file systems have no locks; writes are atomic without them
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield
         finally:
@@ -108,7 +142,7 @@ class Store:
         return listing
 
     def peek(self, family: str, name: str) -> Entry | None:
-        """A plan that `sizes` named, unless it is damaged or gone."""
+        """The plan with this file name, or None if it is damaged or absent."""
         try:
             return Entry.read(self.folder / PLANS / family / name)
         except PlanError:

@@ -15,13 +15,9 @@ from cudnn_compile.ir import Graph, Options
 from cudnn_compile.plan.plan_file import NewerFormatError
 from cudnn_compile.tune.settings import Settings
 
-_DRAFT = re.compile(r"\.[0-9a-f]{16}\.tmp")  # what a writer that was killed leaves
-_DRAFT_SECONDS = 3600
+_TEMPORARY_FILE = re.compile(r"\.[0-9a-f]{16}\.tmp")  # what a writer that was killed leaves
+_ABANDONED_AFTER_SECONDS = 3600
 _DAY_SECONDS = 86400
-
-
-def is_region(path: Path) -> bool:
-    return path.suffix == ".region"
 
 
 def examine(store: Store, *kinds: str, deeply: bool = False) -> Iterator[tuple[Path, Entry | PlanError]]:
@@ -29,7 +25,7 @@ def examine(store: Store, *kinds: str, deeply: bool = False) -> Iterator[tuple[P
     for path in store.paths(*kinds):
         try:
             if entry := Entry.read(path):
-                if deeply and entry.plan() and not is_region(path) and store.plan_path(entry.request()) != path:
+                if deeply and entry.plan() and not entry.is_region and store.plan_path(entry.request()) != path:
                     raise PlanError(f"{path} holds another plan than its name says")
                 yield path, entry
         except PlanError as error:
@@ -62,18 +58,22 @@ class Selection:
     unused_by: Container[str] | None = None  # the `graph_key`s of the plans to keep
 
     def has(self, entry: Entry) -> bool:
-        gpu, version = entry.machine
-        if self == Selection() or (self.regions and not is_region(entry.path)):
+        if self == Selection() or (self.regions and not entry.is_region):
             return False
-        if self.gpu is not None and self.gpu.casefold() not in gpu.casefold():
+        if self.gpu is not None and self.gpu.casefold() not in entry.machine.gpu.casefold():
             return False
-        if self.cudnn_version is not None and not f"{version}.".startswith(f"{self.cudnn_version}."):
+        if self.cudnn_version is not None and not _is_tied_to_cudnn(entry, self.cudnn_version):
             return False
         if self.older_than_days is not None and _age(entry.path) < self.older_than_days * _DAY_SECONDS:
             return False
         if self.unused_by is None:
             return True
-        return not is_region(entry.path) and graph_key(entry.request().graph) not in self.unused_by
+        return not entry.is_region and graph_key(entry.request().graph) not in self.unused_by
+
+
+def _is_tied_to_cudnn(entry: Entry, version: str) -> bool:
+    """`version` may leave out its last parts, as 9.19 does."""
+    return not entry.serves_any_cudnn and f"{entry.machine.cudnn_version}.".startswith(f"{version}.")
 
 
 def _age(path: Path) -> float:
@@ -86,17 +86,18 @@ def prunable(store: Store, selection: Selection) -> Iterator[tuple[Path, str]]:
         if path.is_dir():
             continue
         if not isinstance(found, Entry):
-            # One that we may not read, or that a later release wrote, may well be whole.
+            # One that we may not read, or that a later release wrote, may be undamaged.
             if selection == Selection(everything=True) or not isinstance(found, NewerFormatError | UnreadableError):
                 yield path, "unusable"
-        elif is_region(path) and found.merit.is_outdated:
+        elif found.is_region and found.merit.is_outdated:
             yield path, "a region of an earlier release"
         elif selection.has(found):
-            yield path, f"{'a region of ' * is_region(path)}{found} for {found.machine}"
+            subject = f"a region of {found}" if found.is_region else str(found)
+            yield path, f"{subject} for {found.requirements}"
     for folder in (*store.folders(PLANS), *store.folders(REGIONS)):
-        for path in (folder / name for name in names_in(folder, _DRAFT)):
+        for path in (folder / name for name in names_in(folder, _TEMPORARY_FILE)):
             with suppress(FileNotFoundError):
-                if path.is_file() and _age(path) > _DRAFT_SECONDS:
+                if path.is_file() and _age(path) > _ABANDONED_AFTER_SECONDS:
                     yield path, "an interrupted write"
 
 

@@ -1,6 +1,7 @@
 """Plans as text and as JSON."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from cudnn_compile.diagnostics import UsageError
 from cudnn_compile.ir import Tensor
 from cudnn_compile.plan import plan_file
 from cudnn_compile.plan.plan_file import PlanFile
-from cudnn_compile.plan.steps import Step
+from cudnn_compile.plan.steps import Step, Trial
 
 _SHOWN_TRIALS = 4
 
@@ -54,7 +55,17 @@ def step_json(step: Step) -> dict[str, Any]:
 
 
 def to_json(plan: PlanFile) -> dict[str, Any]:
-    keys = ("device", "cudnn_version", "libraries", "tuned", "verified", "params", "settings", "floor_us")
+    keys = (
+        "device",
+        "cudnn_version",
+        "needs_cudnn",
+        "libraries",
+        "tuned",
+        "verified",
+        "params",
+        "settings",
+        "floor_us",
+    )
     return {
         "name": plan.name,
         "format_version": plan.format_version,
@@ -65,33 +76,60 @@ def to_json(plan: PlanFile) -> dict[str, Any]:
     }
 
 
+def best_cudnn_trial(step: Step) -> Trial | None:
+    """At a step that cuDNN did not win: its fastest candidate or, if none was timed, its first reason."""
+    if step.kind == "cudnn":
+        return None
+    trials = [trial for trial in step.trials if trial.engine.startswith("cudnn")]
+    return min(trials, key=lambda trial: math.inf if trial.time_us is None else trial.time_us, default=None)
+
+
+def _main_trials(step: Step) -> Sequence[Trial]:
+    """The first few trials, and cuDNN's best."""
+    first, cudnn_trial = step.trials[:_SHOWN_TRIALS], best_cudnn_trial(step)
+    return first if cudnn_trial is None or cudnn_trial in first else (*first, cudnn_trial)
+
+
+def trial_line(trial: Trial, unit: str = "us") -> str:
+    took = None if trial.time_us is None else f"{trial.time_us:.1f} {unit}"
+    return f"{trial.engine}: {', '.join(filter(None, [took, trial.lost]))}"
+
+
 def step_lines(steps: Sequence[Step], *, everything: bool = False) -> Iterator[str]:
     for number, step in enumerate(steps, 1):
         waiting = "" if step.finished else ", until a GPU lists cuDNN's engines"
         yield f"  step {number}: {', '.join(step.nodes)}"
         yield f"    {step.engine} ({step.kind}{waiting}): {timing(step.time_us, step.floor_us)}"
-        shown = step.trials if everything else step.trials[:_SHOWN_TRIALS]
+        shown = step.trials if everything else _main_trials(step)
         for trial in shown:
-            took = "" if trial.time_us is None else f"{trial.time_us:.1f} us, "
-            yield f"    beat {trial.engine}: {took}{trial.lost}"
+            yield f"    beat {trial_line(trial)}"
         if len(shown) < len(step.trials):
             yield f"    and {len(step.trials) - len(shown)} more, which `inspect --all` lists"
 
 
+def alias_note(tensor: Tensor) -> str:
+    return f", alias of {tensor.alias}" if tensor.alias else ""
+
+
 def tensor_line(tensor: Tensor) -> str:
     shape = "" if tensor.role == "scalar" else f" {list(tensor.dim)}, strides {list(tensor.stride)}"
-    return f"{tensor.role} {tensor.name}: {tensor.dtype}{shape}" + f", alias of {tensor.alias}" * bool(tensor.alias)
+    return f"{tensor.role} {tensor.name}: {tensor.dtype}{shape}{alias_note(tensor)}"
 
 
 def state(plan: PlanFile) -> str:
     checked = f"{'tuned' if plan.tuned else 'untuned'}, {'verified' if plan.verified else 'not yet verified'}"
-    return f"{checked}, for {plan.device} with cuDNN {plan.cudnn_version}"
+    cudnn = f"cuDNN {plan.cudnn_version}" if plan.needs_cudnn else "any cuDNN or none"
+    return f"{checked}, for {plan.device} with {cudnn}"
+
+
+def chosen_values(options: Iterable[tuple[str, Any]]) -> list[str]:
+    """`NAME=VALUE` for each option that is not off or empty. Zero is a value."""
+    return [f"{key}={value}" for key, value in options if value is not False and value not in (None, [])]
 
 
 def choices(plan: PlanFile) -> str:
     """The parameters and settings that it was compiled with."""
-    chosen = (*plan.params.items(), *plan.settings.items())
-    return ", ".join(f"{key}={value}" for key, value in chosen if value is not False and value not in (None, []))
+    return ", ".join(chosen_values([*plan.params.items(), *plan.settings.items()]))
 
 
 def to_text(plan: PlanFile, *, everything: bool) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from cudnn_compile import spec
 from cudnn_compile.cuda import cudnn, nvrtc
-from cudnn_compile.devices import Device, load_target
+from cudnn_compile.devices import Device, load_target, target_choices
 from cudnn_compile.diagnostics import (
     DeviceError,
     GraphError,
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 Target = str | os.PathLike[str]
-FAULTS = (GraphError, PlanError, UnsupportedError, DeviceError)  # of one graph: the others go on
+FAULTS = (GraphError, PlanError, UnsupportedError, DeviceError)  # these fail one graph; a command goes on to the next
 
 
 def settings_in(options: Mapping[str, Any]) -> Settings:
@@ -81,19 +81,19 @@ def _local_device(ordinal: int | None) -> tuple[Device, int]:
 
 def find_device(target: Target | None, ordinal: int | None) -> tuple[Device, int | None]:
     """`target` and None, or else a local GPU and its ordinal: by default, this thread's current one."""
-    cudnn.version()
     if target is not None:
         return load_target(os.fspath(target)), None
     try:
         return _local_device(ordinal)
     except InstallationError as error:
-        raise InstallationError(f"{error}; to work without a GPU, give --target h100, h200 or FILE") from None
+        advice = f"to work without a GPU, give a target, as in --target h100. The targets are {target_choices()}"
+        raise InstallationError(f"{error}; {advice}") from None
 
 
 def pools_for(device: Device, ordinal: int | None) -> "WorkerPools":
     from cudnn_compile.workers.pools import WorkerPools
 
-    cudnn.version(), nvrtc.version()  # a missing library is reported as such, not as a worker's failure
+    nvrtc.version()  # a missing library is reported as such, not as a worker's failure
     if ordinal is not None:
         from cudnn_compile.cuda import driver
 
@@ -102,13 +102,14 @@ def pools_for(device: Device, ordinal: int | None) -> "WorkerPools":
 
 
 def open_pools(target: Target | None = None, ordinal: int | None = None) -> "WorkerPools":
-    """A pools for `target`, or else on a local GPU."""
+    """Worker pools for `target`, or else on a local GPU."""
     return pools_for(*(_local_device(ordinal) if target is None else find_device(target, None)))
 
 
 def build(graph: Graph, pools: "WorkerPools", settings: Settings, results: "Results | None" = None) -> PlanFile:
     from cudnn_compile.compiler import compile_graph
 
+    cudnn.version()  # compiling needs cuDNN, though verifying and timing a plan may not
     try:
         return compile_graph(graph, spec.to_document(graph), pools, settings, results)
     except UnsupportedError as error:
@@ -127,8 +128,12 @@ def find_fault(plan: PlanFile, pools: "WorkerPools") -> str | None:
 
 
 def finish(plan: PlanFile, pools: "WorkerPools") -> PlanFile:
-    """Verifies a plan that was built without a GPU. If a step awaited the driver, or is wrong, it is chosen anew."""
-    if all(step.finished for step in plan.steps) and not find_fault(plan, pools):
+    """Verifies a plan that was built without a GPU. If it is wrong, or a step is unfinished, it is compiled again.
+
+    Where cuDNN is not installed, an unfinished step keeps its generated kernel.
+    """
+    awaits_cudnn = not all(step.finished for step in plan.steps) and cudnn.installed_version() is not None
+    if not awaits_cudnn and not find_fault(plan, pools):
         return replace(plan, verified=True)
     settings = replace(settings_in(plan.settings), effort="heuristic")
     return replace(build(spec.load(plan.graph), pools, settings), settings=plan.settings)

@@ -17,7 +17,7 @@ from cudnn_compile.ir import Tensor
 from cudnn_compile.plan.decoding import from_fields
 from cudnn_compile.plan.migrations import FORMAT_VERSION, migrate
 from cudnn_compile.plan.obsolete import changed_result
-from cudnn_compile.plan.steps import Executable, Step, Trial, Workspace, decode_launch
+from cudnn_compile.plan.steps import CudnnLaunch, Executable, Step, Trial, Workspace, decode_launch
 
 MAGIC = b"\x89CUDNNPLAN\r\n"
 _PREFIX = struct.Struct(f"<{len(MAGIC)}sIQQ32s")  # magic, version, header bytes, blob bytes, SHA-256 of both
@@ -54,6 +54,11 @@ class PlanFile:
 
     def has_launch(self, kind: str) -> bool:
         return any(launch.kind == kind for step in self.steps for launch in step.launches)
+
+    @property
+    def needs_cudnn(self) -> bool:
+        """If not, the plan runs with any cuDNN or none, and `cudnn_version` only records how it was built."""
+        return self.has_launch(CudnnLaunch.kind)
 
     @property
     def obsolete(self) -> str | None:
@@ -150,13 +155,13 @@ def read(path: str | os.PathLike[str]) -> PlanFile:
 
 
 def _looks_like_plan(path: Path) -> bool:
-    """Also if it is truncated, or a copy in text mode has changed the bytes around the name."""
+    """True of a plan file, even one that is truncated or whose magic number a copy in text mode has changed."""
     start = first_bytes(path, len(MAGIC) + 4)
     return MAGIC.startswith(start) or b"CUDNNPLAN" in start
 
 
 def check_destination(path: Path, inputs: Iterable[Path] = ()) -> None:
-    """Other tools, such as TensorRT, call their files NAME.plan too."""
+    """Refuses to replace a file that is not a plan of ours: TensorRT, for one, writes NAME.plan too."""
     check_output(path, "a cudnn-compile plan", _looks_like_plan, inputs)
 
 

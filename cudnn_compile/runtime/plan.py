@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
 from cudnn_compile.cuda import fork
-from cudnn_compile.diagnostics import DeviceError, PlanError, UsageError
+from cudnn_compile.diagnostics import DeviceError, InstallationError, PlanError, UsageError
 from cudnn_compile.ir import Tensor
 from cudnn_compile.plan import plan_file
 from cudnn_compile.plan.plan_file import PlanFile
@@ -40,19 +40,34 @@ def _check_driver(content: PlanFile, origin: str | None) -> None:
         )
 
 
+def _check_cudnn(content: PlanFile, origin: str | None) -> None:
+    from cudnn_compile.cuda import cudnn
+
+    try:
+        installed = cudnn.version()
+    except InstallationError as error:
+        raise InstallationError(f"{origin or content.name} calls cuDNN {content.cudnn_version}, but {error}") from None
+    if installed != content.cudnn_version:
+        raise PlanError(
+            f"{origin or content.name} was made for {content.device} with cuDNN {content.cudnn_version}, but this "
+            f"process has cuDNN {installed}; rebuild it here: {_rebuild_command(origin)}"
+        )
+
+
 def check_machine(content: PlanFile, ordinal: int, origin: str | None) -> None:
-    """Refuses a plan that was made for another GPU model or cuDNN version than this GPU has, or a newer driver."""
-    from cudnn_compile.cuda import cudnn, driver
+    """Refuses a plan that was made for another GPU model, or for another version of a library that it calls."""
+    from cudnn_compile.cuda import driver
 
     if reason := content.obsolete:
         remedy = "compile its graph file again: cudnn-compile compile GRAPH -o DIR"
         raise PlanError(f"{origin or content.name} is obsolete: {reason}; {remedy}")
-    model, version = driver.describe(ordinal).model, cudnn.version()
-    if (content.device, content.cudnn_version) != (model, version):
+    if (model := driver.describe(ordinal).model) != content.device:
         raise PlanError(
-            f"{origin or content.name} was made for {content.device} with cuDNN {content.cudnn_version}, but GPU "
-            f"{ordinal} is {model} with cuDNN {version}; rebuild it here: {_rebuild_command(origin)}"
+            f"{origin or content.name} was made for {content.device}, but GPU {ordinal} is {model}; "
+            f"rebuild it here: {_rebuild_command(origin)}"
         )
+    if content.needs_cudnn:
+        _check_cudnn(content, origin)
     if content.has_launch(KernelLaunch.kind):
         _check_driver(content, origin)
 

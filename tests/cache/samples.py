@@ -12,7 +12,7 @@ from cudnn_compile.cli import main
 from cudnn_compile.devices import load_target
 from cudnn_compile.pipeline.building import CompileInput
 from cudnn_compile.plan.plan_file import PlanFile
-from cudnn_compile.plan.steps import Step, Workspace
+from cudnn_compile.plan.steps import CudnnLaunch, Step, Workspace
 
 H100 = Machine(load_target("h100").model, "9.19.0")
 _GRAPH = {
@@ -44,8 +44,9 @@ def request(graph=None, machine=H100, params=None, **options):
     return Request(source.resolve(params), source.settings, machine)
 
 
-def made_up_plan(asked, *, verified=True, finished=True, release=__version__):
+def made_up_plan(asked, *, verified=True, finished=True, release=__version__, calls_cudnn=True):
     graph = asked.graph
+    kind, launches = ("cudnn", (CudnnLaunch((), (), (), (), None, b"{}"),)) if calls_cudnn else ("generated", ())
     return PlanFile(
         name=graph.name,
         graph=spec.to_document(graph),
@@ -58,7 +59,7 @@ def made_up_plan(asked, *, verified=True, finished=True, release=__version__):
         verified=verified,
         floor_us=1.0,
         tensors=tuple(graph.having("input", "scalar", "output")),
-        steps=tuple(Step("generated", node.op.tag, (node.name,), (), finished) for node in graph.nodes),
+        steps=tuple(Step(kind, node.op.tag, (node.name,), launches, finished) for node in graph.nodes),
         workspace=Workspace(0, {}),
     )
 

@@ -14,9 +14,9 @@ import pytest
 
 import cudnn_compile
 from cudnn_compile.cache import regions
+from cudnn_compile.cache.builders import LocalBuilders
 from cudnn_compile.cache.key import Machine
 from cudnn_compile.cache.store import REGIONS, Store
-from cudnn_compile.cache.sweeps import LocalBuilders
 from cudnn_compile.cuda import nvrtc
 from cudnn_compile.pipeline import building
 from cudnn_compile.pipeline.running import run_on_host_arrays

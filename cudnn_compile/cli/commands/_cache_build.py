@@ -11,9 +11,10 @@ from typing import Any
 
 import click
 
+from cudnn_compile.cache.builders import Builders
 from cudnn_compile.cache.key import Request, title
 from cudnn_compile.cache.store import Store
-from cudnn_compile.cache.sweeps import Builders, open_builders, survey
+from cudnn_compile.cache.sweeps import open_builders, survey
 from cudnn_compile.cli import plans
 from cudnn_compile.cli.caching import cache_dir_option
 from cudnn_compile.cli.compiling import Progress, check_device, compile_options
@@ -53,7 +54,7 @@ def sweep_points(
 
 
 def _name(request: Request, builders: Builders) -> str:
-    return str(request) + f" on {request.machine}" * (len(builders.machines) > 1)
+    return f"{request} on {request.machine}" if len(builders.machines) > 1 else str(request)
 
 
 def _build(requests: Sequence[Request], builders: Builders, store: Store, failures: Failures) -> int:
@@ -123,5 +124,6 @@ def build(
     for line in failures:
         _warn(f"failed: {line}")
     news = f"{len(found.lacking)} missing" if check else f"{built} built"
-    click.echo(f"{store.folder}: {found.held} up to date, {news}" + f", {len(failures)} failed" * bool(failures))
+    failed = f", {len(failures)} failed" if failures else ""
+    click.echo(f"{store.folder}: {found.held} up to date, {news}{failed}")
     sys.exit(bool(failures or (check and found.lacking)))

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from cudnn_compile.cli.plans import find_plans
-from cudnn_compile.diagnostics import DeviceError, PlanError, UnsupportedError
+from cudnn_compile.diagnostics import DeviceError, InstallationError, PlanError, UnsupportedError
 from cudnn_compile.pipeline import building
 from cudnn_compile.plan import plan_file
 from cudnn_compile.plan.plan_file import PlanFile
@@ -20,8 +20,11 @@ Check = Callable[[PlanFile, WorkerPools], tuple[str, dict[str, Any]]]
 
 
 def check_each(paths: Sequence[Path], device: int | None, output_format: str, check: Check) -> None:
-    """Prints `check`'s text or JSON for each plan, goes on past a faulty one, and exits with 1 if there was any."""
-    files, results = find_plans(paths), []
+    """Prints `check`'s text or JSON for each plan, and goes on past a faulty one.
+
+    The exit status is 1 if a plan is at fault, and 2 if one calls a library that is not installed.
+    """
+    files, results, status = find_plans(paths), [], 0
     with building.open_pools(ordinal=device) as pools:
         for path in files:
             try:
@@ -29,11 +32,12 @@ def check_each(paths: Sequence[Path], device: int | None, output_format: str, ch
                 check_machine(plan, pools.ordinal or 0, str(path))
                 text, fields = check(plan if plan.verified else building.finish(plan, pools), pools)
                 results.append({"path": str(path), "error": None, **fields})
-            except (PlanError, UnsupportedError, DeviceError) as error:
+            except (PlanError, UnsupportedError, DeviceError, InstallationError) as error:
+                status = max(status, 2 if isinstance(error, InstallationError) else 1)
                 text = f"{error.label}: {error}"
                 results.append({"path": str(path), "error": str(error)})
             if output_format == "text":
                 click.echo(f"{path}: {text}")
     if output_format == "json":
         click.echo(json.dumps(results, indent=2))
-    sys.exit(any(result["error"] for result in results))
+    sys.exit(status)

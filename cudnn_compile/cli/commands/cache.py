@@ -12,6 +12,7 @@ import click
 from cudnn_compile.cache import upkeep
 from cudnn_compile.cache.entries import UNFINISHED, Entry
 from cudnn_compile.cache.store import PLANS, REGIONS, Store
+from cudnn_compile.cli import plans
 from cudnn_compile.cli.caching import cache_dir_option
 from cudnn_compile.cli.commands._cache_build import Failures, build, sweep_points
 from cudnn_compile.cli.options import format_option, single_option
@@ -47,6 +48,7 @@ def _row(entry: Entry) -> dict[str, Any]:
     return {
         **{key: entry.header[key] for key in _LISTED},
         "finished": entry.merit.level != UNFINISHED,
+        "needs_cudnn": entry.needs_cudnn,
         "key": entry.header["cache_key"],
         "path": str(entry.path),
         "bytes": len(entry.data),
@@ -54,10 +56,11 @@ def _row(entry: Entry) -> dict[str, Any]:
 
 
 def _line(entry: Entry) -> str:
-    settings = entry.header["settings"].items()
-    options = (f"{key}={value}" for key, value in settings if key != "effort" and (value or str(value) == "0"))
-    release = f"from release {entry.header['libraries']['cudnn_compile']}" * entry.merit.is_outdated
-    return f"{entry}: " + ", ".join(filter(None, [str(entry.machine), str(entry.merit), *options, release]))
+    options = {key: value for key, value in entry.header["settings"].items() if key != "effort"}
+    facts = [entry.requirements, str(entry.merit), *plans.chosen_values(options.items())]
+    if entry.merit.is_outdated:
+        facts.append(f"from release {entry.header['libraries']['cudnn_compile']}")
+    return f"{entry}: {', '.join(facts)}"
 
 
 @command.command("list")
@@ -100,7 +103,7 @@ def verify(cache_dir: Path | None, output_format: str) -> None:
     else:
         for error in errors:
             click.echo(f"damaged entry: {error}")
-        remedy = "; `cache build` rebuilds plans, and `cache prune` removes them" * bool(errors)
+        remedy = "; `cache build` rebuilds plans, and `cache prune` removes them" if errors else ""
         click.echo(f"{store.folder}: {len(results) - len(errors)} whole, {len(errors)} damaged{remedy}")
     sys.exit(bool(errors))
 
@@ -117,7 +120,7 @@ def merge(sources: tuple[Path, ...], cache_dir: Path | None) -> None:
             if not isinstance(outcome, bool):
                 click.echo(f"damaged entry: {outcome}", err=True)
             tally[outcome if isinstance(outcome, bool) else None] += 1
-    damaged = f", {tally[None]} damaged" * bool(tally[None])
+    damaged = f", {tally[None]} damaged" if tally[None] else ""
     click.echo(f"{store.folder}: {tally[True]} copied, {tally[False]} no better than its own{damaged}")
     sys.exit(bool(damaged))
 
@@ -128,7 +131,7 @@ def merge(sources: tuple[Path, ...], cache_dir: Path | None) -> None:
 @click.option("--all", "everything", is_flag=True, help="Every entry.")
 @click.option("--regions", is_flag=True, help="Tuned regions, which only speed up later builds.")
 @single_option("--gpu", metavar="TEXT", help="Entries for a GPU whose model has this text, such as H200.")
-@single_option("--cudnn", "cudnn_version", metavar="VERSION", help="Entries for this cuDNN, such as 9.19.")
+@single_option("--cudnn", "cudnn_version", metavar="VERSION", help="Entries that need this cuDNN, such as 9.19.")
 @single_option(
     "--older-than", "older_than_days", metavar="DAYS", type=click.FloatRange(min=0), help="Entries written earlier."
 )

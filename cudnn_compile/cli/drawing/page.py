@@ -12,7 +12,7 @@ from cudnn_compile.cli.reports import plural
 from cudnn_compile.plan.plan_file import PlanFile
 from cudnn_compile.plan.steps import Step
 
-_MOST_OPEN = 2  # steps, in a plan whose candidates are shown unasked
+_MOST_OPEN = 2  # in a plan of up to this many steps, the lists of candidates start open
 
 
 def _add(parent: Element, tag: str, text: str | None = None, **attributes: str | float) -> Element:
@@ -29,7 +29,9 @@ def _palette(fill: str, outline: str) -> str:
 
 
 def _microseconds(time_us: float | None) -> str:
-    return "" if time_us is None else f"{time_us:,.1f} µs" if time_us >= 1 else f"{time_us:.2g} µs"
+    if time_us is None:
+        return ""
+    return f"{time_us:,.1f} µs" if time_us >= 1 else f"{time_us:.2g} µs"
 
 
 def _size(count: int) -> str:
@@ -105,6 +107,8 @@ def _describe_step(parent: Element, number: int, step: Step, longest_us: float, 
     facts += [step.kind if step.finished else f"{step.kind}, until a GPU lists cuDNN's engines"]
     _add(card, "p", " · ".join(facts))
     _add(card, "p.names", ", ".join(step.nodes))
+    if cudnn_trial := plans.best_cudnn_trial(step):
+        _add(card, "p", f"beat {plans.trial_line(cudnn_trial, 'µs')}")
     if step.trials:
         details = _add(card, "details", **({"open": ""} if is_open else {}))
         _add(details, "summary", f"{plural(len(step.trials), 'candidate')} lost")
@@ -120,7 +124,7 @@ def _describe(parent: Element, plan: PlanFile) -> None:
         _describe_step(parent, number, step, longest_us, len(plan.steps) <= _MOST_OPEN)
     _add(parent, "h2", "Tensors")
     rows: list[tuple[str, ...]] = [
-        (t.name, t.role + f", alias of {t.alias}" * bool(t.alias), t.dtype.name, str(list(t.dim)), str(list(t.stride)))
+        (t.name, t.role + plans.alias_note(t), t.dtype.name, str(list(t.dim)), str(list(t.stride)))
         for t in plan.tensors
     ]
     _table(parent, "tensors", ("Name", "Role", "Type", "Dims", "Strides"), rows)

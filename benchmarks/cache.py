@@ -6,7 +6,6 @@ costs the same as if each had been compiled. Builds are timed as in benchmarks.v
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -20,6 +19,7 @@ from pathlib import Path
 import yaml
 
 import cudnn_compile
+from benchmarks.cold import cold_environment
 from benchmarks.validate import run
 from cudnn_compile import spec
 from cudnn_compile.cache.key import Machine, Request
@@ -37,11 +37,8 @@ def filled(folder: Path, source: Path, count: int) -> Path:
     document["sweep"] = {next(iter(document["params"])): list(range(2, 2 * count + 1, 2))}
     path = folder.with_suffix(".yaml")
     path.write_text(yaml.safe_dump(document, sort_keys=False, default_flow_style=None))
-    plan, file, store = (
-        cudnn_compile.compile(source, target="h100", cache=False).content,
-        spec.GraphFile(path),
-        Store(folder),
-    )
+    plan = cudnn_compile.compile(source, target="h100", cache=False).content
+    file, store = spec.GraphFile(path), Store(folder)
     for graph in map(file.resolve, file.points()):
         own = replace(plan, graph=spec.to_document(graph), params=graph.params, tuned=True, verified=True)
         store.add(Request(graph, Settings(), Machine(plan.device, plan.cudnn_version)), own)
@@ -94,7 +91,8 @@ def serve(graph: Path, folder: Path, device: str = "cuda") -> dict[str, object]:
 
     nvrtc._library = refuse
     sys.modules["cudnn_compile.workers.pool"] = None  # importing it, as the tuner does, now fails
-    file, cache, times, faults, kinds = spec.GraphFile(graph), cudnn_compile.PlanCache(folder), [], {}, []
+    file, cache = spec.GraphFile(graph), cudnn_compile.PlanCache(folder)
+    times, faults, kinds = [], {}, []
     for point in file.points():
         try:
             start = time.perf_counter()
@@ -119,7 +117,7 @@ def torch_compile_seconds(graph: Path, device: str = "cuda") -> list[float]:
     import torch
 
     from benchmarks import pytorch
-    from benchmarks.timing import random_buffers
+    from benchmarks.buffers import random_buffers
 
     times = []
     for tokens in SAMPLE:
@@ -139,7 +137,7 @@ def in_a_new_process(root: Path, name: str, *arguments: object) -> object:
     """Calls a function of this module with every compiler's cache empty. Its result is the last line of output."""
     call = f"from benchmarks.cache import *; print(json.dumps({name}(*map(Path, sys.argv[1:]))))"
     done = subprocess.run(
-        [sys.executable, "-c", call, *map(str, arguments)], env=cold(root), capture_output=True, text=True
+        [sys.executable, "-c", call, *map(str, arguments)], env=cold_environment(root), capture_output=True, text=True
     )
     if done.returncode:
         print(f"{name} failed:\n{done.stderr[-3000:]}")
@@ -147,16 +145,13 @@ def in_a_new_process(root: Path, name: str, *arguments: object) -> object:
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def cold(root: Path) -> dict[str, str]:
-    folders = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDNN_COMPILE_CACHE_DIR")
-    return {**os.environ, "CUDA_CACHE_DISABLE": "1", **{name: tempfile.mkdtemp(dir=root) for name in folders}}
-
-
 def time_on_gpu(root: Path, graph: Path) -> bool:
     """Returns whether every part worked."""
-    folder, count, start = root / "plans", len(list(spec.GraphFile(graph).points())), time.perf_counter()
+    folder = root / "plans"
+    count = len(list(spec.GraphFile(graph).points()))
+    start = time.perf_counter()
     command = [sys.executable, "-m", "cudnn_compile", "cache", "build", graph, "--cache-dir", folder]
-    status = subprocess.run(command, env=cold(root)).returncode
+    status = subprocess.run(command, env=cold_environment(root)).returncode
     ours = time.perf_counter() - start
     print(f"cache build: {ours:.1f} s for {count} shapes, exit status {status}", flush=True)
     served = in_a_new_process(root, "serve", graph, folder)

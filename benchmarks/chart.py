@@ -44,8 +44,9 @@ def draw(rows: list[Row]) -> Figure:
 @click.argument("results", type=click.File())
 @click.option("-o", "--output", required=True, type=click.Path(dir_okay=False, path_type=Path), help="The SVG file.")
 def main(results: TextIO, output: Path) -> None:
-    """Draws RESULTS, a file that `benchmarks.run --json` wrote."""
-    rows = [row for row in json.load(results)["graphs"] if speedup(row)]
+    """Draws the first folder of graphs in RESULTS, a file that `benchmarks.run --json` wrote."""
+    measured = json.load(results)["graphs"]
+    rows = [row for row in measured if speedup(row) and row["folder"] == measured[0]["folder"]]
     if not rows:
         raise click.ClickException(f"no graph in {results.name} has both our time and a peer's")
     with matplotlib.rc_context({"svg.hashsalt": "chart", "svg.fonttype": "none"}):  # the same figures, the same file

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from benchmarks import pytorch
-from benchmarks.timing import Buffers, random_buffers
+from benchmarks.buffers import Buffers, random_buffers
 from cudnn_compile import ir
 from cudnn_compile.ops.rng import Rng
 from cudnn_compile.reference.accuracy import wrong_outputs
@@ -21,6 +21,12 @@ def _scale_weights(graph: ir.Graph, buffers: Buffers) -> None:
             buffers[name] *= feed.terms**-0.5
 
 
+def _fill_floats(tensors: list[ir.Tensor], buffers: Buffers, value: float) -> None:
+    for tensor in tensors:
+        if tensor.dtype.is_float:
+            buffers[tensor.name].fill_(value)
+
+
 def check_plan(
     plan: Any, graph: ir.Graph, device: str = "cuda", turn: Callable[[], AbstractContextManager[object]] = nullcontext
 ) -> dict[str, str]:
@@ -28,14 +34,16 @@ def check_plan(
 
     A graph that draws numbers is also run on inputs of all ones, where one wrong bit of a mask is far off.
     """
-    for ones in (False, True) if any(isinstance(node.op, Rng) for node in graph.nodes) else (False,):
+    draws = any(isinstance(node.op, Rng) for node in graph.nodes)
+    for all_ones in (False, True) if draws else (False,):
         with turn():
             buffers = random_buffers(graph, device)
             _scale_weights(graph, buffers)
-            for tensor in graph.having("input", "output"):
-                if tensor.dtype.is_float and (ones or tensor.role == "output"):
-                    buffers[tensor.name].fill_(torch.nan if tensor.role == "output" else 1)
-            exact, rounded = (pytorch.evaluate(graph, buffers, rounded=flag, device=device) for flag in (False, True))
+            if all_ones:
+                _fill_floats(graph.having("input"), buffers, 1)
+            _fill_floats(graph.having("output"), buffers, torch.nan)  # shows any element that is never written
+            exact = pytorch.evaluate(graph, buffers, device=device)
+            rounded = pytorch.evaluate(graph, buffers, rounded=True, device=device)
             launch = plan.bind(buffers)
             launch()
             results = {tensor.name: pytorch.to_numpy(buffers[tensor.name]) for tensor in graph.having("output")}

@@ -1,80 +1,92 @@
-"""python -m benchmarks.compiling: times `cudnn-compile compile` as whole commands, with every cache off."""
+"""python -m benchmarks.compiling: the wall-clock time that we and a peer take to compile the same graphs.
 
-import json
-import os
+Both start in new processes with empty caches, have the whole machine, and stop once every graph is tuned and has run.
+"""
+
 import subprocess
-import sys
 import tempfile
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import click
 
-from benchmarks.run import SUITE
-from cudnn_compile.plan import plan_file
+from benchmarks import report, tables
+from benchmarks.cold import cold_environment
+from benchmarks.documents import suite_files
+from benchmarks.plans import compile_command
+from benchmarks.run import parse_peers
+from benchmarks.workers import Job, Row, Starting, process_context, run_jobs, sharing_environment
+from cudnn_compile import spec
 
-# The suite's graphs that cudnn-frontend cannot run.
-_BEYOND_FRONTEND = {"bias_dropout_add", "llama_mlp_decode", "llama_mlp_prefill", "matmul_dropout_norm", "rng_mask"}
-
-
-def mlp_stack(blocks: int, tokens: int = 256, hidden: int = 1024, inner: int = 2816) -> dict:
-    """Llama MLP blocks in a row, each with weights of its own."""
-    tensors, nodes = {"x0": {"dim": [1, tokens, hidden]}, "eps": {"value": 1e-5}}, []
-    for i in range(blocks):
-        tensors[f"scale{i}"] = {"dim": [1, 1, hidden]}
-        for name, dim in (("gate", [hidden, inner]), ("up", [hidden, inner]), ("down", [inner, hidden])):
-            tensors[f"w_{name}{i}"] = {"dim": [1, *dim], "layout": "column_major"}
-        norm = {"X": f"x{i}", "SCALE": f"scale{i}", "EPSILON": "eps"}
-        nodes.append({"tag": "RMS_NORM", "forward_phase": "INFERENCE", "inputs": norm, "outputs": {"Y": f"h{i}"}})
-        for a, name in (("h", "gate"), ("h", "up"), ("hidden", "down")):
-            nodes.append(
-                {"tag": "MATMUL", "inputs": {"A": f"{a}{i}", "B": f"w_{name}{i}"}, "outputs": {"C": f"{name}{i}"}}
-            )
-        for mode, operands, result in (
-            ("SWISH_FWD", ["gate"], f"act{i}"),
-            ("MUL", ["act", "up"], f"hidden{i}"),
-            ("ADD", ["down", "x"], f"x{i + 1}"),
-        ):
-            inputs = {f"IN_{port}": f"{name}{i}" for port, name in enumerate(operands)}
-            nodes.append({"tag": "POINTWISE", "mode": mode, "inputs": inputs, "outputs": {"OUT_0": result}})
-    return {"io_data_type": "BFLOAT16", "tensors": tensors, "nodes": nodes, "outputs": [f"x{blocks}"]}
+_PEER_NAMES = {"compiled": "`torch.compile`", "frontend": "cudnn-frontend", "eager": "Eager PyTorch"}
+_TIMEOUT_S = 300
 
 
-def cold_compile(paths: list[Path], plans: Path, options: tuple[str, ...]) -> tuple[float, float]:
-    """The command's seconds, and the peak megabytes of its largest process."""
-    command = [sys.executable, "-m", "cudnn_compile", "compile", *paths, "-o", plans, "--no-cache", *options]
-    start = time.perf_counter()
-    with subprocess.Popen(command, env={**os.environ, "CUDA_CACHE_DISABLE": "1"}, stdout=subprocess.DEVNULL) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise click.ClickException(f"compiling {paths[0]} failed")
-    return time.perf_counter() - start, usage.ru_maxrss / 1024
+def prepare(job: Job, starting: Starting, wait_for_quiet: Callable[[], None]) -> Row:
+    from benchmarks.measure import prepare_only  # only the workers import PyTorch
+
+    return prepare_only(job, starting)
 
 
-@click.command(context_settings={"ignore_unknown_options": True})
-@click.option("--plans", type=click.Path(path_type=Path), help="Keep the suite's plans here.")
-@click.argument("options", nargs=-1, type=click.UNPROCESSED)
-def main(plans: Path | None, options: tuple[str, ...]) -> None:
-    """Times the suite in one command and in one each, and stacks of MLP blocks. OPTIONS go to `compile`."""
-    suite = sorted(SUITE.glob("*.yaml"))
-    with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
-        click.echo(f"The suite in one command: {cold_compile(suite, plans or scratch, options)[0]:.1f} s")
-        each = {
-            path.stem: cold_compile([path], scratch, options)[0] for path in suite if path.stem not in _BEYOND_FRONTEND
-        }
-        click.echo(f"The frontend's {len(each)} in one command each: {sum(each.values()):.1f} s")
-        click.echo("  " + ", ".join(f"{name} {seconds:.1f}" for name, seconds in each.items()))
-        for blocks in (1, 32, 320):
-            path = scratch / f"stack{blocks}.json"
-            path.write_text(json.dumps(mlp_stack(blocks)))
-            seconds, megabytes = cold_compile([path], scratch, options)
-            plan = plan_file.read(path.with_suffix(".plan"))
-            tuned = sum(step.engine != "plain" for step in plan.steps)
-            click.echo(
-                f"{blocks} MLP blocks: {seconds:.1f} s, {megabytes:.0f} MB, workspace {plan.workspace.size} bytes, "
-                f"{tuned} of {len(plan.steps)} steps on tuned kernels"
-            )
+def peer_seconds(peer: str, graphs: Sequence[Path], scratch: Path) -> tuple[float, list[Path]]:
+    """The time for all of `graphs` at once, in a process each, and those that the peer could compile."""
+    environment = cold_environment(scratch) | sharing_environment(len(graphs))  # one cache, as our one command has
+    jobs = [Job(path, (peer,), {}, scratch, _TIMEOUT_S, environment) for path in graphs]
+    start = time.monotonic()
+    finished = {}
+    for path, row in zip(graphs, run_jobs(prepare, jobs, len(jobs)), strict=True):
+        if problem := next(report.problems(row), None):
+            click.echo(f"Left out on both sides: {problem}", err=True)
+        else:
+            finished[path] = row["finished"]
+    return max(finished.values(), default=start) - start, list(finished)
+
+
+def our_seconds(graphs: Sequence[Path], scratch: Path) -> float:
+    """The time for all of `graphs` in one command."""
+    command, environment = compile_command(graphs, scratch / "plans"), cold_environment(scratch)
+    start = time.monotonic()
+    if subprocess.run(command, env=environment, stdout=subprocess.DEVNULL).returncode:
+        raise click.ClickException("a graph did not compile, so the times cannot be compared")
+    return time.monotonic() - start
+
+
+def _row(peer: str, manner: str, batches: Sequence[Sequence[Path]], scratch: Path) -> str:
+    """Both sides' times, summed over batches of graphs that are compiled one after another."""
+    theirs, ours, count = 0.0, 0.0, 0
+    for batch in batches:
+        seconds, compiled = peer_seconds(peer, batch, scratch)
+        click.echo(f"{peer}: {seconds:.1f} s for {', '.join(path.stem for path in compiled)}", err=True)
+        if compiled:
+            theirs += seconds
+            ours += our_seconds(compiled, scratch)
+            count += len(compiled)
+    times = (theirs, ours, theirs / ours) if count else (None, None, None)
+    return tables.line(_PEER_NAMES[peer], f"{count}, {manner}", *times)
+
+
+def _import_pytorch() -> None:
+    """Starts the process that the workers are forked from. Its import of PyTorch is not charged to the peers."""
+    process = process_context().Process()
+    process.start()
+    process.join()
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("graphs", nargs=-1, type=click.Path(exists=True, path_type=Path))
+@click.option("--peers", default="compiled,frontend", callback=parse_peers, help="The peers to compare with.")
+@click.option("--one-by-one", is_flag=True, help="Also compile the graphs one after another, which takes minutes.")
+def main(graphs: tuple[Path, ...], peers: tuple[str, ...], one_by_one: bool) -> None:
+    """Compiles GRAPHS (files or folders; by default the suite) on this machine's GPU."""
+    paths = spec.find_graphs(graphs) if graphs else suite_files()
+    _import_pytorch()
+    click.echo(tables.heading(["Peer", "Graphs", "Peer, s", "Ours, s", "Peer / ours"], words=["Graphs"]))
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        for peer in peers:
+            click.echo(_row(peer, "all at once", [paths], Path(scratch)))
+            if one_by_one:
+                click.echo(_row(peer, "one by one", [[path] for path in paths], Path(scratch)))
 
 
 if __name__ == "__main__":

@@ -1,42 +1,27 @@
-"""Our plan and the three peers, each made ready to be timed."""
+"""Our plans and the three peers, each made ready to be timed."""
 
-import faulthandler
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
-from filelock import FileLock
 
 import cudnn_compile
-from benchmarks import pytorch
+from benchmarks import plans, pytorch, timing
+from benchmarks.buffers import Buffers, random_copies
 from benchmarks.check import check_plan
-from benchmarks.timing import Buffers, Call, Captured, device_us, start_timing
-from cudnn_compile import ir
+from benchmarks.pytorch_folding import folded
+from benchmarks.pytorch_fused import with_fused_calls
+from benchmarks.timing import DEVICE, Call, Key, Loop, Timer
+from benchmarks.turns import Turns
+from benchmarks.workers import Job, describe
+from cudnn_compile import ir, spec
 
-DEVICE = "cuda"
-_LONGEST_TURN_S = 120
-
-
-class Turns:
-    """Calling it gives one process at a time the GPU, so that nobody's timing of candidates is disturbed."""
-
-    def __init__(self, path: Path) -> None:
-        self._lock = FileLock(path)
-
-    @contextmanager
-    def __call__(self) -> Iterator[None]:
-        with self._lock.acquire(poll_interval=0.005):
-            faulthandler.dump_traceback_later(_LONGEST_TURN_S, exit=True)  # a hung kernel must not hold up the rest
-            try:
-                yield
-                torch.cuda.synchronize()
-            finally:
-                faulthandler.cancel_dump_traceback_later()
+_FINALISTS = 5
+_FINAL_S = 0.05
 
 
 @dataclass(frozen=True)
@@ -45,51 +30,97 @@ class Setting:
 
     graph: ir.Graph
     copies: list[Buffers]
+    timer: Timer
     turn: Turns
-    plan: Path
+    plans: Mapping[str, Path]
+
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        graph = spec.load(job.path)
+        if graph.having("scalar"):
+            raise NotImplementedError("the peers take no host scalars; `benchmarks.compare` times such plans")
+        timing.set_up_process()
+        turn = Turns(job.scratch / "gpu.lock")
+        with turn():
+            return cls(graph, random_copies(graph, DEVICE), Timer(graph), turn, job.plans)
 
 
-Entry = tuple[Captured, dict[str, Any]]  # and the figures taken on the way
+Entry = tuple[Loop | None, dict[str, Any]]  # what there is to time, and the figures taken on the way
+Entrants = Mapping[str, Callable[[Setting], Entry]]
+
+
+def load_ms(setting: Setting) -> float:
+    """The time to load our plan, and whatever loading leaves for the first binding."""
+    start = time.perf_counter()
+    with cudnn_compile.load(setting.plans["ours"]) as plan:
+        plan.bind(setting.copies[0])
+        return 1e3 * (time.perf_counter() - start)
+
+
+def plan_loop(setting: Setting, plan: cudnn_compile.Plan) -> Loop:
+    return setting.timer.loop([plan.bind(buffers) for buffers in setting.copies])
+
+
+def plan_figures(plan: cudnn_compile.Plan) -> dict[str, Any]:
+    return {"floor_us": plan.floor_us, "backends": plans.backends(plan), "engines": plans.engines(plan)}
 
 
 def ours(setting: Setting) -> Entry:
-    figures = {}
     with setting.turn():
-        # The first load also imports and starts the libraries, which the frontend's build time leaves out.
-        for key in ("first_load_ms", "load_ms"):
-            start = time.perf_counter()
-            plan = cudnn_compile.load(setting.plan)
-            plan.bind(setting.copies[0])  # whatever loading leaves for the first binding counts too
-            figures[key] = 1e3 * (time.perf_counter() - start)
-        captured = Captured(setting.graph, [plan.bind(buffers) for buffers in setting.copies])
-    figures["floor_us"] = plan.floor_us
-    return captured, {**figures, "faults": check_plan(plan, setting.graph, DEVICE, setting.turn)}
+        first_load_ms = load_ms(setting)  # it also imports and starts the libraries
+        plan = cudnn_compile.load(setting.plans["ours"])
+        loop = plan_loop(setting, plan)
+    faults = check_plan(plan, setting.graph, DEVICE, setting.turn)
+    return loop, {**plan_figures(plan), "first_load_ms": first_load_ms, "faults": faults}
 
 
-def _pytorch_calls(setting: Setting, function: Callable[..., object]) -> list[Call]:
-    inputs = setting.graph.having("input")
-    return [partial(function, {t.name: buffers[t.name] for t in inputs}) for buffers in setting.copies]
+def cudnn_alone(setting: Setting) -> Entry:
+    """A plan in which cuDNN runs no step is not timed."""
+    with setting.turn():
+        plan = cudnn_compile.load(setting.plans["cudnn_alone"])
+        loop = plan_loop(setting, plan) if "cudnn" in plans.backends(plan) else None
+    return loop, plan_figures(plan)
+
+
+def _pytorch_inputs(setting: Setting) -> tuple[ir.Graph, list[Buffers]]:
+    """The graph that PyTorch is timed on, and its inputs from each copy of the buffers."""
+    graph, fold = folded(setting.graph)
+    with setting.turn():
+        return graph, [fold(buffers) for buffers in setting.copies]
+
+
+def _calls(function: Callable[[Buffers], object], inputs: list[Buffers]) -> list[Call]:
+    return [partial(function, each) for each in inputs]
 
 
 def eager(setting: Setting) -> Entry:
+    """The faster of the graph in ordinary calls and, where it has any, in fused ones."""
+    graph, inputs = _pytorch_inputs(setting)
+    fused, figures = with_fused_calls(graph), {}
     with setting.turn():
-        return Captured(setting.graph, _pytorch_calls(setting, pytorch.as_function(setting.graph, DEVICE))), {}
+        loops = {"ordinary": setting.timer.loop(_calls(pytorch.as_function(graph, DEVICE), inputs))}
+        if fused.nodes != graph.nodes:
+            try:
+                loops["fused"] = setting.timer.loop(_calls(pytorch.as_function(fused, DEVICE), inputs))
+            except Exception as error:
+                figures["error"] = f"timed without its fused calls, which failed: {describe(error)}"
+        form = _fastest(setting.timer, loops)
+    return loops[form], {**figures, "form": form}
 
 
 def compiled(setting: Setting) -> Entry:
     from torch._inductor.runtime.benchmarking import benchmarker
 
     benchmarker.benchmark_gpu = setting.turn()(benchmarker.benchmark_gpu)  # max-autotune times its kernels in turns
-    function = pytorch.as_function(setting.graph, DEVICE)
-    start = time.perf_counter()
-    calls = _pytorch_calls(setting, torch.compile(function, mode="max-autotune-no-cudagraphs", dynamic=False))
-    if any(node.op.tag.startswith("CONV") for node in setting.graph.nodes):
+    graph, inputs = _pytorch_inputs(setting)
+    function = pytorch.as_function(graph, DEVICE)
+    calls = _calls(torch.compile(function, mode="max-autotune-no-cudagraphs", dynamic=False), inputs)
+    if any(node.op.tag.startswith("CONV") for node in graph.nodes):
         with setting.turn():  # cudnn.benchmark times its algorithms at the first call, and keeps the choice
-            _pytorch_calls(setting, function)[0]()
-    calls[0]()
-    figures = {"compile_s": time.perf_counter() - start}
+            function(inputs[0])
+    calls[0]()  # compiles, while other processes have their turns
     with setting.turn():
-        return Captured(setting.graph, calls), figures
+        return setting.timer.loop(calls), {}
 
 
 def frontend(setting: Setting) -> Entry:
@@ -99,41 +130,50 @@ def frontend(setting: Setting) -> Entry:
 
     handle = cudnn.create_handle()
     cudnn.set_stream(handle, torch.cuda.current_stream().cuda_stream)
-    start = time.perf_counter()
     graph = Frontend(setting.graph, handle=handle)
     built = graph.build_plans()
-    figures = {"compile_s": time.perf_counter() - start, "plans": len(built)}
-    builder, packs = graph.builder, [graph.variant_pack(buffers) for buffers in setting.copies]
+    builder = graph.builder
+    packs = [graph.variant_pack(buffers) for buffers in setting.copies]
     with setting.turn():
         size = max(builder.get_workspace_size_plan_at_index(index) for index in built)
         workspace = torch.empty(max(size, 1), dtype=torch.uint8, device=DEVICE)
-        execute = builder.execute_plan_at_index
-        best = _fastest(
-            setting.graph, {i: [partial(execute, pack, workspace, i, handle) for pack in packs] for i in built}
-        )
+        candidates: dict[int, list[Call]] = {
+            index: [partial(builder.execute_plan_at_index, pack, workspace, index, handle) for pack in packs]
+            for index in built
+        }
+        loops = {index: setting.timer.loop(candidates[index]) for index in _contenders(candidates)}
+        best = _fastest(setting.timer, loops)
         builder.build_plan_at_index(best)  # selects it
-        captured = Captured(setting.graph, [partial(builder.execute, pack, workspace, handle) for pack in packs])
-    return captured, {**figures, "engine": builder.get_plan_name_at_index(best)}
+        loop = setting.timer.loop([partial(builder.execute, pack, workspace, handle) for pack in packs])
+    return loop, {"plans": len(built), "engines": builder.get_plan_name_at_index(best)}
 
 
-def _fastest(graph: ir.Graph, candidates: dict[int, list[Call]]) -> Any:
-    """The key of the fastest candidate that runs and can be captured. Hopeless ones are dropped after one run."""
+def _fastest(timer: Timer, loops: Mapping[Key, Loop]) -> Key:
+    keys = list(loops)
+    if len(keys) > _FINALISTS:
+        times = timer.device_us(loops, seconds=0)
+        keys = sorted(keys, key=times.__getitem__)[:_FINALISTS]
+    if len(keys) == 1:
+        return keys[0]
+    times = timer.device_us({key: loops[key] for key in keys}, _FINAL_S)
+    return min(keys, key=times.__getitem__)
+
+
+def _contenders(candidates: Mapping[int, list[Call]]) -> list[int]:
+    """The candidates that run, can be captured, and are not far behind the fastest in a single run."""
     once, reason = {}, ""
-    for key, calls in candidates.items():
+    for index, calls in candidates.items():
         try:
             calls[0]()  # loads its kernels
             if _survives_capture(calls[0]):
-                once[key] = start_timing(calls[0])()
+                once[index] = timing.start_timing(calls[0])()
         except Exception as error:
             reason = f": {error}"
             torch.cuda.synchronize()  # raises if the fault has ruined the context
     if not once:
         raise NotImplementedError(f"no plan runs under capture{reason}")
     limit = 3 * min(once.values()) + 200  # a single run includes the host's time, which is erratic on a busy machine
-    entries = {key: Captured(graph, candidates[key]) for key in once if once[key] <= limit}
-    times = device_us(entries, rounds=3)
-    times = device_us({key: entries[key] for key in sorted(times, key=times.get)[:5]}, rounds=9)
-    return min(times, key=times.get)
+    return [index for index in once if once[index] <= limit]
 
 
 def _survives_capture(call: Call) -> bool:
@@ -151,4 +191,10 @@ def _survives_capture(call: Call) -> bool:
     return status == driver.CUresult.CUDA_SUCCESS
 
 
-ENTRANTS: dict[str, Callable[[Setting], Entry]] = {f.__name__: f for f in (ours, eager, frontend, compiled)}
+ENTRANTS: Entrants = {
+    "ours": ours,
+    "cudnn_alone": cudnn_alone,
+    "eager": eager,
+    "frontend": frontend,
+    "compiled": compiled,
+}

@@ -1,21 +1,19 @@
 """A graph in PyTorch: as a user would write it, to be timed, and in float64, to check results against."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from math import isclose
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks import pytorch_layers  # noqa: F401 (it registers translations)
+from benchmarks.pytorch_idioms import with_idioms
 from benchmarks.pytorch_modes import TAKES_NUMBERS
-from benchmarks.pytorch_ops import Function, Ports, torch_type, translate
+from benchmarks.pytorch_ops import Function, Ports, ports_of, torch_type, translate
 from cudnn_compile import ir, reference
 from cudnn_compile.dtypes import DType
-from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.ops.pointwise import Pointwise
 from cudnn_compile.ops.precision import precision_of
 from cudnn_compile.ops.rng import Rng
@@ -38,10 +36,6 @@ def to_numpy(values: Tensor) -> Array:
     return (values.float() if values.is_floating_point() and values.element_size() < 4 else values).cpu().numpy()
 
 
-def _ports(graph: ir.Graph, node: ir.Node) -> Ports:
-    return {port: graph.tensors[name] for port, name in {**node.inputs, **node.outputs}.items()}
-
-
 def evaluate(
     graph: ir.Graph, inputs: Mapping[str, Any], *, rounded: bool = False, device: str = "cpu"
 ) -> dict[str, Array]:
@@ -61,7 +55,7 @@ def evaluate(
                     port: values[name].to(torch.bool if port == "IN_2" else compute)
                     for port, name in node.inputs.items()
                 }
-                function = translate(node.op, _ports(graph, node))
+                function = translate(node.op, ports_of(graph, node))
                 results = function(operands)
                 if compute is torch.int64 and getattr(node.op, "mode", None) in _SATURATING:
                     results = _saturated(results, function(_as_float64(node, operands)))
@@ -75,7 +69,10 @@ def evaluate(
 
 
 def _as_float64(node: ir.Node, operands: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """A large exponent would lose its last bit, which gives a power its sign. Any above 63 overflows alike."""
+    """The operands in float64, where a large exponent would lose its parity, and so a negative base's power its sign.
+
+    An exponent is therefore capped at 64 or 65, which overflow just as a larger one does.
+    """
     if node.op == Pointwise("POW"):
         exponent = operands["IN_1"]
         operands = {**operands, "IN_1": torch.minimum(exponent, 64 + exponent % 2).clamp(min=0)}
@@ -98,7 +95,9 @@ def _compute_type(node: ir.Node, rounded: bool) -> torch.dtype:
 
 
 def _draw(graph: ir.Graph, node: ir.Node, values: Mapping[str, Tensor], rounded: bool) -> Tensor:
-    tensors = {t.name: replace(t, role="output" if port == "Y" else "input") for port, t in _ports(graph, node).items()}
+    """The reference's numbers, from a graph of this node alone."""
+    ports = ports_of(graph, node)
+    tensors = {t.name: replace(t, role="output" if port == "Y" else "input") for port, t in ports.items()}
     inputs = {name: to_numpy(values[name]) for name in node.inputs.values()}
     drawn = reference.evaluate(ir.Graph(node.name, tensors, (node,)), inputs, rounded=rounded)
     return torch.from_numpy(drawn[node.outputs["Y"]])
@@ -107,8 +106,8 @@ def _draw(graph: ir.Graph, node: ir.Node, values: Mapping[str, Tensor], rounded:
 def as_function(graph: ir.Graph, device: str) -> Callable[[Mapping[str, Tensor]], dict[str, Tensor]]:
     """The graph as a PyTorch user would write it: in the inputs' own types, with PyTorch's random numbers."""
     steps = []
-    for node in _with_idioms(graph):
-        ports = _ports(graph, node)
+    for node in with_idioms(graph).nodes:
+        ports = ports_of(graph, node)
         function = _native_rng(node.op, ports["Y"], device) if isinstance(node.op, Rng) else translate(node.op, ports)
         constants = _constants(node, ports, device)
         variables = {port: name for port, name in node.inputs.items() if port not in constants}
@@ -129,12 +128,11 @@ def _constants(node: ir.Node, ports: Ports, device: str) -> dict[str, Any]:
     """A node's constant operands: Python numbers where PyTorch takes them, else tensors of rank 0."""
     constants = {port: ports[port] for port in node.inputs if ports[port].role == "constant"}
     is_operator = isinstance(node.op, Pointwise) and node.op.mode in TAKES_NUMBERS and len(constants) == 1
-    return {
-        port: float(t.value)
-        if (is_operator and t.dtype.is_float) or port == "EPSILON"
-        else to_torch(t.value, t.dtype, device)
-        for port, t in constants.items()
-    }
+    values: dict[str, Any] = {}
+    for port, tensor in constants.items():
+        is_number = (is_operator and tensor.dtype.is_float) or port == "EPSILON"
+        values[port] = float(tensor.value) if is_number else to_torch(tensor.value, tensor.dtype, device)
+    return values
 
 
 def _native_rng(op: Rng, y: ir.Tensor, device: str) -> Function:
@@ -143,56 +141,3 @@ def _native_rng(op: Rng, y: ir.Tensor, device: str) -> Function:
         return lambda given: {"Y": torch.empty(dim, dtype=dtype, device=device).bernoulli_(op.bernoulli_probability)}
     draw = torch.rand if op.distribution == "UNIFORM" else torch.randn
     return lambda given: {"Y": draw(dim, dtype=dtype, device=device)}
-
-
-@dataclass(frozen=True)
-class _Dropout(ir.Operation):
-    probability: float
-
-
-@translate.register
-def _dropout(op: _Dropout, ports: Ports) -> Function:
-    return lambda given: {"Y": F.dropout(given["X"], op.probability)}
-
-
-def _with_idioms(graph: ir.Graph) -> list[ir.Node]:
-    """The nodes, with each run that PyTorch has one function for made one node: linear with bias, and dropout."""
-    needed, nodes = {tensor.name for tensor in graph.having("output")}, []
-    for node in reversed(graph.nodes):
-        if needed.intersection(node.outputs.values()):
-            nodes.append(_as_linear(graph, node) or _as_dropout(graph, node) or node)
-            needed.update(nodes[-1].inputs.values())
-    return nodes[::-1]
-
-
-def _fed_by(graph: ir.Graph, node: ir.Node, mode: str) -> list[tuple[ir.Node, ir.Tensor]]:
-    """If `node` is of this binary mode: each node that feeds it alone, with the other operand."""
-    if not isinstance(node.op, Pointwise) or node.op.mode != mode:
-        return []
-    a, b = (graph.tensors[name] for name in node.inputs.values())
-    dim = graph.tensors[node.outputs["OUT_0"]].dim
-    return [
-        (graph.producers[fed.name], other)
-        for fed, other in ((a, b), (b, a))
-        if fed.role == "virtual" and fed.dim == dim and fed is not other and len(graph.consumers[fed.name]) == 1
-    ]
-
-
-def _as_linear(graph: ir.Graph, node: ir.Node) -> ir.Node | None:
-    for product, bias in _fed_by(graph, node, "ADD"):
-        if isinstance(product.op, Matmul) and len(product.inputs) == 2:
-            b = graph.tensors[product.inputs["B"]]
-            if b.size == b.dim[-2] * b.dim[-1] and bias.size == bias.dim[-1] == b.dim[-1] and bias.dtype is b.dtype:
-                inputs = {**product.inputs, "BIAS": bias.name}
-                return replace(product, inputs=inputs, outputs={"C": node.outputs["OUT_0"]})
-    return None
-
-
-def _as_dropout(graph: ir.Graph, node: ir.Node) -> ir.Node | None:
-    for masking, scale in _fed_by(graph, node, "MUL"):
-        for mask, x in _fed_by(graph, masking, "MUL"):
-            keep = mask.op.bernoulli_probability if isinstance(mask.op, Rng) else None
-            whole = x.dim == graph.tensors[node.outputs["OUT_0"]].dim
-            if keep and scale.value and whole and isclose(keep * scale.value, 1, rel_tol=1e-4):
-                return ir.Node(node.name, _Dropout(1 - keep), {"X": x.name}, {"Y": node.outputs["OUT_0"]})
-    return None

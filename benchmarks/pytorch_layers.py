@@ -41,14 +41,18 @@ def _concatenate(op: Concatenate, ports: Ports) -> Function:
 
 @translate.register
 def _attention(op: Sdpa, ports: Ports) -> Function:
-    """F.scaled_dot_product_attention, with `is_causal` where that is the whole mask. The lengths are on the device,
-    as they must be in a CUDA graph, so they become a mask."""
-    (_, heads, queries, _), keys = ports["Q"].dim, ports["K"].dim[2]
+    """F.scaled_dot_product_attention, with `is_causal` where that is the whole mask.
+
+    Lengths become a mask. The timed peers have none: see `pytorch_folding`.
+    """
+    _, heads, queries, _ = ports["Q"].dim
+    keys = ports["K"].dim[2]
     constant = ports["Attn_scale"].value if "Attn_scale" in ports else op.attn_scale_value
     is_masked = op.right_bound is not None and not (op.is_bottom_right and queries == 1)
     is_triangle = op.right_bound == 0 and (queries == keys or not op.is_bottom_right)
     is_causal = is_triangle and ports.keys().isdisjoint(("Bias", "SEQ_LEN_Q", "SEQ_LEN_KV"))
-    is_grouped, narrow = heads > min(ports[port].dim[1] for port in "KV"), half_type(ports)
+    is_grouped = heads > min(ports[port].dim[1] for port in "KV")
+    narrow = half_type(ports)
 
     def mask(given: Mapping[str, Any]) -> Tensor | None:
         def index(*shape: int) -> Tensor:

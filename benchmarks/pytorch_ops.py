@@ -28,6 +28,10 @@ def torch_type(dtype: DType) -> torch.dtype:
     return getattr(torch, dtype.array_name)
 
 
+def ports_of(graph: ir.Graph, node: ir.Node) -> Ports:
+    return {port: graph.tensors[name] for port, name in {**node.inputs, **node.outputs}.items()}
+
+
 @singledispatch
 def translate(op: ir.Operation, ports: Ports) -> Function:
     """`ports` describes the node's tensors. Whatever can be decided from them is, before the function is traced."""
@@ -47,17 +51,18 @@ def _matmul(op: Matmul, ports: Ports) -> Function:
     overrides = {port: (1, 1) if ports[port].size == 1 else ports[port].dim for port in ports if "override" in port}
 
     def matmul(given: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        def past(port: str, *shape: int) -> Tensor:
+        def beyond_limit(port: str, *shape: int) -> Tensor:
             return torch.arange(prod(shape), device=a.device).view(shape) >= given[port].reshape(overrides[port])
 
         a, b = given["A"], given["B"]
         if "K_override" in given:
-            a, b = torch.where(past("K_override", 1, k), 0, a), torch.where(past("K_override", k, 1), 0, b)
-        bias = given["BIAS"].flatten() if "BIAS" in given else None  # see `pytorch._with_idioms`
+            a = torch.where(beyond_limit("K_override", 1, k), 0, a)
+            b = torch.where(beyond_limit("K_override", k, 1), 0, b)
+        bias = given["BIAS"].flatten() if "BIAS" in given else None  # see `pytorch_idioms`
         c = F.linear(a, b.reshape(k, n).T, bias) if is_linear else a @ b
         for port, shape in (("M_override", (m, 1)), ("N_override", (1, n))):
             if port in given:
-                c = torch.where(past(port, *shape), op.padding_value, c)
+                c = torch.where(beyond_limit(port, *shape), op.padding_value, c)
         return {"C": c.expand(dim)}
 
     return matmul
@@ -70,7 +75,8 @@ def _convolution(op: Convolution, ports: Ports) -> Function:
     settings = op.stride, op.pre_padding if symmetric else (0,) * spatial, op.dilation, False, [0] * spatial, groups
     sides = [side for axis in reversed(range(spatial)) for side in (op.pre_padding[axis], op.post_padding[axis])]
     flips = list(range(2, 2 + spatial)) if op.math_mode == "CONVOLUTION" else []
-    # The tensor that a gradient is for only gives its size and, as in a model, the memory format of the image.
+    # convolution_backward reads only the size and memory format of the tensor whose gradient it computes. An empty
+    # one stands in for it, in the image's format, as in a model.
     order = ports["X" if "X" in ports else "DY"].axis_order
     extras = [0] * spatial if symmetric else map(add, op.pre_padding, op.post_padding)
     x_dim = (*x.dim[:2], *map(add, x.dim[2:], extras))
@@ -131,13 +137,13 @@ def _widened(values: Tensor) -> Tensor:
     return values.float() if values.element_size() < 4 else values
 
 
-def _axes(ports: Ports) -> ir.Shape:
+def norm_axes(ports: Ports) -> ir.Shape:
     return normalized_axes({port: tensor.dim for port, tensor in ports.items()})
 
 
-def _normalizes_rows(ports: Ports) -> bool:
+def normalizes_rows(ports: Ports) -> bool:
     """Whether the norm is over the trailing axes, which is all that PyTorch's own norm does."""
-    axes, dim = _axes(ports), ports["X"].dim
+    axes, dim = norm_axes(ports), ports["X"].dim
     return bool(axes) and prod(dim[axes[0] :]) == prod(dim[axis] for axis in axes)
 
 
@@ -148,7 +154,7 @@ def _has_fused_kernel(x: Tensor, scale: Tensor) -> bool:
 
 @translate.register
 def _norm(op: RmsNorm, ports: Ports) -> Function:
-    axes, by_rows = _axes(ports), _normalizes_rows(ports) and "SCALE" in ports
+    axes, by_rows = norm_axes(ports), normalizes_rows(ports) and "SCALE" in ports
     width = prod(ports["X"].dim[axis] for axis in axes)
     statistic = ports["INV_VARIANCE"].dim if "INV_VARIANCE" in ports else None
 
@@ -171,7 +177,7 @@ def _norm(op: RmsNorm, ports: Ports) -> Function:
 
 @translate.register
 def _norm_backward(op: RmsNormBprop, ports: Ports) -> Function:
-    axes, by_rows = _axes(ports), _normalizes_rows(ports) and "SCALE" in ports
+    axes, by_rows = norm_axes(ports), normalizes_rows(ports) and "SCALE" in ports
     width = prod(ports["X"].dim[axis] for axis in axes)
     wants_bias = "DBIAS" in ports
 
@@ -198,7 +204,7 @@ def _affine(given: Mapping[str, Tensor], shape: ir.Shape) -> list[Tensor | None]
 
 @translate.register
 def _layer_norm(op: LayerNorm, ports: Ports) -> Function:
-    axes, dim, by_rows = _axes(ports), ports["X"].dim, _normalizes_rows(ports)
+    axes, dim, by_rows = norm_axes(ports), ports["X"].dim, normalizes_rows(ports)
     row, statistic = dim[min(axes, default=0) :], collapsed(dim, axes)
 
     def norm(given: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -217,7 +223,7 @@ def _layer_norm(op: LayerNorm, ports: Ports) -> Function:
 
 @translate.register
 def _layer_norm_backward(op: LayerNormBprop, ports: Ports) -> Function:
-    axes, dim, by_rows = _axes(ports), ports["X"].dim, _normalizes_rows(ports)
+    axes, dim, by_rows = norm_axes(ports), ports["X"].dim, normalizes_rows(ports)
     row, wanted = dim[min(axes, default=0) :], {port: ports[port].dim for port in ("DSCALE", "DBIAS") if port in ports}
 
     def backward(given: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -11,7 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-SUITE = sorted((Path(__file__).parents[1] / "graphs").glob("*.yaml"))
+from benchmarks.documents import SUITE, suite_files
+
 BASELINE = "import click, pydantic, yaml\nclass Model(pydantic.BaseModel):\n    size: int"
 
 
@@ -30,7 +31,7 @@ def validate(path: Path) -> list[str]:
 
 def copies(folder: Path, count: int) -> Path:
     folder.mkdir()
-    for index, path in zip(range(count), itertools.cycle(SUITE)):
+    for index, path in zip(range(count), itertools.cycle(suite_files())):
         (folder / f"{index}.yaml").write_text(path.read_text().replace(f"name: {path.stem}", f"name: copy_{index}"))
     return folder
 
@@ -54,7 +55,7 @@ def main() -> None:
         folder = Path(name)
         jobs = {
             "Importing click, yaml and one pydantic model": ["-c", BASELINE],
-            "One suite file": validate(SUITE[0].with_stem("matmul_dropout_norm")),
+            "One suite file": validate(SUITE / "matmul_dropout_norm.yaml"),
             "1,000 suite files": validate(copies(folder / "many", 1000)),
             "5,000 nodes": validate(chain(folder / "small.yaml", 5_000)),
             "50,000 nodes": validate(chain(folder / "large.yaml", 50_000)),

@@ -10,25 +10,40 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
+from multiprocessing.context import ForkServerContext
 from pathlib import Path
 from typing import Any
 
 Row = dict[str, Any]
 
-_LONGEST_WAIT_S = 600  # for work that is no one entrant's: starting up, compiling our plan, timing
+_LONGEST_WAIT_S = 600  # for work that is no one entrant's: starting up, and timing
 
 
 @dataclass(frozen=True)
 class Job:
     path: Path
     entrants: tuple[str, ...]
-    plans: Path
+    plans: Mapping[str, Path]  # the file of each entrant that is a plan of ours
     scratch: Path
     timeout_s: float
     environment: Mapping[str, str] = field(default_factory=dict)
 
 
-Task = Callable[[Job, Callable[[str | None], None], Callable[[], None]], Row]
+# A task says whose code runs next, or None for nobody's, so that a crash is blamed on that entrant alone.
+Starting = Callable[[str | None], None]
+Task = Callable[[Job, Starting, Callable[[], None]], Row]  # its last argument waits until the machine is quiet
+
+
+def sharing_environment(together: int) -> dict[str, str]:
+    """Keeps processes that compile at the same time from each starting a thread for every core."""
+    return {"TORCHINDUCTOR_COMPILE_THREADS": "6", "OMP_NUM_THREADS": "1"} if together > 1 else {}
+
+
+def process_context() -> ForkServerContext:
+    """Processes that start with PyTorch imported. Importing it touches neither the GPU nor a cache."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch"])
+    return context
 
 
 def describe(error: BaseException) -> str:
@@ -59,8 +74,7 @@ class Worker:
         self._start()
 
     def _start(self) -> None:
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch"])  # imported once; it touches neither the GPU nor a cache
+        context = process_context()
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(self._task, self._job, theirs))
         self._process.start()

@@ -6,7 +6,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import yaml
 
+from benchmarks.layers import builders
 from benchmarks.other_sizes import documents
 from cudnn_compile import devices, reference, spec
 from cudnn_compile.ops.rng import Rng
@@ -14,7 +16,11 @@ from tests.lowering.graphs import SUITE, layer_norm
 
 torch = pytest.importorskip("torch")
 
-from benchmarks import check, pytorch, timing  # noqa: E402
+from benchmarks import check, pytorch  # noqa: E402
+from benchmarks.buffers import random_buffers  # noqa: E402
+from benchmarks.pytorch_folding import folded  # noqa: E402
+from benchmarks.pytorch_fused import with_fused_calls  # noqa: E402
+from benchmarks.pytorch_idioms import with_idioms  # noqa: E402
 
 # Whole layers, which have `params`, are in test_layers.py.
 WORKLOADS = {each["name"].removesuffix("_other"): each for each in documents() if "params" not in each}
@@ -44,7 +50,7 @@ def draws(graph):
 
 def inputs_of(graph):
     torch.manual_seed(0)
-    buffers = timing.random_buffers(graph, "cpu")
+    buffers = random_buffers(graph, "cpu")
     return {tensor.name: buffers[tensor.name] for tensor in graph.having("input")}
 
 
@@ -65,8 +71,90 @@ def test_the_pytorch_peer_computes_the_graph_and_compiles_whole(name):
 
 
 def test_the_pytorch_peer_uses_linear_with_bias_and_dropout():
-    tags = [type(node.op).__name__ for node in pytorch._with_idioms(small("matmul_dropout_norm"))]
+    tags = [type(node.op).__name__ for node in with_idioms(small("matmul_dropout_norm")).nodes]
     assert tags == ["Matmul", "_Dropout", "Pointwise", "RmsNorm"]
+
+
+def assert_computes(graph, function, inputs, given):
+    """`function` of `given` is the graph's result for `inputs`."""
+    exact = reference.evaluate(graph, {key: pytorch.to_numpy(value) for key, value in inputs.items()})
+    for name, result in function(given).items():
+        assert result.shape == exact[name].shape
+        assert np.linalg.norm(pytorch.to_numpy(result) - exact[name]) < 0.02 * np.linalg.norm(exact[name])
+
+
+def test_batch_norms_are_folded_into_copies_of_the_filters():
+    graph = OTHER_OPS["resnet_bottleneck"]()
+    inputs = inputs_of(graph)
+    lighter, fold = folded(graph)
+    given = fold(inputs)
+    assert "MUL" not in [getattr(node.op, "mode", None) for node in lighter.nodes]
+    assert given["w2"].stride() == inputs["w2"].stride()
+    function = torch.compile(pytorch.as_function(lighter, "cpu"), backend="eager", fullgraph=True)
+    assert_computes(graph, function, inputs, given)
+
+
+def test_decode_attention_gets_no_mask(monkeypatch):
+    sizes = {"CACHE": 9, "H": 32, "F": 48, "HEADS": 4, "KV_HEADS": 2, "D": 8}
+    graph = spec.load(SUITE / "layers/llama_decode_attend.yaml", sizes)
+    attention, masks = torch.nn.functional.scaled_dot_product_attention, []
+
+    def recorded(q, k, v, mask, **options):
+        masks.append((mask, options["is_causal"]))
+        return attention(q, k, v, mask, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", recorded)
+    inputs = inputs_of(graph)
+    lighter, fold = folded(graph)
+    assert_computes(graph, pytorch.as_function(lighter, "cpu"), inputs, fold(inputs))
+    assert masks == [(None, False)]
+
+
+@pytest.fixture
+def cudnn_calls(monkeypatch):
+    """PyTorch's fused convolutions on the CPU. The real ones check the arguments, and then miss their kernel."""
+    plain, with_residual = torch.cudnn_convolution_relu, torch.cudnn_convolution_add_relu
+
+    def relu(x, w, bias, *settings):
+        with pytest.raises(NotImplementedError):
+            plain(x, w, bias, *settings)
+        return torch.conv2d(x, w, bias, *settings).relu()
+
+    def add_relu(x, w, residual, alpha, bias, *settings):
+        with pytest.raises(NotImplementedError):
+            with_residual(x, w, residual, alpha, bias, *settings)
+        return (torch.conv2d(x, w, bias, *settings) + alpha * residual).relu()
+
+    monkeypatch.setattr(torch, "cudnn_convolution_relu", relu)
+    monkeypatch.setattr(torch, "cudnn_convolution_add_relu", add_relu)
+
+
+def resized(name, dims):
+    document = yaml.safe_load((SUITE.parent / "benchmarks/awkward" / f"{name}.yaml").read_text())
+    for tensor, dim in dims.items():
+        document["tensors"][tensor]["dim"] = dim
+    return spec.load(document)
+
+
+@pytest.mark.parametrize(
+    ("make", "tags"),
+    [
+        (OTHER_OPS["resnet_bottleneck"], ["CONV_RELU"] * 3),
+        (lambda: small("matmul_bias_gelu"), ["LINEAR_ACTIVATION"]),
+        (lambda: spec.load(builders.linear(3, 8, 5, bias=True, activation="RELU_FWD")), ["LINEAR_ACTIVATION"]),
+        (lambda: resized("conv_patches", {"x": [2, 3, 32, 48], "w": [5, 3, 16, 16]}), ["PATCH_EMBEDDING"]),
+        (lambda: resized("conv_patches", {"x": [2, 3, 33, 48], "w": [5, 3, 16, 16]}), ["CONV_FPROP"]),
+        (lambda: resized("norm_channels", {"x": [2, 6, 3, 4], "scale": [1, 6, 1, 1]}), ["NORM_OF_ROWS"]),
+        (lambda: small("rmsnorm_decode"), ["RMS_NORM"]),
+    ],
+)
+def test_fused_calls_compute_the_graph(cudnn_calls, make, tags):
+    graph = make()
+    inputs = inputs_of(graph)
+    lighter, fold = folded(graph)
+    fused = with_fused_calls(lighter)
+    assert [node.op.tag for node in fused.nodes] == tags
+    assert_computes(graph, pytorch.as_function(fused, "cpu"), inputs, fold(inputs))
 
 
 def plan_of(graph, meddle=lambda results: None):

@@ -2,23 +2,22 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import yaml
 
-from benchmarks.run import SUITE
+from benchmarks.documents import SUITE, Document
 from cudnn_compile.ir import packed_strides
-
-Document = dict[str, Any]
 
 
 def documents() -> Iterator[Document]:
     """The suite's graphs with `sizes.yaml` applied, each named NAME_other."""
     for name, changes in yaml.safe_load(Path(__file__).with_name("sizes.yaml").read_bytes()).items():
         document = yaml.safe_load((SUITE / f"{changes.get('from', name)}.yaml").read_bytes())
-        shaped = {**document["tensors"], **{n["outputs"]["Y"]: n for n in document["nodes"] if n["tag"] == "RNG"}}
+        # An RNG node declares its result's dims itself.
+        draws = {node["outputs"]["Y"]: node for node in document["nodes"] if node["tag"] == "RNG"}
+        declarations = {**document["tensors"], **draws}
         for tensor, dim in changes.get("dims", {}).items():
-            _resize(shaped[tensor], dim)
+            _resize(declarations[tensor], dim)
         for node in document["nodes"]:
             if node["tag"] == "CONV_WGRAD":
                 node.update(changes.get("convolution", {}))

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 import click
-import yaml
 
+from benchmarks.documents import write_graphs
 from benchmarks.other_sizes import documents
 
 
@@ -12,10 +12,7 @@ from benchmarks.other_sizes import documents
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
 def main(folder: Path) -> None:
     """Writes the suite's workloads at other sizes to FOLDER, for `cudnn-compile compile` and `benchmarks.run`."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for document in documents():
-        text = yaml.safe_dump(document, sort_keys=False, default_flow_style=None)
-        (folder / f"{document['name']}.yaml").write_text(text)
+    write_graphs(documents(), folder)
 
 
 main()

@@ -13,7 +13,7 @@ from cudnn_compile.passes.rules import multiplications
 from cudnn_compile.passes.simplify import simplify
 from tests import plans
 from tests.attention_graphs import BOTH_LENGTHS, BOTTOM_RIGHT, TOP_LEFT, attention, edge_inputs
-from tests.lowering.graphs import graph
+from tests.lowering.graphs import graph, pointwise
 from tests.random_graphs import random_inputs
 from tests.random_graphs.campaign import run_plan
 from tests.spec.samples import ROOT
@@ -154,3 +154,23 @@ def test_a_result_that_nothing_reads(wanted, pools):
     content = plans.build(whole, pools)
     assert run_plan(content, whole, random_inputs(whole, 0)) == {}
     assert (content.workspace.size == 0) == (wanted == "O")
+
+
+@pytest.mark.parametrize(
+    ("engine", "queries", "keys"), [("plain", 9, 20), ("flash", 40, 30), ("decode", 1, 20), ("decode", 2, 700)]
+)
+def test_an_epilogue_is_in_attentions_step(engine, queries, keys, pools):
+    """With 700 keys, it is in the launch that joins the slices."""
+    document = spec.to_document(attention(queries, keys, "Stats", batch=1, heads=(2, 1), size=16))
+    document["tensors"] |= {"gate": {"dim": [1, 2, queries, 16], "data_type": "BFLOAT16"}}
+    document["tensors"] |= {"y": {"data_type": "BFLOAT16"}, "z": {"data_type": "FLOAT"}}
+    nodes = (
+        pointwise("SIGMOID_FWD", ["gate"], "open"),
+        pointwise("MUL", ["O", "open"]),
+        pointwise("NEG", ["Stats"], "z"),
+    )
+    defaults = {"intermediate_data_type": "FLOAT", "compute_data_type": "FLOAT"}
+    whole = spec.load({**document, **defaults, "nodes": [*document["nodes"], *nodes], "outputs": ["y", "z"]})
+    content = plans.build(whole, pools, engines=[engine])
+    assert [len(step.nodes) for step in content.steps] == [3, 1] and content.steps[0].engine.startswith(engine)
+    assert run_plan(content, whole, edge_inputs(whole)) == {}

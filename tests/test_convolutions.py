@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cudnn_compile import Plan, devices, reference, spec
-from cudnn_compile.backends.generated.conv.filtering import Filtering
-from cudnn_compile.backends.generated.conv.tma_filtering import tma_filtering
+from cudnn_compile.backends.generated.codegen.index import ZERO, variable
 from cudnn_compile.backends.generated.gemm.contraction import Contraction
+from cudnn_compile.backends.generated.gemm.tma import Box, tma_product_of
 from cudnn_compile.diagnostics import GraphError
 from cudnn_compile.passes.cost import moved_bytes
 from cudnn_compile.passes.partition import partition
@@ -71,11 +71,6 @@ def test_kernels(graph, family, pools):
     assert run_plan(build(graph, pools, engines=[family]), graph, random_inputs(graph, 0)) == {}
 
 
-def evaluated(expression, **values):
-    """An index expression of the kernel's. None of them divides a negative number."""
-    return eval(expression.replace("/", "//"), {"BK": 64, **values})
-
-
 def copied_box(memory, tiling, corner):
     """What TMA gives: lines of 64 elements, with zeros out of bounds."""
     axes = [
@@ -88,15 +83,15 @@ def copied_box(memory, tiling, corner):
     return np.where(inside, memory[offsets * inside], 0).reshape(-1, 64)
 
 
-def boxed_matrix(operand, memory, depth, batch):
+def loaded_matrix(operand, memory, steps, batch):
     """The lines by K of one side, as the product's stages hold them."""
-    tiling, corner = operand.boxes(64, False)
 
     def box(line, step):
-        found = copied_box(memory, tiling, evaluated(corner, line=line, step=step, batch=batch))
+        tiling, corner = operand.locate(Box(64, 64, ZERO + batch, ZERO + line, ZERO + step))
+        found = copied_box(memory, tiling, [coordinate.constant for coordinate in corner])
         return found if operand.along_k else found.T
 
-    boxes = [[box(line, step) for step in range(depth)] for line in range(0, operand.lines, 64)]
+    boxes = [[box(line, step) for step in range(steps)] for line in range(0, operand.lines, 64)]
     return np.block(boxes)[: operand.lines]
 
 
@@ -116,7 +111,7 @@ def test_the_boxes_of_the_hopper_product_make_the_convolution(data, way, flipped
     graph = filtering(
         way, x, w, padding=(before, reach - before), stride=stride, dilation=dilation, flipped=flipped, layout=layout
     )
-    product = tma_filtering(Filtering(graph.contraction.op, Contraction(graph, graph.contraction, H100, False)))
+    product = tma_product_of(Contraction.of(graph, H100))
     assert product
 
     memory = {t.name: np.random.default_rng(t.size).integers(-2, 3, t.span) * 1.0 for t in graph.having("input")}
@@ -125,10 +120,10 @@ def test_the_boxes_of_the_hopper_product_make_the_convolution(data, way, flipped
     result = np.full(expected.shape, np.nan)
     m, n = np.indices((product.a.lines, product.b.lines))
     for batch in range(product.batches):
-        a, b = (boxed_matrix(side, memory[side.tensor.name], product.depth, batch) for side in (product.a, product.b))
+        a, b = (loaded_matrix(side, memory[side.tensor.name], product.steps, batch) for side in (product.a, product.b))
         place = [0] * result.ndim
-        for axes, index in product.position("m", "n"):
-            flat = evaluated(index, m=m, n=n, batch=batch)
+        for axes, index in product.position(ZERO + batch, variable("m", len(a)), variable("n", len(b))):
+            flat = eval(str(index).replace("/", "//"), {"m": m, "n": n})
             for axis in reversed(axes):
                 flat, place[axis] = divmod(flat, result.shape[axis])
         result[tuple(place)] = a @ b.T

@@ -1,5 +1,6 @@
 """Every tuned kernel that a region is offered must pass verification: a wrong one would only be dropped, unnoticed."""
 
+import re
 from random import Random
 
 import pytest
@@ -119,7 +120,7 @@ def normed(document, tag="RMS_NORM", *kept):
     }
 
 
-def test_only_a_product_whose_last_bits_show_is_fine():
+def test_only_a_product_whose_last_bits_show_needs_full_precision():
     documents = [in_float(thin([4, 8], [8, 4]), *names) for names in ([], ["c"], ["y"], ["c", "y"])]
     assert [simplify(spec.load(each)).contraction.needs_full_precision for each in documents] == [
         False,
@@ -233,7 +234,7 @@ def test_a_thin_product_reaches_rows_past_32_bits():
     region = anonymize(spec.load(thin([32, 8], [8, 2**28]))).region
     found = [each for each in generated.fast(region, H100) if each.engine.startswith("thin")]
     assert found and all(
-        f"< M ? (threadIdx.x + u * THREADS) / WIDE : 0)) * {2**28}ull" in next(each.launches).source for each in found
+        re.search(rf"\(u64\)\([^;]*threadIdx.x[^;]*\) \* {2**28}", next(each.launches).source) for each in found
     )
 
 

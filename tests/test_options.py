@@ -3,8 +3,9 @@
 import pytest
 
 from cudnn_compile import UnsupportedError, UsageError, spec
+from cudnn_compile.backends.cudnn import lowering
+from cudnn_compile.backends.cudnn.backend import CudnnBackend
 from cudnn_compile.pipeline import building
-from cudnn_compile.tune import candidates
 from cudnn_compile.tune.settings import Settings
 from tests.lowering.graphs import graph, matmul, pointwise, wgrad
 from tests.plans import bias_relu, build, mlp
@@ -16,8 +17,9 @@ def gradient(io="HALF", **options):
 
 
 def notes(region, pools):
-    engines = candidates.cudnn_offer(region, pools, Settings("thorough")).engines
-    return {note for engine in engines for note in engine.notes}
+    offered = {each.engine for each in CudnnBackend().offer(region, pools, lambda family: True).candidates}
+    engines, _ = pools.cudnn_engines(lowering.lower(region).description)
+    return {note for engine in engines if engine.label in offered for note in engine.notes}
 
 
 def test_tensor_cores_get_float_only_with_allow_tf32(for_h100):

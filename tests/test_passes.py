@@ -47,11 +47,11 @@ def test_no_way_of_cutting_a_graph_changes_its_result(seed):
     inputs = random_inputs(whole, seed)
     simple, expected = simplify(whole), reference.evaluate(whole, inputs, rounded=True)
     modest, ambitious = partition(simple, ambitious=False), partition(simple)
-    assert all(map(generated.can_generate, modest))
+    assert all(map(generated.has_plain_kernel, modest))
     for region in ambitious:
         patterns = [node.op.pattern for node in region.nodes]
         assert patterns.count("contraction") <= 1
-        assert generated.can_generate(region) or next(cuts(region), None)
+        assert generated.has_plain_kernel(region) or next(cuts(region), None)
     others = [[*ambitious[:i], *cut.parts, *ambitious[i + 1 :]] for i, r in enumerate(ambitious) for cut in cuts(r)]
     for regions in (modest, ambitious, *others):
         values = evaluate_in_turn(regions, inputs)

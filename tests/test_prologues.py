@@ -39,7 +39,7 @@ GATED = layer(
 CASES = {
     "alone": (layer(norm("x", "h"), matmul("h", "w")), [2]),
     "too many rows": (layer(norm("x", "h"), matmul("h", "w"), rows=33), [1, 1]),
-    "two readers": (layer(norm("x", "h"), matmul("h", "w"), matmul("h", "v", "z"), outputs="yz"), [2, 1]),
+    "two readers": (layer(norm("x", "h"), matmul("h", "w"), matmul("h", "v", "z"), outputs="yz"), [3]),
     "between products": (GATED, [1, 4]),
     "in place": (with_residual("x", y={"alias": "x"}), [1, 2]),
     "read by the epilogue": (with_residual("h"), [1, 2]),
@@ -81,6 +81,6 @@ def test_a_norm_that_must_be_cut_off_again_costs_no_workspace(for_h100):
     assert build(limited, for_h100, exclude=["thin"]).workspace.size == needed
 
 
-def test_twins_stay_together_when_their_norm_is_cut_off():
+def test_siblings_stay_together_when_their_norm_is_cut_off():
     (cut,) = cuts(partition(simplify(GATED))[-1])
-    assert [bool(part.twin) for part in cut.parts] == [False, True]
+    assert [len(part.contractions) for part in cut.parts] == [0, 2]

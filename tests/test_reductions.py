@@ -7,7 +7,7 @@ import pytest
 
 from cudnn_compile import devices, reference, spec
 from cudnn_compile.backends import generated
-from cudnn_compile.backends.generated.reduce import fused
+from cudnn_compile.backends.generated.reduce import families
 from cudnn_compile.diagnostics import GraphError
 from cudnn_compile.ops.reduction import Mode
 from cudnn_compile.passes.partition import partition
@@ -86,7 +86,7 @@ def test_sums_over_the_same_rows_are_one_kernel():
 def test_what_does_not_fuse_with_a_sum():
     def sizes(whole, **options):
         regions = partition(simplify(whole), **options)
-        assert all(map(generated.can_generate, regions))
+        assert all(map(generated.has_plain_kernel, regions))
         return [len(region.nodes) for region in regions]
 
     both_ways = reduction("ADD", [0], result="a"), reduction("ADD", [1], result="b")
@@ -117,7 +117,7 @@ def test_a_few_long_rows_fill_the_gpu():
     ids=["softmax", "layer norm backward", "columns"],
 )
 def test_rows_in_slices(whole, pools, monkeypatch):
-    monkeypatch.setattr(fused, "_LONG", 1000)
+    monkeypatch.setattr(families, "_LONG", 1000)
     assert_candidates_right(whole, pools, "slices")
 
 

@@ -12,9 +12,9 @@ from types import SimpleNamespace
 import pytest
 
 from cudnn_compile import DeviceError, devices
-from cudnn_compile.tune import pools as workshops
 from cudnn_compile.workers import jobs
 from cudnn_compile.workers.pool import Pool, StoppedError, WorkerLostError
+from cudnn_compile.workers.pools import WorkerPools
 from tests import fake_jobs
 
 ROOT = Path(__file__).parents[1]
@@ -85,7 +85,7 @@ def test_closing_ends_a_running_job(pool):
 
 def test_the_candidates_after_a_fatal_one_are_still_judged(monkeypatch):
     monkeypatch.setattr(jobs, "judge", fake_jobs.judge)
-    with workshops.WorkerPools(devices.load_target("h100"), None) as pools:
+    with WorkerPools(devices.load_target("h100"), None) as pools:
         monkeypatch.setattr(pools, "verification", lambda graph: None)
         verdicts = pools.judge(None, ["fine", "crash", "fine", "spoil", "fine"], timed=True)
     assert [verdict.time_us for verdict in verdicts] == [1, None, 1, None, 1]

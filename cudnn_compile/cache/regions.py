@@ -1,15 +1,17 @@
-"""The winners of regions, kept for other graphs and processes. Each is filed as a plan whose tensors are buffers."""
+"""The finalists of regions, kept for other graphs and processes.
+
+A region is filed as a plan with the steps of all its finalists. Its settings say which steps and buffers each one has.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 
 from cudnn_compile.cache.entries import Entry
 from cudnn_compile.cache.key import Request, digest
 from cudnn_compile.cache.store import Store
 from cudnn_compile.cuda import nvrtc
 from cudnn_compile.diagnostics import PlanError, UsageError
-from cudnn_compile.dtypes import DType
-from cudnn_compile.ir import Tensor
 from cudnn_compile.plan.plan_file import PlanFile
 from cudnn_compile.plan.steps import Schedule, Workspace
 from cudnn_compile.version import __version__
@@ -27,28 +29,33 @@ class Regions:
     def _key(self, region: str) -> str:
         return digest(ascii((region, self._request.settings, self._request.machine, self._libraries)))
 
-    def load(self, region: str) -> Schedule | None:
-        with suppress(PlanError):  # a damaged one is searched again, and replaced
+    def load(self, region: str) -> tuple[Schedule, ...] | None:
+        with suppress(PlanError, KeyError):  # a damaged one is searched again, and replaced
             if self._store and (entry := Entry.read(self._store.region_path(self._key(region)))):
                 plan = entry.plan()
-                return Schedule(plan.steps, {buffer.name: buffer.size for buffer in plan.tensors})
+                steps = iter(plan.steps)
+                return tuple(
+                    Schedule(tuple(islice(steps, each["steps"])), each["buffers"])
+                    for each in plan.settings["finalists"]
+                )
         return None
 
-    def save(self, region: str, schedule: Schedule) -> None:
+    def save(self, region: str, finalists: tuple[Schedule, ...]) -> None:
         request = self._request
+        contents = [{"steps": len(each.steps), "buffers": dict(each.buffers)} for each in finalists]
         packed = PlanFile(
             name=request.graph.name,
             graph={},
             params=dict(request.graph.params),
-            settings=request.settings.to_json(),
+            settings={**request.settings.to_json(), "finalists": contents},
             device=request.machine.gpu,
             cudnn_version=request.machine.cudnn_version,
             libraries=self._libraries,
             tuned=request.settings.effort != "heuristic",
             verified=True,
-            floor_us=sum(step.floor_us for step in schedule.steps),
-            tensors=tuple(Tensor(name, (n,), (1,), DType.UINT8, "virtual") for name, n in schedule.buffers.items()),
-            steps=schedule.steps,
+            floor_us=sum(step.floor_us for step in finalists[0].steps),
+            tensors=(),
+            steps=tuple(step for each in finalists for step in each.steps),
             workspace=Workspace(0, {}),
             cache_key=self._key(region),
         )

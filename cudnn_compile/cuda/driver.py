@@ -252,7 +252,11 @@ def encode_tensor_map(
     steps: Sequence[int],
     element_bytes: int,
 ) -> bytes:
-    """A TMA descriptor with the 128-byte swizzle, which reads zeros out of bounds. `dim` and `box` count elements."""
+    """A TMA descriptor that reads zeros out of bounds. `dim` and `box` count elements.
+
+    A row of the box has 64 or 128 bytes, and is swizzled within that size.
+    """
+    swizzle = getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box[0] * element_bytes}B")
     tiling = check(
         cu.cuTensorMapEncodeTiled(
             _TENSOR_MAP_TYPES[element_bytes],
@@ -263,7 +267,7 @@ def encode_tensor_map(
             [cu.cuuint32_t(size) for size in box],
             [cu.cuuint32_t(step) for step in steps],
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            swizzle,
             cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

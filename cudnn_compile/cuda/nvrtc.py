@@ -6,6 +6,8 @@ from typing import Any
 from cudnn_compile.diagnostics import DeviceError, InstallationError
 
 INSTALL_HELP = "install the cu12 or cu13 extra of cudnn-compile, or the torch extra where PyTorch is installed"
+# Generic lambdas are host functions unless the default is changed. Warning 177 is of an unused variable.
+_OPTIONS = (b"--std=c++17", b"--device-as-default-execution-space", b"--diag-suppress=177")
 
 
 @cache
@@ -35,7 +37,7 @@ def compile_kernel(source: str, architecture: str) -> bytes:
     nvrtc = _library()
     program = _value(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:
-        options = [f"--gpu-architecture={architecture}".encode(), b"--std=c++17"]
+        options = [f"--gpu-architecture={architecture}".encode(), *_OPTIONS]
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
             log = bytearray(_value(nvrtc.nvrtcGetProgramLogSize(program)))
             nvrtc.nvrtcGetProgramLog(program, log)

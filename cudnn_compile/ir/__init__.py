@@ -69,7 +69,8 @@ class Operation:
     # How it fuses: with anything of its shape, around its sums over rows, as a product with an epilogue, or by
     # sharing memory.
     pattern: ClassVar[Literal["elementwise", "rows", "contraction", "view"]] = "elementwise"
-    stands_alone: ClassVar[bool] = False  # a contraction that takes no prologue or epilogue
+    # A contraction of several stages, as attention is. It fuses only with elementwise work on its first output.
+    is_staged: ClassVar[bool] = False
 
 
 @dataclass(frozen=True)
@@ -117,14 +118,14 @@ class Graph:
         return {port: self.tensors[name].dim for port, name in (*node.inputs.items(), *node.outputs.items())}
 
     @cached_property
-    def contraction(self) -> Node | None:
-        """The first matrix product or convolution."""
-        return next((node for node in self.nodes if node.op.pattern == "contraction"), None)
+    def contractions(self) -> tuple[Node, ...]:
+        """The matrix products, convolutions and attention nodes."""
+        return tuple(node for node in self.nodes if node.op.pattern == "contraction")
 
-    @cached_property
-    def twin(self) -> Node | None:
-        """The second. A region has one only if the two are matrix products that differ in nothing but B's values."""
-        return next((n for n in self.nodes if n.op.pattern == "contraction" and n is not self.contraction), None)
+    @property
+    def contraction(self) -> Node | None:
+        """The first of them."""
+        return self.contractions[0] if self.contractions else None
 
     @cached_property
     def producers(self) -> Mapping[str, Node]:

@@ -35,7 +35,7 @@ class Sdpa(Op):
 
     tag = "SDPA"
     pattern = "contraction"
-    stands_alone = True
+    is_staged = True
     input_ports = (
         Port("Q", "[B, H, queries, D].", meets_padding=True),
         Port("K", "[B, a divisor of H, keys, D]. Neighbouring heads of Q share one of K.", meets_padding=True),

@@ -115,3 +115,9 @@ def connected_inputs(node: Node) -> list[tuple[Port, str]]:
     """The declaration of each input port that is in use, and its tensor."""
     ports = node.op.input_ports if isinstance(node.op, Op) else ()
     return [(port, node.inputs[port.name]) for port in ports if port.name in node.inputs]
+
+
+def main_output(node: Node) -> str:
+    """The port of the node's result. Any others are statistics or gradients of parameters."""
+    assert isinstance(node.op, Op)
+    return node.op.output_ports[0].name

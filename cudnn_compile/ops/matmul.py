@@ -97,3 +97,21 @@ def _warn_of_repack(use: Use, port: str) -> None:
             "which forces a repack",
             f"give `{tensor.name}` `layout: row_major` or `layout: column_major`",
         )
+
+
+# For each axis of an operand: how many neighbours share a scale, and the axis of the scale tensor that counts those
+# blocks, or None if the whole axis shares one.
+ScaleBlocks = tuple[tuple[int, int | None], ...]
+
+
+@dataclass(frozen=True)
+class BlockScaledMatmul(Matmul):
+    """MATMUL of 8-bit operands that have a scale for each block along K. Only `passes/scales.py` makes this node."""
+
+    input_ports = (
+        *Matmul.input_ports[:2],
+        *(Port(f"{port}_scale", f"The scales of {port}.", optional=True, data="positive") for port in "AB"),
+    )
+
+    a_blocks: ScaleBlocks = ()
+    b_blocks: ScaleBlocks = ()

@@ -108,7 +108,7 @@ class _Analysis:
         names = [tensor.name for tensor in self.graph.having("input", "scalar", "constant")]
         for node in self.graph.nodes:
             if node.op.pattern == "contraction":
-                names += [*node.inputs.values(), *(node.outputs.values() if node.op.stands_alone else ())]
+                names += [*node.inputs.values(), *(node.outputs.values() if node.op.is_staged else ())]
         return self._values_of(name for name in names if self.graph.tensors[name].dtype.is_16bit)
 
     def result(self) -> Precision:
@@ -140,9 +140,8 @@ def precision_of(graph: Graph) -> Precision:
     return _Analysis(graph).result()
 
 
-def with_fixed_values(graph: Graph) -> Graph:
+def with_fixed_values(graph: Graph, precision: Precision) -> Graph:
     """The graph with its widened tensors as FLOAT, and `rounds_result` on each node whose result is fixed."""
-    precision = precision_of(graph)
     widened = {name: replace(graph.tensors[name], dtype=DType.FLOAT) for name in precision.widened}
     nodes = tuple(
         node if precision.fixed.isdisjoint(node.outputs.values()) else replace(node, rounds_result=True)

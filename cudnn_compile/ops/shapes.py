@@ -1,9 +1,14 @@
 """Broadcasting and layouts."""
 
 from collections.abc import Sequence
-from itertools import zip_longest
+from itertools import dropwhile, zip_longest
 
 from cudnn_compile.ir import Shape, Tensor, packed_strides
+
+
+def trimmed(dim: Shape) -> Shape:
+    """The dims without the leading 1s, which broadcasting ignores."""
+    return tuple(dropwhile(lambda size: size == 1, dim))
 
 
 def broadcast(*dims: Sequence[int]) -> Shape | None:

@@ -1,11 +1,13 @@
 """The least time that a graph can take."""
 
-from cudnn_compile.backends.generated.gemm.hopper import PAIRS
 from cudnn_compile.devices import Device
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph, Node, Tensor
 from cudnn_compile.ops.base import connected_inputs
 from cudnn_compile.passes.rules import multiplications, share_read
+
+LAUNCH_US = 2.0  # what even an empty kernel takes
+_PRODUCTS_PER_FLOAT = 6  # the 16-bit products that give a FLOAT one its full precision
 
 
 def _share_moved(tensor: Tensor, graph: Graph) -> float:
@@ -23,12 +25,17 @@ def _matrix_seconds(node: Node, graph: Graph, device: Device) -> float:
     factors = (graph.tensors[name].dtype for port, name in connected_inputs(node) if not port.optional)
     widest = max(factors, key=lambda dtype: dtype.size)
     rate = device.flops(2) / 2 if widest is DType.FLOAT and graph.options.allow_tf32 else device.flops(widest.size)
-    if widest is DType.FLOAT and node.compute is DType.FLOAT and device.capability == 90:
-        rate = max(rate, device.flops(2) / PAIRS)
+    if widest is DType.FLOAT and node.compute is DType.FLOAT and "wgmma" in device.features:
+        rate = max(rate, device.flops(2) / _PRODUCTS_PER_FLOAT)
     return 2 * multiplications(node.op, node, graph) / rate
 
 
 def floor_us(graph: Graph, device: Device) -> float:
     """Every input and output moved once, or the matrix work at the device's rate, whichever takes longer."""
-    matrix = sum(_matrix_seconds(node, graph, device) for node in graph.nodes if node.op.pattern == "contraction")
+    matrix = sum(_matrix_seconds(node, graph, device) for node in graph.contractions)
     return 1e6 * max(moved_bytes(graph) / device.bytes_per_second, matrix)
+
+
+def expected_us(region: Graph, device: Device, slowdown: float) -> float:
+    """The time of a step that is `slowdown` times as slow as the device allows."""
+    return slowdown * (floor_us(region, device) + LAUNCH_US)

@@ -1,87 +1,121 @@
-"""Neighbouring regions that are one step together: twin products, and a norm with the thin product after it."""
+"""Regions that are one step together: sibling products, and a norm with the thin products after it."""
 
-from collections.abc import Callable
-from math import prod
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
 
-from cudnn_compile.backends.generated.gemm.prologue import prologue_of
-from cudnn_compile.backends.generated.gemm.thin import MOST_ROWS
 from cudnn_compile.ir import Graph
 from cudnn_compile.ir.regions import extract
-from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.passes.assembly import owners
+from cudnn_compile.passes.prologues import recomputable_prologue, streams_its_weights
+from cudnn_compile.passes.siblings import branches_of, have_one_layout, kinship
+
+_MOST_SIDES = 4  # each takes a share of a thread's accumulators
+_MOST_PRODUCTS = 16  # keeps a kernel's parameters within their limit
 
 
-def _signature(region: Graph) -> object:
-    """What twins must share. None unless the region is a 16-bit product and its epilogue."""
-    node = region.contraction
-    if not (node and isinstance(node.op, Matmul)) or sum(each.op.pattern != "elementwise" for each in region.nodes) > 1:
-        return None
-    a, b = (region.tensors[node.inputs[port]] for port in "AB")
-    plain = a.role == b.role == "input" and a.dtype is b.dtype and a.dtype.is_16bit
-    return (a.name, b.dim, b.stride, b.alignment, node.compute) if plain else None
+def _names(region: Graph, role: str) -> set[str]:
+    return {tensor.name for tensor in region.tensors.values() if tensor.role == role}
 
 
-def _reads_a_view(graph: Graph, first: Graph, second: Graph) -> bool:
-    """Whether `second` reads memory that `first` writes, under another name: those elements are another thread's."""
-    written = {tensor.name for tensor in first.having("output")}
-    others = {tensor.name for tensor in second.having("input")} - written
-    return not set(owners(graph, written)).isdisjoint(owners(graph, others))
+def _memory(graph: Graph, names: Iterable[str]) -> set[str]:
+    return {tensor.name for tensor in owners(graph, names)}
 
 
 def _union(graph: Graph, first: Graph, second: Graph) -> Graph | None:
-    """The two as one region, if `second` reads what `first` writes, and only under its own name."""
-    passed = {tensor.name for tensor in first.having("output")} & second.tensors.keys()
-    if not passed or _reads_a_view(graph, first, second):
+    """The two as one region. None if `second` reads what `first` writes through a view: that is another thread's."""
+    written = _names(first, "output")
+    if _memory(graph, written) & _memory(graph, _names(second, "input") - written):
         return None
     nodes = {id(node): node for node in (*first.nodes, *second.nodes)}
     private = {
         name
-        for name in passed
+        for name in written & second.tensors.keys()
         if graph.tensors[name].role == "virtual" and all(id(user) in nodes for user in graph.consumers[name])
     }
-    outputs = {tensor.name for region in (first, second) for tensor in region.having("output")}
-    return extract(graph, list(nodes.values()), outputs - private)
+    return extract(graph, list(nodes.values()), (written | _names(second, "output")) - private)
 
 
-def _as_twins(graph: Graph, first: Graph, second: Graph) -> Graph | None:
-    """Two products of one A that meet in an epilogue, as in a gated MLP: neither result is then stored."""
-    if not ((signature := _signature(first)) and signature == _signature(second)):
+def _as_sides(graph: Graph, first: Graph, second: Graph) -> Graph | None:
+    """Products that meet in an epilogue, as in a gated MLP: none of their results is then stored."""
+    both = _union(graph, first, second) if _names(first, "output") & _names(second, "input") else None
+    if both is None or len(both.contractions) > _MOST_SIDES or len(branches_of(both)) > 1:
         return None
-    assert second.contraction
-    independent = first.producers.keys().isdisjoint(second.contraction.inputs.values())
-    return _union(graph, first, second) if independent else None
+    return both if have_one_layout(both) else None
+
+
+def _as_branches(graph: Graph, first: Graph, second: Graph) -> Graph | None:
+    """Products that only share a launch, as Q, K and V do. All the branches of a kernel have as many sides."""
+    both = None if _names(first, "output") & _names(second, "input") else _union(graph, first, second)
+    if both is None or len(both.contractions) > _MOST_PRODUCTS:
+        return None
+    return both if len({len(branch.contractions) for branch in branches_of(both)}) == 1 else None
+
+
+def _around(graph: Graph, first: Graph, between: list[Graph], second: Graph) -> tuple[list[Graph], list[Graph]] | None:
+    """The regions `between` as those that run before the two and those that run after, if the two can be neighbours."""
+    before, after = [], []
+    own, downstream = _memory(graph, _names(first, "output")), set[str]()
+    for region in between:
+        if _memory(graph, _names(region, "input")) & (own | downstream):
+            after.append(region)
+            downstream |= _memory(graph, _names(region, "output"))
+        else:
+            before.append(region)
+    operands = (name for node in second.contractions for name in node.inputs.values())
+    if _memory(graph, _names(second, "input")) & downstream or _memory(graph, operands) & own:
+        return None
+    return before, after
+
+
+def _join_kin(
+    graph: Graph, regions: list[Graph], join: Callable[[Graph, Graph, Graph], Graph | None], most_nodes: int
+) -> list[Graph]:
+    """Joins each region with the earlier siblings that `join` accepts, whatever lies between them."""
+    joined: list[Graph] = []
+    kin: dict[Hashable, list[Graph]] = defaultdict(list)
+    for region in regions:
+        key = kinship(region)
+        for earlier in reversed(kin[key][-_MOST_PRODUCTS:] if key else []):
+            both = join(graph, earlier, region)
+            if both is None or len(both.nodes) > most_nodes:
+                continue
+            place = next(i for i in reversed(range(len(joined))) if joined[i] is earlier)
+            order = _around(graph, earlier, joined[place + 1 :], region)
+            if order is None:
+                continue
+            kin[key] = [each for each in kin[key] if each is not earlier]
+            if order[1]:  # it is no longer the last region, so it takes no more from before it
+                joined[place:] = [*order[0], both, *order[1]]
+                kin[key].append(both)
+                break
+            joined[place:], region = order[0], both
+        else:
+            joined.append(region)
+            kin[key].append(region)
+    return joined
+
+
+def join_siblings(graph: Graph, regions: list[Graph], most_nodes: int) -> list[Graph]:
+    return _join_kin(graph, _join_kin(graph, regions, _as_sides, most_nodes), _as_branches, most_nodes)
 
 
 def _as_prologue(graph: Graph, first: Graph, second: Graph) -> Graph | None:
     """The work that makes a small A, and the products that stream their weights past it."""
     node = second.contraction
-    if first.contraction or not (node and isinstance(node.op, Matmul)):
+    if first.contraction or not (node and streams_its_weights(node, second) and node.inputs["A"] in first.producers):
         return None
-    a, b = (second.tensors[node.inputs[port]] for port in "AB")
-    streams = a.dtype is b.dtype and a.dtype.is_16bit and b.stride[-2] == 1
-    few = a.size <= MOST_ROWS * a.dim[-1] * prod(b.dim[:-2])
     # Every block reads the prologue's inputs, so writing over one of them would take a copy, and save no launch.
-    in_place = any(graph.tensors[name].alias in first.tensors for name in (*first.producers, *second.producers))
-    both = _union(graph, first, second) if streams and few and not in_place and a.name in first.producers else None
-    prologue = both and prologue_of(both)
-    return both if prologue and len(prologue.rest.nodes) == len(second.nodes) else None
+    if any(graph.tensors[name].alias in first.tensors for name in (*first.producers, *second.producers)):
+        return None
+    both = _union(graph, first, second)
+    return both if both and len(recomputable_prologue(both)) == len(both.nodes) - len(second.nodes) else None
 
 
-def _joined(
-    graph: Graph, regions: list[Graph], join: Callable[[Graph, Graph, Graph], Graph | None], most_nodes: int
-) -> list[Graph]:
+def join_prologues(graph: Graph, regions: list[Graph], most_nodes: int) -> list[Graph]:
     joined: list[Graph] = []
     for region in regions:
-        if joined and (both := join(graph, joined[-1], region)) and len(both.nodes) <= most_nodes:
+        if joined and (both := _as_prologue(graph, joined[-1], region)) and len(both.nodes) <= most_nodes:
             joined[-1] = both
         else:
             joined.append(region)
     return joined
-
-
-def join_twins(graph: Graph, regions: list[Graph], most_nodes: int) -> list[Graph]:
-    return _joined(graph, regions, _as_twins, most_nodes)
-
-
-def join_prologues(graph: Graph, regions: list[Graph], most_nodes: int) -> list[Graph]:
-    return _joined(graph, regions, _as_prologue, most_nodes)

@@ -2,23 +2,26 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import dropwhile
 from math import prod
 
-from cudnn_compile.backends.generated.gemm.prologue import MOST_HELD
 from cudnn_compile.ir import Graph, Node, Shape
 from cudnn_compile.ir.regions import ancestors, extract, inputs_of
+from cudnn_compile.ops.base import main_output
 from cudnn_compile.ops.pointwise import Pointwise
-from cudnn_compile.passes.joins import join_prologues, join_twins
+from cudnn_compile.ops.shapes import trimmed
+from cudnn_compile.passes.joins import join_prologues, join_siblings
+from cudnn_compile.passes.prologues import MOST_RECOMPUTED
 from cudnn_compile.passes.rules import repackings, statistic_dim
+from cudnn_compile.passes.siblings import branches_of
 
 _MOST_LOOSE = 40  # nodes that wait for a consumer to fuse with
 _MOST_FUSED = 80  # keeps a kernel quick to compile, and its parameters within the limit
 _MOST_ROW_NODES = 4  # each may read a long row once more
 
 
-def _trimmed(dim: Shape) -> Shape:
-    return tuple(dropwhile(lambda size: size == 1, dim))
+def _side_outputs(contraction: Node) -> list[str]:
+    """The outputs after the first, such as attention's statistics. They are always stored, and take no epilogue."""
+    return [name for port, name in contraction.outputs.items() if port != main_output(contraction)]
 
 
 @dataclass
@@ -49,12 +52,14 @@ class _Partitioner:
         self.home: dict[str, int] = {}
         self.loose: dict[str, Node] = {}
         self.viewed: set[str] = set()
-        self.views: set[str] = set()
+        self.in_memory: set[str] = set()  # what only a later group may read
 
     def shape(self, name: str) -> Shape:
-        return _trimmed(self.graph.tensors[name].dim)
+        return trimmed(self.graph.tensors[name].dim)
 
     def domain(self, node: Node) -> Shape:
+        if node.op.pattern == "contraction":
+            return self.shape(node.outputs[main_output(node)])
         names = [*node.outputs.values(), *(node.inputs.values() if node.op.pattern == "rows" else ())]
         return self.shape(max(names, key=lambda name: self.graph.tensors[name].size))
 
@@ -63,14 +68,16 @@ class _Partitioner:
 
     def statistic(self, node: Node) -> Shape | None:
         dim = statistic_dim(node.op, node, self.graph)
-        return None if dim is None else _trimmed(dim)
+        return None if dim is None else trimmed(dim)
 
     def takes_rows(self, group: _Group, node: Node) -> bool:
         """Several nodes that sum share a group if they have the same rows."""
         if count := sum(other.op.pattern == "rows" for other in group.nodes.values()):
             return count < _MOST_ROW_NODES and group.statistic is not None and group.statistic == self.statistic(node)
+        if any(other.op.is_staged for other in group.nodes.values()):
+            return False
         # A small norm is left out of a product's group, since it may join the next product as its prologue.
-        return not group.has("contraction") or (self.norms and prod(group.domain) > MOST_HELD)
+        return not group.has("contraction") or (self.norms and prod(group.domain) > MOST_RECOMPUTED)
 
     def accepts(self, number: int, nodes: list[Node]) -> bool:
         group, node = self.groups[number], nodes[-1]
@@ -81,9 +88,8 @@ class _Partitioner:
             self.domain(node) in ((group.domain,) if sums else shapes)
             and len(group.nodes) + len(nodes) <= _MOST_FUSED
             and (not sums or self.takes_rows(group, node))
-            and not any(each.op.stands_alone for each in group.nodes.values())
             and all(
-                self.shape(name) in shapes and name not in self.views
+                self.shape(name) in shapes and name not in self.in_memory
                 for name in inputs_of(nodes)
                 if self.home.get(name) == number
             )
@@ -123,18 +129,19 @@ class _Partitioner:
         for name in node.inputs.values():
             self.settle(name)
         self.viewed.update(node.inputs.values())
-        self.views.update(node.outputs.values())
+        self.in_memory.update(node.outputs.values())
         if homes := [self.home[name] for name in node.inputs.values() if name in self.home]:
             self.home.update(dict.fromkeys(node.outputs.values(), max(homes)))
 
     def place(self, node: Node) -> None:
         nodes = self.with_loose(node)
         if node.op.pattern == "contraction":
-            if node.op.stands_alone or not (self.prologues and self.is_private(nodes)):
+            if node.op.is_staged or not (self.prologues and self.is_private(nodes)):
                 for name in node.inputs.values():
                     self.settle(name)
                 nodes = [node]
             self.put(nodes)
+            self.in_memory.update(_side_outputs(node))
             return
         latest = max((self.home[name] for name in inputs_of(nodes) if name in self.home), default=None)
         if latest is not None and self.accepts(latest, nodes):
@@ -164,7 +171,14 @@ class _Partitioner:
         needed = {t.name for t in self.graph.having("output")}.union(
             self.viewed,
             *(inputs_of(g.nodes.values()) for g in self.groups),
-            *(node.outputs.values() for node in self.graph.nodes if node.op.stands_alone),  # it stores them all
+            *map(_side_outputs, self.graph.contractions),
+            # cuDNN's attention stores its result, even if only the statistics are wanted.
+            (
+                name
+                for node in self.graph.contractions
+                for name in node.outputs.values()
+                if not self.graph.consumers[name]
+            ),
         )
         order = {id(node): position for position, node in enumerate(self.graph.nodes)}
         regions = []
@@ -177,14 +191,14 @@ class _Partitioner:
 
 
 def partition(graph: Graph, *, ambitious: bool = True, leading_norms: bool = True) -> list[Graph]:
-    """Regions in an order that runs, each with at most one contraction, and sums over one kind of row.
+    """Regions in an order that runs, each with one contraction and its siblings at most, and sums over one kind of row.
 
-    Only an `ambitious` region has work before its contraction, a norm after it, a twin product, or elementwise
+    Only an `ambitious` region has work before its contraction, a norm after it, sibling products, or elementwise
     work of several shapes. Generated kernels take any other. With `leading_norms`, the work before may be a norm.
     """
     regions = _Partitioner(graph, prologues=ambitious, norms=ambitious).regions()
     if ambitious:
-        regions = join_twins(graph, regions, _MOST_FUSED)
+        regions = join_siblings(graph, regions, _MOST_FUSED)
     return join_prologues(graph, regions, _MOST_FUSED) if ambitious and leading_norms else regions
 
 
@@ -194,42 +208,44 @@ class Cut:
 
     graph: Graph
     parts: list[Graph]
-    repacks: bool = False
 
 
-def split(region: Graph, first: Collection[Node]) -> list[Graph]:
-    """The regions of the nodes `first`, then those of the rest."""
-    chosen = set(map(id, first))
-    before = [node for node in region.nodes if id(node) in chosen]
-    after = [node for node in region.nodes if id(node) not in chosen]
+def split(region: Graph, *stages: Collection[Node]) -> list[Graph]:
+    """The regions of the nodes of each stage in turn, then those of the rest."""
     outputs = {tensor.name for tensor in region.having("output")}
-    halves = extract(region, before, outputs | inputs_of(after)), extract(region, after, outputs)
-    return [
-        part
-        for half in halves
-        for part in join_twins(half, _Partitioner(half, prologues=False, norms=True).regions(), _MOST_FUSED)
-    ]
+    parts, rest = [], list(region.nodes)
+    for stage in (*stages, region.nodes):
+        chosen = set(map(id, stage))
+        nodes, rest = [node for node in rest if id(node) in chosen], [node for node in rest if id(node) not in chosen]
+        if nodes:
+            piece = extract(region, nodes, outputs | inputs_of(rest))
+            parts += join_siblings(piece, _Partitioner(piece, prologues=False, norms=True).regions(), _MOST_FUSED)
+    return parts
 
 
 def cuts(region: Graph) -> Iterator[Cut]:
-    """The first way is the one to take unmeasured. Each part may be cut again."""
+    """The plausible ways to run the region as several. Each part may be cut again."""
     if (node := region.contraction) is None:
         is_elementwise = all(other.op.pattern == "elementwise" for other in region.nodes)
         if is_elementwise and len(parts := partition(region, ambitious=False)) > 1:
             yield Cut(region, parts)
         return
-    if prologue := ancestors(node.inputs.values(), region.producers):
+    operands = (name for each in region.contractions for name in each.inputs.values())
+    if prologue := ancestors(operands, region.producers):
         yield Cut(region, split(region, prologue))
         return
-    if region.twin:
-        yield Cut(region, partition(region, ambitious=False))
+    if len(region.contractions) > 1:
+        branches = branches_of(region)
+        yield Cut(region, branches if len(branches) > 1 else partition(region, ambitious=False))
         return
     for editor in repackings(node.op, node, region):
-        copies = editor.nodes[: next(i for i, each in enumerate(editor.nodes) if each.op.pattern == "contraction")]
-        first = copies or editor.nodes[:1]
+        at = next(i for i, each in enumerate(editor.nodes) if each.op.pattern == "contraction")
+        copies, repacked = editor.nodes[:at], editor.nodes[at]
         editor.nodes += [other for other in region.nodes if other is not node]
         graph = editor.result()
-        yield Cut(graph, split(graph, first), repacks=True)
+        # Attention is repacked for cuDNN, which fuses nothing with it.
+        takes_epilogue = copies and not node.op.is_staged
+        yield Cut(graph, split(graph, copies) if takes_epilogue else split(graph, copies, [repacked]))
     norm = next((other for other in region.nodes if other.op.pattern == "rows"), None)
     if norm and len(before := ancestors(norm.inputs.values(), region.producers)) > 1:
         yield Cut(region, split(region, before))

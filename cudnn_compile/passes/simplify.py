@@ -5,14 +5,18 @@ from dataclasses import replace
 from cudnn_compile.ir import Graph, Node
 from cudnn_compile.ir.regions import ancestors
 from cudnn_compile.ops.base import connected_inputs
-from cudnn_compile.ops.precision import with_fixed_values
+from cudnn_compile.ops.precision import precision_of, with_fixed_values
 from cudnn_compile.passes.editing import Editor
 from cudnn_compile.passes.rules import expand
+from cudnn_compile.passes.scales import fold_scales
 from cudnn_compile.passes.view_motion import hoist_views, sink_views
 
 
 def simplify(graph: Graph) -> Graph:
-    graph = _share_repeats(_expand(with_fixed_values(_drop_dead(graph))))
+    graph = _drop_dead(graph)
+    precision = precision_of(graph)
+    graph = fold_scales(_expand(with_fixed_values(graph, precision)), precision.rounded)
+    graph = _share_repeats(_drop_dead(graph))
     if any(node.op.pattern == "view" for node in graph.nodes):
         for motion in (sink_views, hoist_views):
             graph = _share_repeats(_drop_dead(motion(graph)))

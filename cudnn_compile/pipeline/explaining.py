@@ -1,11 +1,13 @@
 """How a graph would be cut for a device, and why. cuDNN is asked for its engines; nothing is compiled."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from cudnn_compile import spec
-from cudnn_compile.backends import generated
+from cudnn_compile.backends.cudnn.backend import CudnnBackend
+from cudnn_compile.backends.generated.backend import GeneratedBackend
+from cudnn_compile.backends.interface import Candidate, Offer, Priority
 from cudnn_compile.codes import Code
 from cudnn_compile.compiler import check_fits
 from cudnn_compile.cuda import cudnn
@@ -16,12 +18,10 @@ from cudnn_compile.ir.regions import anonymize
 from cudnn_compile.passes.partition import cuts, partition
 from cudnn_compile.passes.placement import place_views
 from cudnn_compile.passes.simplify import simplify
-from cudnn_compile.tune.candidates import CudnnOffer, cudnn_offer, generated_kernels
-from cudnn_compile.tune.settings import Settings, family_of
 from cudnn_compile.workers.pools import WorkerPools
 
 _MOST_NAMED = 6
-_EVERY_ENGINE = Settings("thorough")
+_CUDNN = CudnnBackend()
 
 
 @dataclass(frozen=True)
@@ -55,33 +55,42 @@ def explain(file: spec.GraphFile, params: spec.Params, pools: WorkerPools) -> li
 
 
 def _explain_region(region: Graph, pools: WorkerPools) -> Iterator[_Note]:
-    offer = cudnn_offer(region, pools, _EVERY_ENGINE)
+    theirs = _CUDNN.offer(region, pools, lambda family: True)
+    families = pools.once(("families", anonymize(region).key), partial(_generated_families, region, pools))
     names = [node.name for node in region.nodes]
-    subject, first_cut = _listed(names), next(cuts(region), None)
-    if not (offer.engines or generated.can_generate(region) or generated.fast(region, pools.device)):
+    subject, first_cut, needs_driver = _listed(names), next(cuts(region), None), _needs_driver(theirs)
+    if not (families or (theirs.candidates and not needs_driver)):
         assert first_cut
-        why = f"no generated kernel fuses them, and {_verdict(offer)}"
-        yield _Note(Code.NEEDS_DRIVER if offer.needs_driver else Code.CUT, names[0], f"{subject} are cut apart: {why}")
+        why = f"no generated kernel fuses them, and {_verdict(theirs)}"
+        yield _Note(Code.NEEDS_DRIVER if needs_driver else Code.CUT, names[0], f"{subject} are cut apart: {why}")
         for part in first_cut.parts:
             yield from _explain_region(part, pools)
         return
-    families = pools.once(("families", anonymize(region).key), partial(_families, region, pools))
-    ours = f"generated kernels ({', '.join(families)}) fit" if families else "no generated kernel fits"
-    repacking = "; copying its tensors to another layout or type competes" * bool(first_cut and first_cut.repacks)
-    message = f"one step can run {subject}: {ours}{repacking}; {_verdict(offer)}"
-    yield _Note(Code.NEEDS_DRIVER if offer.needs_driver else Code.STEP, names[0], message)
+    findings = [f"generated kernels ({', '.join(families)}) fit" if families else "no generated kernel fits"]
+    if first_cut and first_cut.graph is not region:
+        findings.append("copying its tensors to another layout or type competes")
+    message = f"one step can run {subject}: {'; '.join(findings)}; {_verdict(theirs)}"
+    yield _Note(Code.NEEDS_DRIVER if needs_driver else Code.STEP, names[0], message)
 
 
-def _families(region: Graph, pools: WorkerPools) -> list[str]:
-    fast, plain = generated_kernels(region, pools, _EVERY_ENGINE)
-    return list(dict.fromkeys(family_of(schedule.engine) for schedule in fast or plain))
+def _families(candidates: Iterable[Candidate]) -> list[str]:
+    return list(dict.fromkeys(candidate.family for candidate in candidates))
 
 
-def _verdict(offer: CudnnOffer) -> str:
-    if offer.needs_driver:
+def _generated_families(region: Graph, pools: WorkerPools) -> list[str]:
+    candidates = GeneratedBackend().offer(region, pools, lambda family: True).candidates
+    return _families(candidate for candidate in candidates if candidate.priority < Priority.LAST_RESORT)
+
+
+def _needs_driver(offer: Offer) -> bool:
+    return _families(offer.candidates) == [_CUDNN.name]  # it cannot name an engine
+
+
+def _verdict(offer: Offer) -> str:
+    if _needs_driver(offer):
         return "cuDNN accepts the form, but only with a driver can it say whether it has an engine"
-    if offer.engines:
-        return f"cuDNN offers {', '.join(dict.fromkeys(family_of(engine.label) for engine in offer.engines))}"
+    if offer.candidates:
+        return f"cuDNN offers {', '.join(_families(offer.candidates))}"
     return f"cuDNN is ruled out: {offer.refusals[0].lost}"
 
 

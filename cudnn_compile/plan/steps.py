@@ -14,7 +14,7 @@ Window = tuple[str, str, int]  # a tensor, the one whose memory it lies in, and 
 
 @dataclass(frozen=True)
 class TensorMap:
-    """How TMA tiles a tensor, with the 128-byte swizzle. `dim` and `box` count elements, innermost axis first."""
+    """How TMA tiles a tensor, swizzled by rows of the box. `dim` and `box` count elements, innermost axis first."""
 
     dim: tuple[int, ...]
     byte_strides: tuple[int, ...]  # of every axis but the innermost

@@ -4,12 +4,10 @@ from collections.abc import Callable, Mapping
 
 from cudnn_compile.cuda import driver
 from cudnn_compile.plan.steps import CudnnLaunch, Executable, KernelLaunch
-from cudnn_compile.runtime.cudnn_loader import CudnnLoader, cudnn_handle
+from cudnn_compile.runtime.cudnn_loader import CudnnLoader
 from cudnn_compile.runtime.kernel_loader import KernelLoader
 from cudnn_compile.runtime.launches import Launches, Loader
 from cudnn_compile.runtime.scalars import Scalar
-
-__all__ = ["Loaded", "cudnn_handle"]
 
 _LOADER_TYPES: Mapping[str, Callable[[driver.Context], Loader]] = {
     KernelLaunch.kind: KernelLoader,

@@ -63,7 +63,8 @@ class WholePlan:
                 return self._last_resort(schedule, fault), False
             part, loser = culprit
             excluded.setdefault(part.key, set(settings.exclude_engines)).update(families)
-            others = Search(pools, replace(settings, exclude_engines=tuple(sorted(excluded[part.key]))))
+            pins = tuple(name for name in settings.engines if name not in excluded[part.key])
+            others = Search(pools, replace(settings, engines=pins, exclude_engines=tuple(sorted(excluded[part.key]))))
             winner = _with_loser(others.solve(part.region)[1], loser, fault)
             parts = [(each, winner if each.key == part.key else held) for each, held in parts]
             nodes = ", ".join(dict.fromkeys(part.node_names.values()))
@@ -74,7 +75,7 @@ class WholePlan:
     def _last_resort(self, loser: Schedule, fault: str) -> Schedule:
         """No step is to blame, so the graph magnifies the differences between ways of cutting it."""
         plain = protect_aliases(self.placed, self._on_plain_kernels(self.graph), self.search.solve)
-        if self.search.settings.excludes("plain") or self._fault(plain):
+        if self.search.settings.excludes("generated", "plain") or self._fault(plain):
             raise UnsupportedError(f"its steps pass verification one by one, but not together: {fault}")
         message = "%s: its steps pass one by one, but not together (%s), so the plan is untuned and has plain kernels"
         _log.warning(message, self.graph.name, fault)

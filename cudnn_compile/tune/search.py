@@ -1,119 +1,53 @@
-"""Finding the best schedule for a region: every engine and every cut competes, and the fastest right one wins."""
+"""Finding the best schedule for a region: every backend and every cut competes, and the fastest right one wins."""
 
-from collections.abc import Iterator, Sequence
+import heapq
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from math import inf
 from typing import Protocol
 
-from cudnn_compile.backends import generated
-from cudnn_compile.devices import Device
-from cudnn_compile.diagnostics import UnsupportedError
+from cudnn_compile.backends.interface import Backend, Candidate, NeedsDriverError, Offer, Priority
+from cudnn_compile.backends.registry import BACKENDS
+from cudnn_compile.diagnostics import DeviceError, UnsupportedError
 from cudnn_compile.ir import Graph
 from cudnn_compile.ir.regions import Anonymous, anonymize
-from cudnn_compile.passes.assembly import compose, executable
-from cudnn_compile.passes.cost import floor_us, moved_bytes
+from cudnn_compile.passes.assembly import compose
+from cudnn_compile.passes.cost import LAUNCH_US, expected_us, floor_us
 from cudnn_compile.passes.partition import Cut, cuts
 from cudnn_compile.plan.steps import Schedule, Trial
-from cudnn_compile.tune import candidates
-from cudnn_compile.tune.candidates import Built
-from cudnn_compile.tune.settings import Settings, family_of
+from cudnn_compile.tune.contest import Built, Contest
+from cudnn_compile.tune.settings import Settings
 from cudnn_compile.workers.pools import WorkerPools
 from cudnn_compile.workers.threads import in_parallel, together
 
 _AT_FLOOR = 1.03
-_BULKY_HANDICAP = 1.03
-_THIN_CREDIT = 0.985
-_LAUNCH_US = 2.0  # what even an empty kernel takes
-_BEHIND_CUDNN = ("gemm", "gathered", "split", "flash")  # the families that usually lose where it has an engine
-
-
-@dataclass
-class _Contest:
-    """One region's candidates so far. Without a GPU, any candidate that builds is taken on trust."""
-
-    region: Graph
-    pools: WorkerPools
-    settings: Settings
-    best: Schedule | None = None
-    time_us: float | None = None
-    trials: dict[str, Trial] = field(default_factory=dict)
-
-    def note(self, *trials: Trial) -> None:
-        self.trials.update((trial.engine, trial) for trial in trials)
-
-    def _affordable(self, entrant: Built) -> bool:
-        limit = self.region.options.max_workspace
-        if isinstance(entrant, Trial):
-            self.note(entrant)
-        elif limit is not None and (size := executable(entrant).workspace.size) > limit:
-            self.note(Trial(entrant.engine, lost=f"it needs {size} bytes of workspace, past max_workspace"))
-        else:
-            return True
-        return False
-
-    def enter(self, entrants: Sequence[Built]) -> None:
-        """Judges them. The leader runs again beside them, so that all are timed under the same conditions."""
-        field = [each for each in entrants if self._affordable(each) and isinstance(each, Schedule)]
-        if not field:
-            return
-        if self.pools.ordinal is None:
-            self.best = self.best or field[0]
-            return
-        field = [*filter(None, [self.best]), *field]
-        timed = self.settings.effort != "heuristic"
-        verdicts = self.pools.judge(self.region, list(map(executable, field)), timed=timed)
-        self.note(*(Trial(each.engine, v.time_us, v.fault) for each, v in zip(field, verdicts, strict=True)))
-        right = [(each, v.time_us) for each, v in zip(field, verdicts, strict=True) if not v.fault]
-        pinned = [entry for entry in right if self.settings.pins_any(entry[0])]
-        self.best, self.time_us = min(pinned or right, key=self._score, default=(None, None))
-
-    def _score(self, entry: tuple[Schedule, float | None]) -> float:
-        """A workspace that outweighs the region's own tensors must buy more than the timer's noise.
-
-        `thin` wins a near tie, since it overlaps with the steps beside it better than its rivals do.
-        """
-        schedule, time_us = entry
-        bulky = executable(schedule).workspace.size > moved_bytes(self.region)
-        thin = any(family_of(step.engine) == "thin" for step in schedule.steps)
-        return (time_us or 0) * (_BULKY_HANDICAP if bulky else 1) * (_THIN_CREDIT if thin else 1)
-
-    def _slower(self, trial: Trial) -> str:
-        """The leader's time is that of its last round, by when the GPU may have run hotter."""
-        earlier = (trial.time_us or 0) < (self.time_us or 0)
-        return (
-            "it was slower in an earlier round, or lost a near tie on workspace or overlap"
-            if earlier
-            else "it was slower"
-        )
-
-    def result(self) -> Schedule:
-        """The winner, with the record of the contest on its first step."""
-        if self.best is None:
-            reasons = "; ".join(f"{trial.engine}: {trial.lost}" for trial in list(self.trials.values())[-4:])
-            tags = ", ".join(getattr(node.op, "mode", node.op.tag) for node in self.region.nodes)
-            raise UnsupportedError(f"no permitted engine runs its {tags} ({reasons or 'every engine is excluded'})")
-        first, *rest = self.best.steps
-        losers = [
-            replace(t, lost=t.lost or self._slower(t)) for t in self.trials.values() if t.engine != self.best.engine
-        ]
-        losers.sort(key=lambda trial: (trial.time_us is None, trial.time_us))
-        if rest:
-            losers = [replace(trial, engine=f"with the next {len(rest)}: {trial.engine}") for trial in losers]
-        else:
-            first = replace(first, time_us=self.time_us, floor_us=floor_us(self.region, self.pools.device))
-        return replace(self.best, steps=(replace(first, trials=(*first.trials, *losers)), *rest))
-
-
-def _least_us(cut: Cut, device: Device) -> float:
-    return sum(max(floor_us(part, device), _LAUNCH_US) for part in cut.parts)
 
 
 class Results(Protocol):
-    """Keeps the verified winners of one GPU and one `Settings`, by the key of the region."""
+    """Keeps the verified finalists of one GPU and one `Settings`, by the key of the region."""
 
-    def load(self, region: str) -> Schedule | None: ...
+    def load(self, region: str) -> tuple[Schedule, ...] | None: ...
 
-    def save(self, region: str, schedule: Schedule) -> None: ...
+    def save(self, region: str, finalists: tuple[Schedule, ...]) -> None: ...
+
+
+@dataclass(frozen=True, order=True)
+class _Way:
+    """A way to run a region, in the order in which an untuned plan tries them."""
+
+    is_unpinned: bool
+    estimated_us: float
+    number: int
+    how: Candidate | Cut = field(compare=False)
+    is_lower_bound: bool = field(default=False, compare=False)  # of a cut whose parts have not been looked at
+
+
+def _build(candidate: Candidate) -> Built:
+    try:
+        return candidate.build()
+    except DeviceError as error:
+        return Trial(candidate.engine, lost=str(error))
 
 
 @dataclass(frozen=True)
@@ -123,101 +57,145 @@ class Search:
     results: Results | None = None
 
     def solve(self, region: Graph) -> tuple[Anonymous, Schedule]:
-        """Equal regions are searched once, within a graph and across the pools's graphs."""
         part = anonymize(region)
-        return part, self.pools.once((self.settings, part.key), partial(self._recall, part))
+        return part, self.finalists(part)[0]
 
-    def _recall(self, part: Anonymous) -> Schedule:
+    def finalists(self, part: Anonymous) -> tuple[Schedule, ...]:
+        """The winner, then its near ties. Equal regions are searched once, within a graph and across graphs."""
+        return self.pools.once(("finalists", self.settings, part.key), partial(self._recall, part))
+
+    def offer(self, backend: Backend, region: Graph) -> Offer:
+        if self.settings.excludes(backend.name):
+            return Offer(refusals=[Trial(backend.name, lost="it is excluded")])
+        return backend.offer(region, self.pools, lambda family: not self.settings.excludes(backend.name, family))
+
+    def _recall(self, part: Anonymous) -> tuple[Schedule, ...]:
         if self.results is None or self.pools.ordinal is None:  # without a GPU, nothing is verified
             return self._search(part.region)
-        if (schedule := self.results.load(part.key)) is None:
-            schedule = self._search(part.region)
-            self.results.save(part.key, schedule)
-        return schedule
+        if (finalists := self.results.load(part.key)) is None:
+            finalists = self._search(part.region)
+            self.results.save(part.key, finalists)
+        return finalists
 
-    def _search(self, region: Graph) -> Schedule:
-        contest = _Contest(region, self.pools, self.settings)
-        fast, plain = candidates.generated_kernels(region, self.pools, self.settings)
-        if self.settings.effort == "heuristic" or self.pools.ordinal is None:
-            self._take_first(contest, fast, plain)
-        else:
-            self._measure(contest, fast, plain)
-        if contest.best is None and not plain and not self.settings.excludes("plain"):
-            contest.enter(self._compile([self.pools.plain(region)]))  # several steps, as the verifier evaluates it
-        return contest.result()
+    def _search(self, region: Graph) -> tuple[Schedule, ...]:
+        contest = Contest(region, self.pools, self.settings)
+        is_untuned = self.settings.effort == "heuristic" or self.pools.ordinal is None
+        offers = self._offers(region) if is_untuned else self._measure(contest)
+        contest.note(*(trial for offer in offers for trial in offer.refusals))
+        is_finished = contest.has_winner or self._take_first(contest, offers)
+        if not contest.has_winner and not self.settings.excludes("generated", "plain"):
+            contest.enter([self.pools.compile(self.pools.plain(region))])  # as the verifier evaluates it, in steps
+        for backend, offer in zip(BACKENDS, offers, strict=True):
+            if offer.candidates and not any(contest.has_tried(each.engine) for each in offer.candidates):
+                why = "another engine is pinned, or" if self.settings.engines else "the winner"
+                contest.note(Trial(backend.name, lost=f"it was not tried: {why} is usually faster on this GPU"))
+        winner, *others = contest.finalists()
+        if not is_finished:
+            winner = replace(winner, steps=(replace(winner.steps[0], finished=False), *winner.steps[1:]))
+        return winner, *others
 
-    def _compile(self, schedules: Sequence[Schedule]) -> list[Built]:
-        return in_parallel(partial(candidates.compile_generated, pools=self.pools), schedules)
+    def _offers(self, region: Graph) -> list[Offer]:
+        return in_parallel(partial(self.offer, region=region), BACKENDS)
 
     def _cuts(self, region: Graph) -> list[Cut]:
         return [] if self.settings.whole_graph else list(cuts(region))
 
-    def _cut(self, cut: Cut) -> Built:
+    def _solve_cut(self, cut: Cut) -> Built:
         try:
             return compose(cut.graph, in_parallel(self.solve, cut.parts))
         except UnsupportedError as error:
             return Trial(f"{len(cut.parts)} steps", lost=str(error))
 
-    def _cudnn(self, contest: _Contest) -> list[Built]:
-        offer = candidates.cudnn_offer(contest.region, self.pools, self.settings)
-        if offer.lowered is None:
-            return list(offer.refusals)
-        build = partial(candidates.build_cudnn, contest.region, offer.lowered, pools=self.pools)
-        return [*offer.refusals, *in_parallel(build, offer.engines)]
+    def _build_all(self, offers: Iterable[Offer], priority: Priority) -> list[Built]:
+        """The candidates up to that priority, and those whose family is pinned."""
+        candidates = (candidate for offer in offers for candidate in offer.candidates)
+        wanted = [each for each in candidates if each.priority <= priority or each.family in self.settings.engines]
+        return in_parallel(_build, wanted)
 
-    def _measure(self, contest: _Contest, fast: list[Schedule], plain: list[Schedule]) -> None:
-        """Generated kernels go first, being quick to build. The rest is tried only if they leave something to gain."""
+    def _measure(self, contest: Contest) -> list[Offer]:
+        """The backends that build quickly go first. The rest is tried as far as they leave something to gain."""
         region, device = contest.region, self.pools.device
-        first = fast + [each for each in plain if self.settings.pins(each.engine) or not (fast or region.contraction)]
-        if first:
-            contest.enter(together(partial(self._compile, first), partial(self.pools.verification, region))[0])
-        leader = None if self.settings.effort == "thorough" or self.settings.engines else contest.time_us
-        floor = floor_us(region, device)
-        if leader is not None and leader <= max(_AT_FLOOR * floor, floor + _LAUNCH_US):
-            return
-        ways = [cut for cut in self._cuts(region) if leader is None or _least_us(cut, device) < leader]
-        engines, _, *composed = together(
-            partial(self._cudnn, contest),
+        is_thorough = self.settings.effort == "thorough"
+        priority = Priority.LAST_RESORT if is_thorough else Priority.UNLESS_AT_FLOOR
+        offers: dict[str, Offer] = {}
+
+        def open_with(backend: Backend) -> list[Built]:
+            offers[backend.name] = self.offer(backend, region)
+            return self._build_all([offers[backend.name]], priority)
+
+        def first_round() -> None:
+            built = in_parallel(open_with, (backend for backend in BACKENDS if backend.builds_quickly))
+            contest.enter([entrant for entrants in built for entrant in entrants])
+
+        slow = [backend for backend in BACKENDS if not backend.builds_quickly]
+        _, _, *later = together(
+            first_round,
             partial(self.pools.verification, region),
-            *(partial(self._cut, cut) for cut in ways),
+            *(partial(self.offer, backend, region) for backend in slow),
         )
-        contest.enter([*engines, *composed])
-        if contest.best is None:
-            contest.enter(self._compile([each for each in plain if each not in first]))
+        offers.update(zip((backend.name for backend in slow), later, strict=True))
 
-    def _take_first(self, contest: _Contest, fast: list[Schedule], plain: list[Schedule]) -> None:
-        """Takes the first right candidate, in the order in which they usually finish."""
-        region = contest.region
-        pinned = [each for each in (*fast, *plain) if self.settings.pins(each.engine)]
-        strong = [each for each in fast if not each.engine.startswith(_BEHIND_CUDNN)]
-        awaits_driver = False
+        to_beat = inf if is_thorough or self.settings.engines else contest.best_us or inf
+        floor = floor_us(region, device)
+        if to_beat <= max(_AT_FLOOR * floor, floor + LAUNCH_US):
+            priority, to_beat = Priority.ALWAYS, 0
 
-        def engines() -> Iterator[Built]:
-            nonlocal awaits_driver
-            offer = candidates.cudnn_offer(region, self.pools, self.settings)
-            contest.note(*offer.refusals)
-            awaits_driver = offer.needs_driver
-            for engine in sorted(offer.engines, key=lambda engine: not self.settings.pins(engine.label)):
-                assert offer.lowered
-                yield candidates.build_cudnn(region, offer.lowered, engine, self.pools)
+        def may_win(cut: Cut) -> bool:
+            return sum(max(floor_us(part, device), LAUNCH_US) for part in cut.parts) < to_beat
 
-        def in_order() -> Iterator[Built]:
-            compile_one = partial(candidates.compile_generated, pools=self.pools)
-            ways = self._cuts(region)
-            needed = [cut for cut in ways if cut.repacks or not generated.can_generate(region)]
-            yield from map(compile_one, pinned)
-            yield from engines() if self.settings.may_pin_cudnn() else ()
-            if self.settings.engines and not generated.can_generate(region):  # a pinned engine may run a part of it
-                yield from (b for b in map(self._cut, needed) if isinstance(b, Schedule) and self.settings.pins_any(b))
-            yield from map(compile_one, strong)
-            yield from map(self._cut, needed)
-            yield from () if self.settings.may_pin_cudnn() else engines()
-            yield from (self._cut(cut) for cut in ways if cut not in needed)
-            yield from (compile_one(each) for each in (*fast, *plain) if each not in strong)
+        built, *composed = together(
+            partial(self._build_all, later, priority),
+            *(partial(self._solve_cut, cut) for cut in filter(may_win, self._cuts(region))),
+        )
+        contest.enter([*built, *composed])
+        return [offers[backend.name] for backend in BACKENDS]
 
-        for built in in_order():
-            contest.enter([built])
-            if contest.best:
-                break
-        if awaits_driver and contest.best and len(contest.best.steps) == 1 and contest.best.steps[0].kind != "cudnn":
-            contest.best = replace(contest.best, steps=(replace(contest.best.steps[0], finished=False),))
+    def _ways(self, region: Graph, offers: Sequence[Offer]) -> Iterator[_Way]:
+        """The most promising first. A cut's parts are looked at only once it could be the next."""
+        candidates = (candidate for offer in offers for candidate in offer.candidates)
+        waiting = [
+            _Way(not self.settings.pins(candidate.backend, candidate.family), candidate.estimated_us, number, candidate)
+            for number, candidate in enumerate(candidates)
+        ]
+        for number, cut in enumerate(self._cuts(region), len(waiting)):
+            least = sum(expected_us(part, self.pools.device, 1) for part in cut.parts)
+            waiting.append(_Way(not self.settings.engines, least, number, cut, is_lower_bound=True))
+        heapq.heapify(waiting)
+        while waiting:
+            way = heapq.heappop(waiting)
+            if not (way.is_lower_bound and isinstance(way.how, Cut)):
+                yield way
+                continue
+            parts = in_parallel(self._best_way, way.how.parts)
+            estimate = sum(part.estimated_us if part else inf for part in parts)
+            is_unpinned = all(part is None or part.is_unpinned for part in parts)
+            heapq.heappush(waiting, _Way(is_unpinned, estimate, way.number, way.how))
+
+    def _best_way(self, region: Graph) -> _Way | None:
+        part = anonymize(region)
+        return self.pools.once(
+            ("best way", self.settings, part.key),
+            lambda: next(self._ways(part.region, self._offers(part.region)), None),
+        )
+
+    def _take_first(self, contest: Contest, offers: Sequence[Offer]) -> bool:
+        """Takes the first right way. False if a better one needs a driver: the winner then only stands in for it."""
+        is_finished, postponed = True, []
+        for way in self._ways(contest.region, offers):
+            if isinstance(way.how, Cut) and not is_finished:  # it counts on the same missing driver
+                postponed.append(way.how)
+            elif isinstance(way.how, Cut):
+                contest.enter([self._solve_cut(way.how)])
+            elif not contest.has_tried(way.how.engine):
+                try:
+                    built: Built = way.how.build()
+                except DeviceError as error:
+                    is_finished &= not isinstance(error, NeedsDriverError)
+                    built = Trial(way.how.engine, lost=str(error))
+                contest.enter([built])
+            if contest.has_winner:
+                return is_finished
+        for cut in postponed:
+            if not contest.has_winner:
+                contest.enter([self._solve_cut(cut)])
+        return is_finished

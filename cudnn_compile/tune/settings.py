@@ -9,23 +9,6 @@ from cudnn_compile.plan.steps import Schedule
 
 Effort = Literal["heuristic", "default", "thorough"]
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
-FAMILIES = (
-    "plain",
-    "map",
-    "transpose",
-    "rows",
-    "gemm",
-    "hopper",
-    "gathered",
-    "split",
-    "thin",
-    "tiny",
-    "depthwise",
-    "narrow",
-    "direct",
-    "flash",
-    "decode",
-)
 
 
 def family_of(engine: str) -> str:
@@ -33,9 +16,18 @@ def family_of(engine: str) -> str:
     return engine.replace(",", " ").split()[0]
 
 
-def _matches(pattern: str, engine: str) -> bool:
-    family = family_of(engine)
-    return pattern in (family, "cudnn" if family.startswith("cudnn") else "generated")
+def _check_engine(name: str) -> None:
+    if name in ("cudnn", "generated"):  # a lookup in a cache then loads no backend
+        return
+    from cudnn_compile.backends.registry import BACKENDS
+
+    if not any(backend.has_family(name) for backend in BACKENDS):
+        choices = (choice for backend in BACKENDS for choice in (backend.name, *backend.family_names))
+        raise UsageError(f"{name!r} is no engine: use {', '.join(choices)}")
+
+
+def _backend_of(name: str) -> str:
+    return "cudnn" if name.startswith("cudnn") else "generated"
 
 
 @dataclass(frozen=True)
@@ -54,26 +46,26 @@ class Settings:
     def __post_init__(self) -> None:
         if self.effort not in EFFORTS:
             raise UsageError(f"effort is {self.effort!r}, but must be one of {', '.join(EFFORTS)}")
-        for pattern in (*self.engines, *self.exclude_engines):
-            kind, _, index = pattern.partition(":")
-            if pattern not in ("cudnn", "generated", *FAMILIES) and not (kind == "cudnn" and index.isdecimal()):
-                raise UsageError(f"{pattern!r} is no engine: use cudnn, cudnn:INDEX, generated, {', '.join(FAMILIES)}")
-        for pattern in self.engines:
-            if self.excludes(pattern):
+        for name in (*self.engines, *self.exclude_engines):
+            _check_engine(name)
+        for name in self.engines:
+            if self.excludes(_backend_of(name), name):
                 why = "whole_graph takes cuDNN's alone" if self.whole_graph else "it is excluded too"
-                raise UsageError(f"the engine {pattern} cannot be used: {why}")
+                raise UsageError(f"the engine {name} cannot be used: {why}")
 
-    def excludes(self, engine: str) -> bool:
-        return any(_matches(pattern, engine) for pattern in (*self.exclude_engines, *["generated"] * self.whole_graph))
+    def excludes(self, backend: str, family: str | None = None) -> bool:
+        """Whether the backend is excluded as a whole, or that family of it."""
+        return (
+            backend in self.exclude_engines
+            or family in self.exclude_engines
+            or (self.whole_graph and backend != "cudnn")
+        )
 
-    def pins(self, engine: str) -> bool:
-        return any(_matches(pattern, engine) for pattern in self.engines)
+    def pins(self, backend: str, family: str) -> bool:
+        return backend in self.engines or family in self.engines
 
     def pins_any(self, schedule: Schedule) -> bool:
-        return any(self.pins(step.engine) for step in schedule.steps)
-
-    def may_pin_cudnn(self) -> bool:
-        return any(pattern.startswith("cudnn") for pattern in self.engines)
+        return any(self.pins(step.kind, family_of(step.engine)) for step in schedule.steps)
 
     def to_json(self) -> dict[str, Any]:
         return {**asdict(self), "engines": list(self.engines), "exclude_engines": list(self.exclude_engines)}

@@ -54,8 +54,9 @@ def _allowance(node: Node, graph: Graph) -> float:
     order = roundoff * (1 + sqrt(terms - 1) / 2) + softmax_roundoff(node.op, node, graph)
     if node.op.pattern != "contraction":
         return order
-    operands = [graph.tensors[name].dtype for name in node.inputs.values()]
-    tf32 = graph.options.allow_tf32 and DType.FLOAT in operands
+    operands = [graph.tensors[name].dtype for port, name in node.inputs.items() if not port.endswith("_scale")]
+    # FP8 tensor cores keep 14 bits of a sum, which is narrow in the same way.
+    tf32 = graph.options.allow_tf32 and (DType.FLOAT in operands or all(dtype.is_fp8 for dtype in operands))
     if tf32 or (all(dtype.size <= 2 for dtype in operands) and not needs_short_chains(node, graph)):
         order += roundoff * min(terms, 2**14) / 16  # tensor cores truncate as they add
     return order + tf32 * _TF32_ROUNDOFF

@@ -3,7 +3,7 @@
 from pathlib import Path
 from string import Template
 
-from cudnn_compile.backends.generated.codegen.source import template
+from cudnn_compile.backends.generated.codegen.source import with_headers
 from cudnn_compile.dtypes import DType
 
 
@@ -11,4 +11,4 @@ def tools_source() -> str:
     """A type's code is its position in `DType`."""
     cases = " ".join(f"case {code}: action({dtype.cuda});" for code, dtype in enumerate(DType))
     tools = Template(Path(__file__).with_name("tools.cu").read_text(encoding="utf-8")).substitute(cases=cases)
-    return "\n".join([template("include/intrinsics.cuh"), template("include/types.cuh"), tools])
+    return with_headers(f'#include "types.cuh"\n{tools}')

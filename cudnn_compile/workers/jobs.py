@@ -22,7 +22,7 @@ def compile_kernel(source: str, architecture: str) -> bytes:
 def _operation_graph(description: cudnn.Description, where: Where) -> Iterator[cudnn.OperationGraph]:
     if isinstance(where, int):
         from cudnn_compile.cuda import driver
-        from cudnn_compile.runtime.loaded import cudnn_handle
+        from cudnn_compile.runtime.cudnn_loader import cudnn_handle
 
         with driver.context(where) as context, cudnn.OperationGraph(description, cudnn_handle(context)) as graph:
             yield graph

@@ -1,4 +1,4 @@
-"""The processes that build and judge candidates. One pools serves all the graphs of a command."""
+"""The processes that build and judge candidates. One set serves all the graphs of a command."""
 
 import os
 import threading
@@ -39,7 +39,7 @@ class WorkerPools:
         self.once = Once()
         cores = len(os.sched_getaffinity(0))
         self._compilers = Pool(min(cores, 16))
-        self._builders = Pool(max(1, min(cores // 2, 6)))  # each holds a CUDA context
+        self._builders = Pool(max(1, min(cores // 2, 8)))  # each holds a CUDA context
         self._bench = Pool(1)
         if ordinal is not None:
             threading.Thread(target=self._warm_up, daemon=True).start()
@@ -81,10 +81,10 @@ class WorkerPools:
         where = self.device.properties if self.ordinal is None else self.ordinal
         return self._builders.run(job, description, where, *arguments, timeout=_BUILD_SECONDS)
 
-    def engines(self, description: cudnn.Description) -> tuple[list[cudnn.Engine], str | None]:
+    def cudnn_engines(self, description: cudnn.Description) -> tuple[list[cudnn.Engine], str | None]:
         return self.once(repr(description), lambda: self._with_cudnn(jobs.list_engines, description))
 
-    def build(self, description: cudnn.Description, engine: cudnn.Engine) -> tuple[str, int]:
+    def cudnn_plan(self, description: cudnn.Description, engine: cudnn.Engine) -> tuple[str, int]:
         return self._with_cudnn(jobs.build_engine, description, engine)
 
     def plain(self, graph: Graph) -> Schedule:

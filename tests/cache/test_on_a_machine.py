@@ -79,9 +79,10 @@ def test_another_graph_reuses_a_merged_region(built, user_cache, monkeypatch):
 
 @pytest.mark.parametrize("change", ["release", "nvrtc", "gpu", "cudnn_version"])
 def test_a_region_serves_only_the_software_and_gpu_that_made_it(store, monkeypatch, change):
-    asked, schedule = request(), Schedule(made_up_plan(request()).steps, {"scratch": 48})
-    regions.Regions(asked, store).save("region", schedule)
-    assert regions.Regions(asked, store).load("region") == schedule
+    asked, steps = request(), made_up_plan(request()).steps
+    finalists = Schedule(steps, {"scratch": 48}), Schedule(steps * 2)
+    regions.Regions(asked, store).save("region", finalists)
+    assert regions.Regions(asked, store).load("region") == finalists
     if change == "release":
         monkeypatch.setattr(regions, "__version__", "99.0")
     elif change == "nvrtc":

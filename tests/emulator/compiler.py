@@ -13,7 +13,10 @@ import cudnn_compile
 from cudnn_compile.diagnostics import DeviceError
 
 _FOLDER = Path(__file__).parent
-_PTX = Path(cudnn_compile.__file__).parent / "backends" / "generated" / "include" / "intrinsics.cuh"
+_HEADERS = Path(cudnn_compile.__file__).parent / "backends" / "generated" / "include"
+_WGMMA = re.compile(
+    r'asm volatile\("\{.reg .pred keep.*?\.f32\.(\w+)\.(\w+) .*?keep, 1, 1((?:, \d)*);.*?\(accumulate\)\);', re.S
+)
 _COMMAND = ["g++", "-std=c++17", "-shared", "-fPIC", "-pipe", "-fno-exceptions", "-U_FORTIFY_SOURCE", "-x", "c++", "-"]
 _KERNEL_FLAGS = [
     *("-Og", "-w", "-nostdlib", "-fvisibility=hidden", "-fno-gnu-unique", "-fno-threadsafe-statics"),
@@ -54,13 +57,24 @@ def _read(name):
     return (_FOLDER / name).read_text("utf-8")
 
 
+def _without_ptx(source):
+    def wgmma(found):
+        *_, a_transposed, b_transposed = ["0", "0", *re.findall(r"\d", found[3])]
+        return f"wgmma<{found[1]}, {found[2]}>(sums, a, b, accumulate, {a_transposed}, {b_transposed});"
+
+    for name in ("intrinsics", "hopper"):
+        ptx = (_HEADERS / f"{name}.cuh").read_text("utf-8")
+        source = source.replace(ptx, _read(f"{name}.h") + '#line 1 "kernel.cu"\n')
+    return _WGMMA.sub(wgmma, source)
+
+
 def compile_kernel(source):
     entries = re.findall(r"__global__\s+void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)\(", source)
     parts = [
         _read("scheduler.h"),
         _read("builtins.h"),
         '#line 1 "kernel.cu"',
-        source.replace(_PTX.read_text("utf-8"), _read("intrinsics.h") + '#line 1 "kernel.cu"\n'),
+        _without_ptx(source),
         *(f"EXPORT_KERNEL({entry})" for entry in entries),
     ]
     return _build("\n".join(parts), _KERNEL_FLAGS).read_bytes()

@@ -3,6 +3,8 @@ is captured or stalled."""
 
 import ctypes
 import itertools
+import re
+import struct
 import threading
 import time
 from contextlib import suppress
@@ -470,6 +472,18 @@ def cuFuncSetAttribute(function, attribute, value):
     if attribute == cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES:
         _require(value <= _ATTRIBUTES["MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"], "INVALID_VALUE")
         _find(cu.CUfunction, function).shared_limit = value
+
+
+@fake(1)
+def cuTensorMapEncodeTiled(data_type, rank, address, dim, byte_strides, box, steps, interleave, swizzle, *_):
+    dim, byte_strides, box, steps = (list(map(int, each)) for each in (dim, byte_strides, box, steps))
+    size, swizzle_bytes = (int(re.findall(r"\d+", each.name)[0]) for each in (data_type, swizzle))
+    size //= 8
+    _require(rank == 4 and box[0] * size == swizzle_bytes and max(box) <= 256 and max(steps) <= 8, "INVALID_VALUE")
+    _require(all(each % 16 == 0 for each in (address, *byte_strides)) and min(*dim, *box) > 0, "INVALID_VALUE")
+    tiling, encoded = cu.CUtensorMap(), struct.pack("5Q13I", address, size, *byte_strides, *dim, *box, *steps, size)
+    ctypes.memmove(tiling.getPtr(), encoded, len(encoded))
+    return tiling
 
 
 def _kernel_work(config, handle, parameters):

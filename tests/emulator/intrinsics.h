@@ -26,15 +26,27 @@ inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0.f, x) 
 inline float quick_exp2(float x) { return flushed(exp2f(x)); }
 inline float quick_reciprocal(float x) { return flushed(1 / flushed(x)); }
 
-inline void cp_async(void* to, const void* from, bool real) { emulator_start_copy(to, from, real); }
+inline u32 halves_from_e4m3(u16) { __builtin_trap(); }  // the emulated GPU lacks it
+
+inline void cp_async_start(void* to, const void* from, u32 bytes) { emulator_start_copy(to, from, bytes); }
+inline void cp_async(void* to, const void* from, bool real) { cp_async_start(to, from, real ? 16 : 0); }
 inline void cp_async_commit() {}
 template <int PENDING> void cp_async_wait() { emulator_finish_copies(); }
 
-// Lane l receives column l / 4 of rows 2 * (l % 4) and the next.
-inline void ldmatrix_trans(u32 (&to)[4], const void* row) {
+inline const Offer* exchange_rows(const void* row) {
   struct alignas(16) Row { u16 items[8]; };
   const Row mine = *(const Row*)row;
-  const Offer* rows = emulator_exchange(~0u, &mine, sizeof mine);
+  return emulator_exchange(~0u, &mine, sizeof mine);
+}
+// Lane l receives columns 2 * (l % 4) and the next of row l / 4.
+inline void ldmatrix(u32 (&to)[4], const void* row) {
+  const Offer* rows = exchange_rows(row);
+  const int lane = threadIdx.x % 32;
+  for (int i = 0; i < 4; ++i) to[i] = ((const u32*)(rows + 8 * i + lane / 4))[lane % 4];
+}
+// Lane l receives column l / 4 of rows 2 * (l % 4) and the next.
+inline void ldmatrix_trans(u32 (&to)[4], const void* row) {
+  const Offer* rows = exchange_rows(row);
   const int lane = threadIdx.x % 32;
   for (int i = 0; i < 4; ++i) {
     const Offer* pair = rows + 8 * i + lane % 4 * 2;

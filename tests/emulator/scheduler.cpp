@@ -15,12 +15,12 @@ unsigned char* emulator_dynamic_shared;
 
 namespace {
 
-constexpr unsigned WARP = 32, MOST_THREADS = 1024, MOST_COPIES = 4096;
+constexpr unsigned WARP = 32, MOST_THREADS = 1024, MOST_COPIES = 4096, MOST_POLLS = 10000;
 constexpr size_t STACK_BYTES = 256 << 10, SHARED_BYTES = 256 << 10, GUARD_BYTES = 64 << 10;
 enum Fault { ILLEGAL_ADDRESS = 700, MISALIGNED_ADDRESS = 716, LAUNCH_FAILED = 719 };  // the driver's numbers
-enum State { READY, AT_EXCHANGE, AT_BARRIER, FINISHED };
+enum State { READY, AT_EXCHANGE, AT_BARRIER, POLLING, FINISHED };
 
-struct Copy { void* to; const void* from; };
+struct Copy { void* to; const void* from; unsigned bytes; };
 struct Fiber {
   jmp_buf place;
   char* stack;
@@ -96,7 +96,7 @@ bool run_warp(unsigned first) {
       Fiber& fiber = fibers[first + lane];
       if (fiber.state == READY || fiber.state == AT_EXCHANGE) resume(first + lane);
       if (fiber.state == AT_EXCHANGE) awaited |= fiber.mask;
-      if (fiber.state == AT_BARRIER) at_barrier |= 1u << lane;
+      if (fiber.state == AT_BARRIER || fiber.state == POLLING) at_barrier |= 1u << lane;
     }
     if (!awaited) return at_barrier;
     if (awaited & at_barrier) fail(LAUNCH_FAILED, "a warp split between a shuffle and __syncthreads");
@@ -108,8 +108,11 @@ void run_block() {
   for (bool waiting = true; waiting;) {
     waiting = false;
     for (unsigned first = 0; first < blockDim.x; first += WARP) waiting |= run_warp(first);
+    State released = AT_BARRIER;
     for (unsigned thread = 0; thread < blockDim.x; ++thread)
-      if (fibers[thread].state == AT_BARRIER) fibers[thread].state = READY;
+      if (fibers[thread].state == POLLING) released = POLLING;
+    for (unsigned thread = 0; thread < blockDim.x; ++thread)
+      if (fibers[thread].state == released) fibers[thread].state = READY;
   }
 }
 
@@ -148,6 +151,11 @@ int emulator_launch(void (*entry)(void**), void** arguments, unsigned grid, unsi
 
 void emulator_sync_block() { pause_as(AT_BARRIER); }
 
+void emulator_poll(int tries) {
+  if (tries == MOST_POLLS) fail(LAUNCH_FAILED, "a wait for an mbarrier that never ends");
+  pause_as(POLLING);
+}
+
 const Offer* emulator_exchange(unsigned mask, const void* mine, unsigned size) {
   Offer* const all = offers[turn];
   memcpy(all + threadIdx.x % WARP, mine, size);
@@ -156,17 +164,17 @@ const Offer* emulator_exchange(unsigned mask, const void* mine, unsigned size) {
   return all;
 }
 
-void emulator_start_copy(void* to, const void* from, bool real) {
+void emulator_start_copy(void* to, const void* from, unsigned bytes) {
   Fiber& fiber = fibers[threadIdx.x];
   if (((uintptr_t)to | (uintptr_t)from) % 16) fail(MISALIGNED_ADDRESS, "a misaligned asynchronous copy");
   if (fiber.copy_count == MOST_COPIES) fail(LAUNCH_FAILED, "more copies in flight than the emulator holds");
-  fiber.copies[fiber.copy_count++] = {to, real ? from : 0};
+  fiber.copies[fiber.copy_count++] = {to, from, bytes};
 }
 
 void emulator_finish_copies() {
   Fiber& fiber = fibers[threadIdx.x];
   for (Copy* copy = fiber.copies; fiber.copy_count; ++copy, --fiber.copy_count)
-    copy->from ? memcpy(copy->to, copy->from, 16) : memset(copy->to, 0, 16);
+    memcpy(memset(copy->to, 0, 16), copy->from, copy->bytes);
 }
 
 float emulator_from_half(unsigned short bits) {

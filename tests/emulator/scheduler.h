@@ -9,10 +9,12 @@ extern unsigned char* emulator_dynamic_shared;
 struct alignas(8) Offer { unsigned char bytes[32]; };
 
 void emulator_sync_block();
+// Lets the other warps run, while this thread waits for them. So many `tries` have failed so far.
+void emulator_poll(int tries);
 // Waits for the lanes in `mask`, and returns all 32 offers. They last until this lane's next exchange.
 const Offer* emulator_exchange(unsigned mask, const void* mine, unsigned size);
 // The copy happens at `emulator_finish_copies`, the latest that it may, so that a missing wait shows.
-void emulator_start_copy(void* to, const void* from, bool real);
+void emulator_start_copy(void* to, const void* from, unsigned bytes);
 void emulator_finish_copies();
 float emulator_from_half(unsigned short bits);
 unsigned short emulator_to_half(float value);

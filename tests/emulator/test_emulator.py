@@ -12,7 +12,7 @@ pytest.importorskip("cuda.bindings")
 from cudnn_compile import reference
 from cudnn_compile.backends import generated
 from cudnn_compile.backends.cudnn import lowering
-from cudnn_compile.backends.generated.codegen.source import template
+from cudnn_compile.backends.generated.codegen.source import with_headers
 from cudnn_compile.cuda import cudnn, driver, nvrtc
 from cudnn_compile.diagnostics import DeviceError
 from cudnn_compile.dtypes import DType
@@ -40,11 +40,7 @@ def launch(context, source, entry, addresses, grid=1, block=32, shared_bytes=0, 
 
 
 def run(context, body, array, **shape):
-    source = (
-        template("include/intrinsics.cuh")
-        + template("include/types.cuh")
-        + f'extern "C" __global__ void k(float* p) {{ {body} }}'
-    )
+    source = with_headers(f'#include "types.cuh"\nextern "C" __global__ void k(float* p) {{ {body} }}')
     return launch(context, source, "k", [array.address], **shape)
 
 
@@ -59,10 +55,10 @@ REGIONS = {
     ),
     "rows": lambda: graph({"x": [5, 1024], "scale": [1, 1024], "eps": {"value": 1e-5}}, norm(), io="BFLOAT16"),
     "gemm": lambda: graph({"a": [40, 50], "b": [50, 24]}, matmul()),
-    "wgrad_depthwise": lambda: graph(
+    "depthwise": lambda: graph(
         {"x": channels_last(2, 64, 9, 9), "dy": channels_last(2, 64, 9, 9), "y": [64, 1, 3, 3]}, PADDED, io="HALF"
     ),
-    "wgrad_narrow": lambda: graph(
+    "narrow": lambda: graph(
         {"x": channels_last(2, 3, 16, 16), "dy": channels_last(2, 32, 16, 16), "y": [32, 3, 3, 3]}, PADDED, io="HALF"
     ),
 }
@@ -72,7 +68,7 @@ REGIONS = {
 def test_each_template_matches_the_reference(name, emulated):
     region, random = REGIONS[name](), np.random.default_rng(0)
     schedules = generated.fast(region, emulated.device)
-    schedule = next(s for s in schedules if next(s.launches).entry == f"cudnn_compile_{name}")
+    schedule = next(s for s in schedules if s.engine.startswith(name))
     inputs = {tensor.name: random.normal(size=tensor.dim) for tensor in region.having("input")}
     arrays = {
         t.name: DeviceArray.like(emulated, t, inputs.get(t.name, np.nan)) for t in region.having("input", "output")

@@ -9,15 +9,7 @@ from tests.lowering.graphs import graph, matmul, pointwise, wgrad
 from tests.plans import build, fast_kernels
 from tests.random_graphs import random_inputs
 from tests.random_graphs.campaign import run_plan
-
-
-def matrix(rows, columns, layout="row", batch=()):
-    """Its lines are padded to 16 bytes."""
-    pitch = -(-(columns if layout == "row" else rows) // 8) * 8
-    stride, step = ([pitch, 1], pitch * rows) if layout == "row" else ([1, pitch], pitch * columns)
-    for size in reversed(batch):
-        stride, step = [step, *stride], step * size
-    return {"dim": [*batch, rows, columns], "stride": stride}
+from tests.tensor_core_graphs import biased, matrix, scaled_by_block, scaled_by_row_and_column, siblings
 
 
 def product(m, n, k, a="row", b="column", batches=((), ()), y=None, io="BFLOAT16"):
@@ -75,6 +67,14 @@ CASES = {
     "hopper: wgrad": lambda: gradient([8, 64, 14, 14], 128, 3),
     "hopper: wgrad, strided and flipped": lambda: gradient([5, 128, 17, 15], 72, 3, stride=2, math_mode="CONVOLUTION"),
     "hopper: wgrad, dilated": lambda: gradient([6, 64, 20, 12], 64, 3, padding=2, dilation=2, io="BFLOAT16"),
+    "hopper: FP8": lambda: scaled_by_row_and_column(2100, 4104, 1552),
+    "hopper: FP8, split K": lambda: scaled_by_row_and_column(130, 136, 16400),
+    "hopper: FP8 in blocks": lambda: scaled_by_block(2048, 4096, 1024),
+    "hopper: INT8 weights": lambda: biased(2000, 4104, 1024, types=(None, "INT8")),
+    "hopper: FP8 weights, row-major": lambda: biased(1024, 4096, 520, ("row", "row"), (None, "FP8_E4M3")),
+    "hopper: weights in groups": lambda: scaled_by_block(700, 4096, 1024, columns=1, types=(None, "INT8")),
+    "hopper: Q, K and V": lambda: siblings(2048, 512, (4096, 1), (1024, 1), (1000, 1)),
+    "hopper: three sides": lambda: siblings(2048, 256, (2048, 3)),
     "depthwise: 3 by 3": lambda: gradient([8, 96, 28, 28], 96, 3, groups=96),
     "depthwise: odd and strided": lambda: gradient([3, 37, 19, 23], 37, 5, groups=37, padding=2, stride=2, io="FLOAT"),
     "depthwise: one axis, dilated": lambda: gradient([4, 128, 301], 128, 4, 128, dilation=2, math_mode="CONVOLUTION"),
@@ -90,7 +90,7 @@ def test_the_cases_reach_every_variant_on_an_h100():
         found = [schedule.engine for schedule in fast_kernels(make(), devices.load_target("h100"))[1]]
         assert any(engine.startswith(name.partition(":")[0]) for engine in found), (name, found)
         engines.update(found)
-    for variant in ("alternating", "paired", "light", "slices", "64x", "128x", "x256", "x192", "x128", "x64"):
+    for variant in ("ping-pong", "cluster", "half of shared", "slices", "64x", "128x", "x256", "x192", "x128", "x64"):
         assert any(variant in engine for engine in engines), variant
 
 

@@ -44,7 +44,7 @@ def check(document, seed, pools, settings):
 def rejections(content):
     """The candidates that lost for another reason than speed or having no engine."""
     trials = (trial for step in content.steps for trial in step.trials)
-    return [trial for trial in trials if trial.time_us is None and not trial.engine.endswith("cudnn")]
+    return [trial for trial in trials if trial.time_us is None and not trial.engine.endswith(("cudnn", "generated"))]
 
 
 def main():

@@ -1,6 +1,6 @@
 """MATMUL."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from math import gcd
 
@@ -56,24 +56,42 @@ def _padded(dim: Shape, dense: int, dtype: DType) -> Shape:
     return packed_strides(sizes, [*range(len(dim) - 2), -3 - dense, dense])
 
 
+def _copies(node: Node, region: Graph, wanted: Mapping[str, tuple[DType, int]]) -> Iterator[Editor]:
+    """The product on copies of these operands, each in a type and dense along an axis, if there are any."""
+    editor, copies = Editor(region), {}
+    for port, (dtype, dense) in wanted.items():
+        tensor = region.tensors[node.inputs[port]]
+        copies[port] = editor.copy(node, tensor.name, dtype=dtype, stride=_padded(tensor.dim, dense, dtype))
+    if copies:
+        editor.keep(node, copies)
+        yield editor
+
+
 @repackings.register
 def _repack(op: Matmul, node: Node, region: Graph) -> Iterator[Editor]:
+    """An aligned 8-bit operand beside a 16-bit one is never copied: the kernels widen it in registers."""
     operands = {port: region.tensors[node.inputs[port]] for port in _K_AXIS}
     a, b = operands.values()
     if node.compute is DType.DOUBLE:
         return
-    # Tensor cores read 8-bit operands along K only, and 16-bit ones either way.
-    choices = [common_16bit_type(a.dtype, b.dtype)] + [None] * (a.dtype.size == b.dtype.size == 1)
-    for dtype, native in zip(choices, (False, True), strict=False):
-        editor, copies = Editor(region), {}
-        for port, tensor in operands.items() if dtype or native else ():
-            wanted = dtype or tensor.dtype
+    both_8bit = a.dtype.size == b.dtype.size == 1
+    if (common := common_16bit_type(a.dtype, b.dtype)) and not (both_8bit and _has_fp8_form(node, a, b)):
+        wanted = {}
+        for port, tensor in operands.items():
             inner = tensor.axis_order[-1] - len(tensor.dim)
-            dense = _K_AXIS[port] if native or inner < -2 else inner
-            found = _dense_axis(tensor)
-            fits = found is not None and (not native or found == dense or 1 in tensor.dim[-2:])
-            if wanted is not tensor.dtype or not fits:
-                copies[port] = editor.copy(node, tensor.name, dtype=wanted, stride=_padded(tensor.dim, dense, wanted))
-        if copies:
-            editor.keep(node, copies)
-            yield editor
+            if both_8bit or _dense_axis(tensor) is None:
+                wanted[port] = common, _K_AXIS[port] if inner < -2 else inner
+        yield from _copies(node, region, wanted)
+    if both_8bit:  # tensor cores read 8-bit operands along K only, and 16-bit ones either way
+        across = {port: tensor for port, tensor in operands.items() if not _is_dense_along_k(tensor, port)}
+        yield from _copies(node, region, {port: (tensor.dtype, _K_AXIS[port]) for port, tensor in across.items()})
+
+
+def _has_fp8_form(node: Node, a: Tensor, b: Tensor) -> bool:
+    """Whether FP8 tensor cores, which keep 14 bits of a sum, are precise enough for the product."""
+    return a.dtype.is_fp8 and b.dtype.is_fp8 and not node.needs_full_precision
+
+
+def _is_dense_along_k(tensor: Tensor, port: str) -> bool:
+    dense = _dense_axis(tensor)
+    return dense is not None and (dense == _K_AXIS[port] or 1 in tensor.dim[-2:])

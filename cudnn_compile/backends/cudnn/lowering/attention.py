@@ -30,6 +30,8 @@ def _may_overflow(bias_type: DType) -> bool:
 
 @choose_frames.register
 def _(op: Sdpa, sides: Sides) -> Frames:
+    if len(sides.region.nodes) > 1:
+        raise Refused("cuDNN's attention fuses with no other node")
     frames = {port: Frame((1, 1, 1, *sides.at(port).dim)[-4:], _AS_THEY_ARE) for port in sides.of(sides.anchor)}
     if _is_spelled_out(op, sides.anchor):
         frames["K"] = Frame(sides.at("K").dim, ((0,), (1,), (3,), (2,)), (0, 1, 3, 2))

@@ -9,7 +9,7 @@ from cudnn_compile.backends.cudnn.lowering.dispatch import Frames, choose_frames
 from cudnn_compile.backends.cudnn.lowering.pointwise import Chain, indexed_axes
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Shape
-from cudnn_compile.ops.matmul import Matmul
+from cudnn_compile.ops.matmul import BlockScaledMatmul, Matmul
 
 _ROW_MAJOR, _COLUMN_MAJOR = (0, 1, 2), (0, 2, 1)
 _LONGEST_INT32_SUM = 2**31 // 2**14 - 1  # of products of two INT8 values
@@ -17,6 +17,8 @@ _LONGEST_INT32_SUM = 2**31 // 2**14 - 1  # of products of two INT8 values
 
 @choose_frames.register
 def _(op: Matmul, sides: Sides) -> Frames:
+    if isinstance(op, BlockScaledMatmul):
+        raise Refused("cuDNN's matmul takes no FLOAT scales for blocks along K")
     if overrides := sorted(set(sides.anchor.inputs) - {"A", "B"}):
         raise Refused(f"cuDNN's matmul engines ignore {overrides[0]}")
     *batch_dim, m, n = sides.at("C").dim

@@ -1,31 +1,22 @@
 // What the attention kernels share. The GROUP heads that read the same K and V are rows of one matrix, query by query.
 // A block takes BM of those rows and one of SLICES shares of the keys: every SLICES-th tile of BN, so that the shares
-// stay even at any length. With several slices it writes partial results, which attention_merge.cu joins.
+// stay even at any length. With several slices it writes partial results, which merge.cu joins.
 typedef $sum_type Sum;
 typedef $count_type Count;
 constexpr Count QUERIES = $queries, KEYS = $keys, HEADS = $heads, GROUP = $group, ROWS = QUERIES * GROUP;
 constexpr int D = $d, DV = $dv, BM = $bm, BN = $bn, SLICES = $slices;
 constexpr bool MASKED = $masked, BOTTOM_RIGHT = $bottom_right;
 
-// These need the kernel's parameters, and `batch`, in scope.
-#define Q_AT(head, query, d) ($q_at)
-#define K_AT(head, key, d) ($k_at)
-#define V_AT(head, key, d) ($v_at)
-#define BIAS(head, query, key) ($bias)
-#define SCALE ($scale)
-#define READ_LENGTHS(share) share.limit($query_length, $key_length)
-#define FINISH(head, query, d, sum, top, total) do { $finish } while (0)
-
 INLINE Count clamped(Count value, Count most) { return value < 0 ? 0 : value > most ? most : value; }
 // What is taken from each score. A row that has seen no key yet keeps weights of 0, not NaN.
 INLINE Sum offset_for(Sum top) { return top == -INFINITE ? 0 : top; }
 
 struct Share {
-  Count first_row, first_key, first_head, batch, queries, keys;
+  Count first_row, slice, first_key, first_head, batch, queries, keys;
   INLINE Share(u32 block) {
     constexpr u32 TILES = (ROWS + BM - 1) / BM, GROUPS = HEADS / GROUP;
     first_row = (Count)(TILES - 1 - block % TILES) * BM;  // under a mask the last rows take longest
-    first_key = (Count)(block / TILES % SLICES) * BN;
+    slice = block / TILES % SLICES, first_key = slice * BN;
     first_head = block / TILES / SLICES % GROUPS * GROUP, batch = block / TILES / SLICES / GROUPS;
   }
   INLINE void limit(Count query_length, Count key_length) {

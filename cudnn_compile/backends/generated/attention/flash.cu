@@ -1,5 +1,7 @@
 // 16-bit attention on tensor cores. A warp takes 16 rows and its part of each tile of keys: with many rows the warps
 // share the keys, and with few they share the rows and join their results at the end.
+#include "fragments.cuh"
+
 $common
 typedef $type Element;
 constexpr int THREADS = $threads, ROW_WARPS = BM / 16, KEY_WARPS = THREADS / 32 / ROW_WARPS, SPAN = BN / KEY_WARPS;
@@ -11,7 +13,6 @@ struct Results { float sums[KEY_WARPS][BM][PADDED_DV + 8], tops[KEY_WARPS][BM], 
 static_assert(STAGES * sizeof(Stage) <= $room && (KEY_WARPS == 1 || sizeof(Results) <= $room));
 
 INLINE float quick_exp(float x) { return quick_exp2(x * 1.44269504f); }
-INLINE u32 pair(float low, float high) { return same<Element, f16> ? to_halves(low, high) : to_bfloats(low, high); }
 
 // Calls `visit(row, column)` for this thread's share of a tile's pieces, which are STEP elements long.
 template <int WIDTH, int STEP, class Visit> INLINE void each_piece(Visit visit) {
@@ -26,15 +27,19 @@ extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
   DYNAMIC_SHARED(memory);
   Stage* const stages = (Stage*)memory;
   Share share(blockIdx.x);
-  const Count batch = share.batch, head = share.first_head;
+  $accessors
+  const auto finish = [&](Count head, Count query, int d, Sum sum, Sum top, Sum total) {
+    $finish
+  };
+  const Count head = share.first_head;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, key_warp = warp / ROW_WARPS;
   const int rows[2] = {warp % ROW_WARPS * 16 + lane / 4, warp % ROW_WARPS * 16 + lane / 4 + 8};
   launch_dependents();
   if constexpr (SLICES > 1) {
     // L2 is coherent, so the first tile can start on its way there before the lengths are known.
     const auto key = [&](int row) { return min(share.first_key + row, KEYS - 1); };
-    each_piece<D, 32>([&](int row, int d) { prefetch(K_AT(head, key(row), d)); });
-    each_piece<DV, 32>([&](int row, int d) { prefetch(V_AT(head, key(row), d)); });
+    each_piece<D, 32>([&](int row, int d) { prefetch(k_at(head, key(row), d)); });
+    each_piece<DV, 32>([&](int row, int d) { prefetch(v_at(head, key(row), d)); });
   }
   grid_dependency_wait();
 
@@ -42,20 +47,20 @@ extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
   Pack<Element, 8> q[PADDED_D / 32][2] = {};
   FOR(c, PADDED_D / 32) FOR(h, 2) {
     const int d = 32 * c + lane % 4 * 8;
-    if (d < D && share.query(rows[h]) < QUERIES) q[c][h] = load<8>(Q_AT(share.head(rows[h]), share.query(rows[h]), d));
+    if (d < D && share.query(rows[h]) < QUERIES) q[c][h] = load<8>(q_at(share.head(rows[h]), share.query(rows[h]), d));
   }
-  const float scale = SCALE;
-  READ_LENGTHS(share);
+  const float scale = read_scale();
+  read_lengths();
   const Count end = share.seen_by_any(), seen[2] = {share.seen(share.query(rows[0])), share.seen(share.query(rows[1]))};
   // What lies past the end is not read: a weight of 0 would not hide a NaN.
   const auto fetch = [&](Stage& stage, Count first) {
     each_piece<PADDED_D, 8>([&](int row, int d) {
       const bool real = first + row < end && d < D;
-      cp_async(&stage.k[row][d], real ? K_AT(head, first + row, d) : K_AT(head, 0, 0), real);
+      cp_async(&stage.k[row][d], real ? k_at(head, first + row, d) : k_at(head, 0, 0), real);
     });
     each_piece<PADDED_DV, 8>([&](int row, int d) {
       const bool real = first + row < end && d < DV;
-      cp_async(&stage.v[row][d], real ? V_AT(head, first + row, d) : V_AT(head, 0, 0), real);
+      cp_async(&stage.v[row][d], real ? v_at(head, first + row, d) : v_at(head, 0, 0), real);
     });
     cp_async_commit();
   };
@@ -74,7 +79,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
       FOR(s, 2) {
         const u32 a[4] = {q[c][0].words[2 * s], q[c][1].words[2 * s], q[c][0].words[2 * s + 1], q[c][1].words[2 * s + 1]};
         const u32 b[2] = {k.words[2 * s], k.words[2 * s + 1]};
-        mma_$type(scores[n], a, b);
+        mma_sync<Element>(scores[n], a, b);
       }
     }
     FOR(h, 2) {
@@ -82,7 +87,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
       FOR(n, SPAN / 8) FOR(e, 2) {
         const Count key = first + key_warp * SPAN + 8 * n + lane % 4 * 2 + e;
         float& score = scores[n][2 * h + e];
-        score = key < seen[h] ? score * scale + BIAS(share.head(rows[h]), share.query(rows[h]), key) : -INFINITE;
+        score = key < seen[h] ? score * scale + bias(share.head(rows[h]), share.query(rows[h]), key) : -INFINITE;
         top = fmaxf(top, score);
       }
       FOR(step, 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, 1 << step));
@@ -93,13 +98,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
     }
     FOR(s, SPAN / 16) {
       u32 weights[4];
-      FOR(i, 4) weights[i] = pair(scores[2 * s + i / 2][i % 2 * 2], scores[2 * s + i / 2][i % 2 * 2 + 1]);
+      FOR(i, 4) weights[i] = pack_pair<Element>(scores[2 * s + i / 2][i % 2 * 2], scores[2 * s + i / 2][i % 2 * 2 + 1]);
       FOR(n, PADDED_DV / 16) {
         u32 v[4];
         ldmatrix_trans(v, &stage.v[key_warp * SPAN + 16 * s + lane % 16][16 * n + lane / 16 * 8]);
         FOR(i, 2) {
           const u32 b[2] = {v[2 * i], v[2 * i + 1]};
-          mma_$type(sums[2 * n + i], weights, b);
+          mma_sync<Element>(sums[2 * n + i], weights, b);
         }
       }
     }
@@ -108,7 +113,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
 
   if constexpr (KEY_WARPS == 1) {
     FOR(h, 2) if (share.query(rows[h]) < QUERIES) FOR(n, DV / 8) FOR(e, 2)
-      FINISH(share.head(rows[h]), share.query(rows[h]), 8 * n + lane % 4 * 2 + e, sums[n][2 * h + e], tops[h], totals[h]);
+      finish(share.head(rows[h]), share.query(rows[h]), 8 * n + lane % 4 * 2 + e, sums[n][2 * h + e], tops[h], totals[h]);
   } else {
     Results& results = *(Results*)memory;
     __syncthreads();
@@ -125,7 +130,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
         const float fade = quick_exp(results.tops[w][row] - offset_for(top));
         sum += fade * results.sums[w][row][d], total += fade * results.totals[w][row];
       }
-      if (share.query(row) < QUERIES) FINISH(share.head(row), share.query(row), d, sum, top, total);
+      if (share.query(row) < QUERIES) finish(share.head(row), share.query(row), d, sum, top, total);
     }
   }
 }

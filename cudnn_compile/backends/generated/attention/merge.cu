@@ -24,5 +24,5 @@ extern "C" __global__ void __launch_bounds__($threads) $entry($parameters) {
       sum += fade * sums[i], total += fade * totals[i];
     }
   }
-  FINISH(head, query, d, sum, top, total);
+  $finish
 }

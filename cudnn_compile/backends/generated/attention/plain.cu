@@ -1,4 +1,4 @@
-// Attention for any strides and types, on the ordinary arithmetic units, with a running softmax over tiles of keys.
+// Attention for any strides and types, on the CUDA cores, with a running softmax over tiles of keys.
 // The threads are 16 by 16. Each holds TM rows: TN scores of each, and TV of the block's columns of O.
 $common
 constexpr int STEP = 16, TM = BM / 16, TN = BN / 16, TV = $tv, BV = 16 * TV, COLUMN_TILES = (DV + BV - 1) / BV;
@@ -9,13 +9,16 @@ extern "C" __global__ void __launch_bounds__(256) $entry($parameters) {
   DYNAMIC_SHARED(memory);
   Tiles& tiles = *(Tiles*)memory;
   Share share(blockIdx.x / COLUMN_TILES);
-  const Count batch = share.batch;
+  $accessors
+  const auto finish = [&](Count head, Count query, int d, Sum sum, Sum top, Sum total) {
+    $finish
+  };
   const int across = threadIdx.x % 16, down = threadIdx.x / 16, first_column = blockIdx.x % COLUMN_TILES * BV;
   launch_dependents();
   grid_dependency_wait();
-  READ_LENGTHS(share);
+  read_lengths();
   const Count end = share.seen_by_any();
-  const Sum scale = SCALE;
+  const Sum scale = read_scale();
   Sum sums[TM][TV] = {}, totals[TM] = {}, tops[TM];
   FOR(i, TM) tops[i] = -INFINITE;
 
@@ -27,11 +30,11 @@ extern "C" __global__ void __launch_bounds__(256) $entry($parameters) {
       FOR(i, TM) {
         const int row = down + 16 * i;
         const bool real = d < D && share.query(row) < QUERIES;
-        tiles.q[across][row] = real ? (Sum)widen(*Q_AT(share.head(row), share.query(row), d)) : 0;
+        tiles.q[across][row] = real ? (Sum)widen(*q_at(share.head(row), share.query(row), d)) : 0;
       }
       FOR(j, TN) {
         const Count key = first + down + 16 * j;
-        tiles.k[across][down + 16 * j] = d < D && key < end ? (Sum)widen(*K_AT(share.first_head, key, d)) : 0;
+        tiles.k[across][down + 16 * j] = d < D && key < end ? (Sum)widen(*k_at(share.first_head, key, d)) : 0;
       }
       __syncthreads();
       _Pragma("unroll 4") for (int s = 0; s < STEP; ++s)
@@ -43,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(256) $entry($parameters) {
       Sum top = tops[i];
       FOR(j, TN) {
         const Count key = first + across * TN + j;
-        scores[i][j] = key < seen ? scores[i][j] * scale + BIAS(share.head(row), query, key) : (Sum)-INFINITE;
+        scores[i][j] = key < seen ? scores[i][j] * scale + bias(share.head(row), query, key) : (Sum)-INFINITE;
         top = fmax(top, scores[i][j]);
       }
       FOR(step, 4) top = fmax(top, __shfl_xor_sync(~0u, top, 1 << step));
@@ -61,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(256) $entry($parameters) {
       __syncthreads();
       FOR(c, TV) {
         const int d = first_column + across + 16 * c;
-        tiles.v[down][across + 16 * c] = d < DV && key < end ? (Sum)widen(*V_AT(share.first_head, key, d)) : 0;
+        tiles.v[down][across + 16 * c] = d < DV && key < end ? (Sum)widen(*v_at(share.first_head, key, d)) : 0;
       }
       __syncthreads();
       _Pragma("unroll 4") for (int s = 0; s < STEP; ++s)
@@ -75,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(256) $entry($parameters) {
     FOR(c, TV) {
       const int d = first_column + across + 16 * c;
       if (d < DV && share.query(row) < QUERIES)
-        FINISH(share.head(row), share.query(row), d, sums[i][c], tops[i], totals[i]);
+        finish(share.head(row), share.query(row), d, sums[i][c], tops[i], totals[i]);
     }
   }
 }

@@ -1,6 +1,6 @@
 """A region's elementwise nodes and norms as values to store."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, singledispatch
 from itertools import zip_longest
@@ -10,6 +10,7 @@ from cudnn_compile.backends.generated.codegen.values import (
     Axes,
     Load,
     Store,
+    Sum,
     Value,
     apply,
     cast,
@@ -19,7 +20,7 @@ from cudnn_compile.backends.generated.codegen.values import (
     rounded,
     unfused,
 )
-from cudnn_compile.ir import Graph, Node, Operation, Shape, Tensor
+from cudnn_compile.ir import Graph, Operation, Shape, Tensor
 from cudnn_compile.ops.sensitivity import sensitive_ports
 
 
@@ -54,6 +55,10 @@ class Program:
         return in_order(store.value for store in self.stores)
 
     @cached_property
+    def sums(self) -> list[Sum]:
+        return [value for value in self.values if isinstance(value, Sum)]
+
+    @cached_property
     def loaded(self) -> list[Tensor]:
         return [value.tensor for value in self.values if isinstance(value, Load)]
 
@@ -85,8 +90,8 @@ class Program:
         return replace(self, stores=tuple(stores))
 
 
-def build_program(region: Graph, *, literal_types: bool, given: Sequence[tuple[Node, Value]] = ()) -> Program:
-    """The program that writes the region's outputs. `given` supplies the results of nodes that cannot be expressed.
+def build_program(region: Graph, *, literal_types: bool, given: Mapping[str, Value] | None = None) -> Program:
+    """The program that writes the region's outputs. `given` has the results of its contractions, by tensor.
 
     With `literal_types` every value is rounded to its declared type, and nothing is approximated.
     """
@@ -104,13 +109,16 @@ def build_program(region: Graph, *, literal_types: bool, given: Sequence[tuple[N
 
     unconverted = {}
     for node in region.nodes:
-        if supplied := [value for other, value in given if other is node]:
-            results: Mapping[str, Value] = dict.fromkeys(node.outputs, supplied[0])
+        if node.op.pattern == "contraction":
+            assert given is not None
+            results: Mapping[str, Value] = {port: given[name] for port, name in node.outputs.items() if name in given}
         else:
             tensors = {port: region.tensors[name] for port, name in (*node.inputs.items(), *node.outputs.items())}
             inputs = {port: read(name) for port, name in node.inputs.items()}
             results = express(node.op, Operands(inputs, tensors, register_type(node.compute)))
         for port, name in node.outputs.items():
+            if port not in results:  # the contraction stores it for itself
+                continue
             tensor, result = region.tensors[name], results[port]
             unconverted[name] = result
             if node.rounds_result or tensor.role == "output":  # its readers here get what those elsewhere do
@@ -119,7 +127,7 @@ def build_program(region: Graph, *, literal_types: bool, given: Sequence[tuple[N
                 values[name] = result
             else:
                 values[name] = rounded(result, tensor.dtype)
-    outputs = region.having("output")
+    outputs = [tensor for tensor in region.having("output") if tensor.name in unconverted]
     smooth = not any(sensitive_ports(node, region) for node in region.nodes)
     return Program(
         tuple(Store(tensor, unconverted[tensor.name]) for tensor in outputs),

@@ -1,5 +1,6 @@
 """Assembling a kernel's source and its launch. No text of the user's reaches the source: tensors are numbered."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -7,6 +8,7 @@ from math import prod
 from pathlib import Path
 from string import Template
 
+from cudnn_compile.backends.generated.codegen.index import ALWAYS, ZERO, Condition, Index
 from cudnn_compile.backends.generated.codegen.program import Program
 from cudnn_compile.backends.generated.codegen.values import Random
 from cudnn_compile.devices import Device
@@ -18,16 +20,44 @@ MOST_BLOCKS = 2**31 - 1  # in one launch
 _NARROW_INDEX_LIMIT = 2**31 - 2**24  # leaves room for the threads past a tensor's end
 _RESERVED_BYTES = 1024  # of shared memory, by the driver, for each block
 _COMMON_CARVEOUT = 33
+_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 
 
 @cache
 def template(name: str) -> str:
+    """`name` is a path within the package of generated kernels, such as `gemm/thin.cu`."""
     return (Path(__file__).parent.parent / name).read_text(encoding="utf-8")
 
 
 def filled(name: str, /, **settings: object) -> str:
     spelled = {key: str(value).lower() if isinstance(value, bool) else value for key, value in settings.items()}
     return Template(template(name)).substitute(spelled)
+
+
+def with_headers(text: str) -> str:
+    """`text` with the headers of `include/` in place of the lines that include them, each once."""
+    seen: set[str] = set()
+
+    def header(line: re.Match[str]) -> str:
+        if line[1] in seen:
+            return ""
+        seen.add(line[1])
+        return _INCLUDE.sub(header, template(f"include/{line[1]}"))
+
+    return _INCLUDE.sub(header, text)
+
+
+def in_ranges(selector: str, name: str, ranges: Sequence[tuple[int, str]]) -> str:
+    """Shares the values of `selector` out among pieces of code, each given with how many it takes.
+
+    Each piece finds its own values, counted from 0, in the variable `name`.
+    """
+    pieces, first = [], 0
+    for number, (count, code) in enumerate(ranges, 1):
+        test = f"if ({selector} < {first + count}) " if number < len(ranges) else ""
+        pieces.append(f"{test}{{\nconst u32 {name} = {selector} - {first};\n{code}\n}}")
+        first += count
+    return " else ".join(pieces)
 
 
 def power_of_two_from(a: int) -> int:
@@ -45,43 +75,20 @@ def carveout_for(device: Device, shared_bytes: int, blocks: int) -> int | None:
     return max(needed, _COMMON_CARVEOUT) if needed <= 100 else None
 
 
-def runs(sizes: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
-    """The (size, stride) of axes, outermost first, with size-1 axes dropped and neighbours merged where they can be."""
-    merged: list[tuple[int, int]] = []
-    for size, stride in zip(sizes, strides, strict=True):
-        if size > 1 and merged and merged[-1][1] == size * stride:
-            merged[-1] = (merged[-1][0] * size, stride)
-        elif size > 1:
-            merged.append((size, stride))
-    return merged
-
-
-def offset_of(index: str, sizes: Sequence[int], strides: Sequence[int]) -> str:
-    """The offset of the element whose row-major index over `sizes` is the expression `index`."""
-    merged = runs(sizes, strides)
-    terms = []
-    # The index may have 32 bits even where `Index` has 64.
-    suffix = "ull" * (sum((size - 1) * stride for size, stride in merged) >= _NARROW_INDEX_LIMIT)
-    for i, (size, stride) in enumerate(merged):
-        inner = prod(inner_size for inner_size, _ in merged[i + 1 :])
-        term = f"({index})" + (f" / {inner}" if inner > 1 else "") + (f" % {size}" if i else "")
-        if stride:
-            terms.append(term + (f" * {stride}{suffix}" if stride > 1 else ""))
-    return " + ".join(terms) or "0"
-
-
-def coordinate_of(index: str, dim: Sequence[int], axes: Sequence[int], axis: int) -> str:
-    """The coordinate on `axis` of the element whose row-major index over `axes` of `dim` is the expression `index`."""
-    return f"({offset_of(index, [dim[a] for a in axes], [int(a == axis) for a in axes])})"
-
-
 @dataclass(frozen=True)
-class Generated:
-    """One way to compute a region. `engine` is the kernel's family, then its settings; `buffers` are temporaries."""
+class Access:
+    """An element of a tensor. Where it is not `inside`, as in a convolution's padding, it reads as 0."""
 
-    engine: str
-    launches: tuple[KernelLaunch, ...]
-    buffers: tuple[Tensor, ...] = ()
+    tensor: Tensor
+    offset: Index
+    inside: Condition = ALWAYS
+
+    @classmethod
+    def at(cls, tensor: Tensor, coordinates: Sequence[Index], inside: Condition = ALWAYS) -> "Access":
+        """There may be more coordinates than axes: the tensor then broadcasts."""
+        strides = tensor.strides_over((1,) * len(coordinates))
+        terms = (coordinate * stride for coordinate, stride in zip(coordinates, strides, strict=True))
+        return cls(tensor, sum(terms, ZERO), inside)
 
 
 @dataclass
@@ -92,19 +99,42 @@ class KernelSource:
     _written: list[str] = field(default_factory=list)
     _maps: list[tuple[Tensor, TensorMap]] = field(default_factory=list)
     _variables: int = 0
-    held: dict[str, str] = field(default_factory=dict)  # the address of each tensor that is in shared memory
+    in_shared_memory: dict[str, str] = field(default_factory=dict)  # the address of each tensor that lies there
 
     def parameter(self, tensor: Tensor, *, written: bool = False) -> str:
-        if tensor.name in self.held:
-            return self.held[tensor.name]
+        if tensor.name in self.in_shared_memory:
+            return self.in_shared_memory[tensor.name]
         self._tensors.setdefault(tensor.name, tensor)
         if written and tensor.name not in self._written:
             self._written.append(tensor.name)
         return f"t{list(self._tensors).index(tensor.name)}"
 
-    def add_map(self, tensor: Tensor, tiling: TensorMap) -> None:
-        """Adds the parameter `map0`, then `map1`, and so on."""
-        self._maps.append((tensor, tiling))
+    def address(self, access: Access, *, written: bool = False) -> str:
+        """It is valid only where the access is inside its tensor.
+
+        Constant offsets are added to the pointer, where the compiler makes them immediates. In a 32-bit index it
+        could not, since the sum might wrap around.
+        """
+        constant = access.offset.unrolled_part()
+        rest = access.offset - constant
+        offsets = [rest, constant] if rest.low >= 0 else [access.offset]
+        pointer = self.parameter(access.tensor, written=written)
+        return " + ".join([pointer, *(f"({offset})" for offset in offsets if offset != ZERO)])
+
+    def read(self, access: Access) -> str:
+        """The element, in the type that registers hold."""
+        element = f"widen(*({self.address(access)}))"
+        return element if access.inside == ALWAYS else f"({access.inside} ? {element} : 0)"
+
+    def tensor_map(self, tensor: Tensor, tiling: TensorMap) -> str:
+        """The name of the parameter that holds this TMA descriptor."""
+        if (tensor, tiling) not in self._maps:
+            self._maps.append((tensor, tiling))
+        return f"map{self._maps.index((tensor, tiling))}"
+
+    @property
+    def tensor_maps(self) -> list[str]:
+        return [f"map{number}" for number in range(len(self._maps))]
 
     def variable(self) -> str:
         self._variables += 1
@@ -113,7 +143,7 @@ class KernelSource:
     def launch(
         self,
         name: str,
-        program: Program | None,
+        programs: Sequence[Program] = (),
         *,
         grid: int,
         block: int,
@@ -123,28 +153,28 @@ class KernelSource:
         in_place: Iterable[tuple[str, str]] = (),
         **settings: object,
     ) -> KernelLaunch:
-        """Fills the template `name`.cu with `settings`. `extent` is the largest index that no tensor accounts for."""
+        """Fills the template `name`.cu with `settings`. `programs` are those that the kernel runs.
+
+        The template's own counters have the type `Index`, which is wide enough for any tensor, and for `extent`.
+        """
         pointers = [t for t in self._tensors.values() if t.role != "scalar"]
         scalars = [t for t in self._tensors.values() if t.role == "scalar"]
-        parameters = [f"const __grid_constant__ TensorMap map{i}" for i in range(len(self._maps))]
+        parameters = [f"const __grid_constant__ TensorMap {each}" for each in self.tensor_maps]
         for tensor in pointers:  # never __restrict__: a read-only load may be moved ahead of `grid_dependency_wait`
             access = "" if tensor.name in self._written else "const "
             parameters.append(f"{access}{tensor.dtype.cuda}* {self.parameter(tensor)}")
         parameters += [f"{'double' if t.dtype.is_float else 'i64'} {self.parameter(t)}" for t in scalars]
 
         touched = [*pointers, *(tensor for tensor, _ in self._maps)]
-        extent = max(extent, prod(program.domain) if program else 0, *(max(t.span, t.size) for t in touched))
-        headers = ["types.cuh", "math.cuh"]
-        if program and any(isinstance(value, Random) for value in program.values):
-            headers.append("philox.cuh")
-        if self._maps:
-            headers.append("hopper.cuh")
+        extent = max(extent, *(prod(each.domain) for each in programs), *(max(t.span, t.size) for t in touched))
+        draws = any(isinstance(value, Random) for program in programs for value in program.values)
         entry = "cudnn_compile_" + name.replace("/", "_")
         text = [
-            template("include/intrinsics.cuh"),
+            '#include "types.cuh"',
             f"typedef {'u32' if extent < _NARROW_INDEX_LIMIT else 'u64'} Index;",
-            f"constexpr bool QUICK = {int(bool(program and program.quick))};",
-            *(template(f"include/{header}") for header in headers),
+            f"constexpr bool QUICK = {int(bool(programs) and all(program.quick for program in programs))};",
+            '#include "math.cuh"',
+            '#include "philox.cuh"' if draws else "",
             filled(f"{name}.cu", **settings, entry=entry, parameters=", ".join(parameters), grid=grid, threads=block),
         ]
         return KernelLaunch(
@@ -158,5 +188,5 @@ class KernelSource:
             shared_bytes=shared_bytes,
             carveout=carveout,
             in_place=tuple(in_place),
-            source="\n".join(text),
+            source=with_headers("\n".join(text)),
         )

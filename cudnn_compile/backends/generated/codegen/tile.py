@@ -4,7 +4,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import gcd
 
-from cudnn_compile.backends.generated.codegen.source import KernelSource, offset_of, runs
+from cudnn_compile.backends.generated.codegen.index import (
+    ALWAYS,
+    ZERO,
+    Condition,
+    Index,
+    merged_axes,
+    offset_of,
+    unrolled,
+)
+from cudnn_compile.backends.generated.codegen.source import Access, KernelSource
 from cudnn_compile.backends.generated.codegen.values import (
     Apply,
     Axes,
@@ -18,6 +27,12 @@ from cudnn_compile.backends.generated.codegen.values import (
 from cudnn_compile.ir import Shape, Tensor, packed_strides
 
 Names = Mapping[Value, str]
+Position = list[tuple[Axes, Index]]  # the domain's axes in groups, each with the row-major index within the group
+
+
+def vector_number(count: int) -> Index:
+    """Which of a thread's `count` vectors is meant, for the position of a `ThreadTile`."""
+    return unrolled("u", count)
 
 
 def _random_strides(dim: Shape, domain: Shape) -> Shape:
@@ -30,7 +45,7 @@ def vector_stride(strides: Shape, domain: Shape, axes: Axes, width: int) -> int 
 
     A step of 1 also promises that each vector starts at a multiple of `width`.
     """
-    *outer, (size, stride) = runs([domain[a] for a in axes], [strides[a] for a in axes]) or [(1, 0)]
+    *outer, (size, stride) = merged_axes([domain[a] for a in axes], [strides[a] for a in axes]) or [(1, 0)]
     if width == 1:
         return 1
     if (outer and size % width) or stride > 1:
@@ -49,31 +64,33 @@ def is_vector(tensor: Tensor, domain: Shape, axes: Axes, width: int) -> bool:
 class ThreadTile:
     """`count` vectors of `width` elements, indexed in the code by `u` and `e`.
 
-    `position` splits the domain's axes into groups, each with an expression for the row-major index within it; vectors
-    run along the last group. A vector is wholly `live` or wholly not. One that is not must still have a position inside
-    the domain: it is loaded like any other, and never stored or summed.
+    Vectors start at `position`, and run along its last group of axes. A vector is wholly `live` or wholly not. One that
+    is not must still have a position inside the domain: it is loaded like any other, and never stored or summed.
     """
 
     source: KernelSource
     domain: Shape
-    position: Sequence[tuple[Axes, str]]
+    position: Position
     count: int = 1
     width: int = 1
-    live: str = "true"
+    live: Condition = ALWAYS
     known: dict[Value, str] = field(default_factory=dict)  # the expression of each value that is at hand
 
-    def _offset(self, strides: Shape, element: str = "") -> str:
-        indices = [index for _, index in self.position]
-        indices[-1] += element
+    @property
+    def _element(self) -> Index:
+        return unrolled("e", self.width)
+
+    def _offset(self, strides: Shape, element: Index = ZERO) -> Index:
+        *outer, (last_axes, start) = self.position
         terms = (
             offset_of(index, [self.domain[a] for a in axes], [strides[a] for a in axes])
-            for index, (axes, _) in zip(indices, self.position, strict=True)
+            for axes, index in (*outer, (last_axes, start + element))
         )
-        return " + ".join(term for term in terms if term != "0") or "0"
+        return sum(terms, ZERO)
 
-    def _address(self, tensor: Tensor, element: str = "", *, written: bool = False) -> str:
+    def _address(self, tensor: Tensor, element: Index = ZERO, *, written: bool = False) -> str:
         offset = self._offset(tensor.strides_over(self.domain), element)
-        return f"{self.source.parameter(tensor, written=written)} + ({offset})"
+        return self.source.address(Access(tensor, offset.assuming(self.live) if written else offset), written=written)
 
     def _step(self, strides: Shape) -> int | None:
         return vector_stride(strides, self.domain, self.position[-1][0], self.width)
@@ -113,7 +130,7 @@ class ThreadTile:
             self.known[value] = f"widen({name}[u])"
             return f"{kind} {name}[{self.count}]; {each} {name}[u] = *({self._address(tensor)});"
         self.known[value] = f"widen({name}[u][e])"
-        gather = f"{each} FOR(e, {self.width}) {name}[u][e] = *({self._address(tensor, ' + e')});"
+        gather = f"{each} FOR(e, {self.width}) {name}[u][e] = *({self._address(tensor, self._element)});"
         return f"{kind} {name}[{self.count}][{self.width}]; {gather}"
 
     def _draw(self, value: Random) -> str:
@@ -121,14 +138,14 @@ class ThreadTile:
         loads = self.fetch(keys)
         name, strides = self.source.variable(), _random_strides(value.dim, self.domain)
 
-        def call(names: Names, width: int, to: str, element: str) -> str:
+        def call(names: Names, width: int, to: str, element: Index) -> str:
             index = self._offset(strides, element)
             return f"{value.function}<{width}>({to}, {names[value.seed]}, {names[value.offset]}, {index}{value.extra});"
 
         if self._step(strides) == 1:
-            draw = self.each(keys, lambda names: f"if (e == 0) {call(names, self.width, f'{name}[u]', '')}")
+            draw = self.each(keys, lambda names: f"if (e == 0) {call(names, self.width, f'{name}[u]', ZERO)}")
         else:
-            draw = self.each(keys, lambda names: call(names, 1, f"&{name}[u][e]", " + e"))
+            draw = self.each(keys, lambda names: call(names, 1, f"&{name}[u][e]", self._element))
         self.known[value] = f"{name}[u][e]"
         return f"{loads}\n{value.ctype} {name}[{self.count}][{self.width}];\n{draw}"
 
@@ -138,7 +155,7 @@ class ThreadTile:
         for value in in_order(values, self.known):
             if isinstance(value, Coordinate):
                 unit = tuple(int(axis == value.axis) for axis in range(-len(self.domain), 0))
-                expression = self._offset(unit, " + e")
+                expression = str(self._offset(unit, self._element))
             else:
                 assert isinstance(value, Apply)
                 expression = value.expression.format(*(names[argument] for argument in value.arguments))
@@ -156,7 +173,7 @@ class ThreadTile:
             if self._is_vector(tensor):
                 writes.append(f"store({self._address(tensor, written=True)}, {name});")
             else:
-                target = self._address(tensor, " + e", written=True)
+                target = self._address(tensor, self._element, written=True)
                 writes.append(f"FOR(e, {self.width}) *({target}) = narrow<{tensor.dtype.cuda}>({name}[e]);")
         return self.each(
             [store.value for store in stores],

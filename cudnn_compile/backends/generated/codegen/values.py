@@ -12,7 +12,7 @@ from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Shape, Tensor
 
 Axes = tuple[int, ...]
-Combiner = Literal["SUM", "PRODUCT", "LEAST", "GREATEST"]  # as in rows.cuh
+Combiner = Literal["SUM", "PRODUCT", "LEAST", "GREATEST"]  # as in reduce/rows.cuh
 
 
 def register_type(dtype: DType) -> str:
@@ -151,6 +151,7 @@ def sums_by_turn(roots: Iterable[Value]) -> list[list[Sum]]:
         turn = max((after[operand] for operand in value.operands), default=0)
         after[value] = turn + isinstance(value, Sum)
         if isinstance(value, Sum):
-            turns += [[]] * (turn == len(turns))
+            if turn == len(turns):
+                turns.append([])
             turns[turn].append(value)
     return turns

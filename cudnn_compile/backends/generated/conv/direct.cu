@@ -8,16 +8,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
   launch_dependents();
   grid_dependency_wait();
   if (thread >= $shares) return;
-  const Index channel = $channel, batch = channel / $makes;
-  const auto image_at = [&](int u, Index k) -> Sum { $image_at };
-  const auto weight_at = [&](Index made, Index k) -> Sum { $weight_at };
 
   Sum sums[COUNT][WIDTH] = {};
   $unroll for (Index k = 0; k < $terms; ++k) {
     Sum weights[WIDTH];
-    FOR(e, WIDTH) weights[e] = weight_at(channel % $makes + e, k);
+    FOR(e, WIDTH) weights[e] = $weight_at;
     FOR(u, COUNT) {
-      const Sum seen = image_at(u, k);
+      const Sum seen = $image_at;
       FOR(e, WIDTH) sums[u][e] += seen * weights[e];
     }
   }

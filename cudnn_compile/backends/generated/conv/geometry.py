@@ -1,8 +1,9 @@
 """The sizes of a convolution over one or two spatial axes, by name."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from math import gcd
 
+from cudnn_compile.backends.generated.codegen.source import filled
 from cudnn_compile.ir import Tensor
 from cudnn_compile.ops.convolution import Convolution
 
@@ -36,6 +37,10 @@ class Geometry:
     dy_column: int
     flipped: bool
 
+    def declarations(self) -> str:
+        """The same as constants of a kernel."""
+        return filled("conv/geometry.cuh", **asdict(self), window=self.window)
+
     @property
     def window(self) -> int:
         """The rows of DY that one row of X meets."""
@@ -51,20 +56,29 @@ class Geometry:
 
 
 def geometry_of(op: Convolution, x: Tensor, dy: Tensor, filters: Tensor) -> Geometry:
-    def plane(values: tuple[int, ...], first: int, filler: int) -> tuple[int, ...]:
-        return (*values[:first], *(filler,) * (first + 2 - len(values)), *values[first:])
+    def plane(values: tuple[int, ...], filler: int) -> tuple[int, int]:
+        """The values for the rows and the columns."""
+        return (filler, *values)[-2], values[-1]
 
-    numbers = (
-        *plane(x.dim, 2, 1),
-        *plane(dy.dim, 2, 1)[1:],
-        *plane(filters.dim, 2, 1)[2:],
-        *plane(op.stride, 0, 1),
-        *plane(op.dilation, 0, 1),
-        *plane(op.pre_padding, 0, 0),
-        *plane(x.strides_over(x.dim), 2, 0),
-        *plane(dy.strides_over(dy.dim), 2, 0),
+    x_strides, dy_strides = x.strides_over(x.dim), dy.strides_over(dy.dim)
+    return Geometry(
+        x.dim[0],
+        x.dim[1],
+        *plane(x.dim[2:], 1),
+        dy.dim[1],
+        *plane(dy.dim[2:], 1),
+        *plane(filters.dim[2:], 1),
+        *plane(op.stride, 1),
+        *plane(op.dilation, 1),
+        *plane(op.pre_padding, 0),
+        x_strides[0],
+        x_strides[1],
+        *plane(x_strides[2:], 0),
+        dy_strides[0],
+        dy_strides[1],
+        *plane(dy_strides[2:], 0),
+        flipped=op.math_mode == "CONVOLUTION",
     )
-    return Geometry(*numbers, op.math_mode == "CONVOLUTION")  # type: ignore[arg-type, call-arg]
 
 
 def is_aligned(tensor: Tensor, width: int) -> bool:

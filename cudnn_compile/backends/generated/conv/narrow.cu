@@ -4,16 +4,16 @@
 // each it stages the patch of the image under the tile, with each group's channels padded to whole quads. Every (tap,
 // channel) is then one term of a single product, and a thread loads a quad of terms at a time: that permutes the terms,
 // but in the weights alike. Only zeros meet the padding, so a NaN reaches no result but its own.
+$geometry
 typedef $type T;
 typedef Pack<T, 4> Quad;
 constexpr int THREADS = $threads, WARPS = THREADS / 32, TALL = $tall, WIDE = $wide, SLABS = $slabs;  // of 16 pixels a warp
 constexpr int GROUPS = $groups, FILTERS = $filters, OCTETS = (FILTERS + 7) / 8, CHANNELS = GROUPS * FILTERS;
-constexpr int TAKES = $takes, MAKES = $makes, H = $image_h, W = $image_w, P = $p, Q = $q, R = $r, S = $s;
-constexpr int STRIDE_H = $stride_h, STRIDE_W = $stride_w, DILATE_H = $dilate_h, DILATE_W = $dilate_w;
-constexpr int QUADS = (TAKES + 3) / 4, TERMS = R * S * QUADS, STEPS = (TERMS + 3) / 4;  // all in quads
+constexpr int C_IN = $channels_in, C_OUT = $channels_out;  // of a group
+constexpr int QUADS = (C_IN + 3) / 4, TERMS = R * S * QUADS, STEPS = (TERMS + 3) / 4;  // all in quads
 constexpr int PATCH_ROWS = $patch_rows, PATCH_COLUMNS = $patch_columns, PITCH = $pitch;
-constexpr int STRIPS = (Q + WIDE - 1) / WIDE, BANDS = (P + TALL - 1) / TALL, TILES = $images * BANDS * STRIPS;
-constexpr int CHUNKS = (MAKES + FILTERS - 1) / FILTERS, SHARES = $shares, WIDTH = $width, COUNT = $count;
+constexpr int STRIPS = (Q + WIDE - 1) / WIDE, BANDS = (P + TALL - 1) / TALL, TILES = IMAGES * BANDS * STRIPS;
+constexpr int CHUNKS = (C_OUT + FILTERS - 1) / FILTERS, SHARES = $shares, WIDTH = $width, COUNT = $count;
 // A slab's results pass through shared memory, to be finished in the order in which they are stored.
 constexpr bool CHANNELS_LAST = $channels_last;
 constexpr int PIXEL_STEP = $pixel_step, CHANNEL_STEP = $channel_step;
@@ -30,8 +30,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($paramet
   Shared& shared = *(Shared*)memory;
   const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int first_group = blockIdx.x % SHARES / CHUNKS * GROUPS, first_filter = blockIdx.x % SHARES % CHUNKS * FILTERS;
-  const Index first_channel = first_group * MAKES + first_filter;
-  const auto weight_at = [&](Index batch, Index made, Index k) -> float { $weight_at };
+  const Index first_channel = first_group * C_OUT + first_filter;
+  const auto weight_at = [&](Index batch, Index filter, Index k) -> float { return $weight_at; };
   int corners[SLABS][2];
   FOR(slab, SLABS) FOR(half, 2) {
     const u32 pixel = min((warp * SLABS + slab) * 16 + half * 8 + lane / 4, TALL * WIDE - 1u);
@@ -49,13 +49,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($paramet
   const auto ask = [&](u32 tile, int turn, u32 (&bits)[4]) {
     int pixel, quad;
     Quad& to = piece(turn, pixel, quad);
-    const u32 h = tile / STRIPS % BANDS * (TALL * STRIDE_H) - $pad_h + (u32)pixel / PATCH_COLUMNS;
-    const u32 w = tile % STRIPS * (WIDE * STRIDE_W) - $pad_w + (u32)pixel % PATCH_COLUMNS;
-    const Index image = tile / (STRIPS * BANDS), channel = (first_group + quad / QUADS) * TAKES + quad % QUADS * 4;
+    const u32 h = tile / STRIPS % BANDS * (TALL * STRIDE_H) - PAD_H + (u32)pixel / PATCH_COLUMNS;
+    const u32 w = tile % STRIPS * (WIDE * STRIDE_W) - PAD_W + (u32)pixel % PATCH_COLUMNS;
+    const Index image = tile / (STRIPS * BANDS), channel = (first_group + quad / QUADS) * C_IN + quad % QUADS * 4;
     const bool real = h < H && w < W;
-    const T* from = $image + (real ? image * $image_step + (Index)h * $row_step + (Index)w * $column_step + channel * $taken_step : 0);
+    const T* from = $image + (real ? image * X_IMAGE + (Index)h * X_ROW + (Index)w * X_COLUMN + channel * X_CHANNEL : 0);
     if constexpr (RUN == 2) cp_async(&to, from, real);
-    else FOR(e, 4) bits[e] = real && quad % QUADS * 4 + e < TAKES ? from[(Index)e * $taken_step].bits : 0;
+    else FOR(e, 4) bits[e] = real && quad % QUADS * 4 + e < C_IN ? from[(Index)e * X_CHANNEL].bits : 0;
   };
   const auto put = [&](int turn, const u32 (&bits)[4]) {
     int pixel, quad;
@@ -68,12 +68,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($paramet
   grid_dependency_wait();
   ask_early(blockIdx.x / SHARES);
   _Pragma("unroll 8") for (u32 i = warp; i < STEPS * GROUPS * OCTETS; i += WARPS) {
-    const u32 term = i / (GROUPS * OCTETS) * 4 + lane % 4, made = first_filter + i % OCTETS * 8 + lane / 4;
+    const u32 term = i / (GROUPS * OCTETS) * 4 + lane % 4, filter = first_filter + i % OCTETS * 8 + lane / 4;
     const u32 tap = $reversed ? R * S - 1 - term / QUADS : term / QUADS;
     float quad[4];
     FOR(e, 4) {
-      const int channel = term % QUADS * 4 + e, k = $taps_first ? tap * TAKES + channel : channel * R * S + tap;
-      quad[e] = term < TERMS && channel < TAKES && made < MAKES ? weight_at(first_group + i / OCTETS % GROUPS, made, k) : 0;
+      const int channel = term % QUADS * 4 + e, k = $taps_first ? tap * C_IN + channel : channel * R * S + tap;
+      quad[e] = term < TERMS && channel < C_IN && filter < C_OUT ? weight_at(first_group + i / OCTETS % GROUPS, filter, k) : 0;
     }
     shared.weights[i / (GROUPS * OCTETS)][i / OCTETS % GROUPS][i % OCTETS][lane].set(quad);
   }
@@ -132,7 +132,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($paramet
         const u32 inside = CHANNELS_LAST ? i / CHANNELS : i % 16, channel = CHANNELS_LAST ? i % CHANNELS : i / 16;
         const u32 pixel = (warp * SLABS + slab) * 16 + inside, p = first_p + pixel / WIDE, q = first_q + pixel % WIDE;
         live[u] = wanted < 16 * CHANNELS && pixel < TALL * WIDE && (P % TALL == 0 || p < P) && (Q % WIDE == 0 || q < Q)
-                  && (MAKES % FILTERS == 0 || first_filter + channel < MAKES);
+                  && (C_OUT % FILTERS == 0 || first_filter + channel < C_OUT);
         rows[u] = live[u] ? p : 0, columns[u] = live[u] ? q : 0, channels[u] = live[u] ? first_channel + channel : 0;
         results[u] = load<WIDTH>(own + inside * PIXEL_STEP + channel * CHANNEL_STEP);
       }

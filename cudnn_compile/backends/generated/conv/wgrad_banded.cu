@@ -3,11 +3,9 @@
 // For one channel, take a row of X (16 columns) and a row of DY (8 columns), and multiply every column by every column,
 // summed over 16 images: that is one instruction. A row of the filter is then the sums along the diagonals of the
 // result. A block takes 32 channels of 16 images, walks down a strip of them, and writes one slice of partial sums.
+$geometry
 constexpr int WIDE = $wide, TALL = $tall, STAGES = $stages, THREADS = 256, EACH = 4;  // channels of a warp
-constexpr int C = $c, H = $h, W = $w, P = $p, Q = $q, R = $r, S = $s, IMAGES = $images;
-constexpr int STRIDE_H = $stride_h, STRIDE_W = $stride_w, DILATE_H = $dilate_h, DILATE_W = $dilate_w;
-constexpr int PAD_H = $pad_h, PAD_W = $pad_w;
-constexpr int WINDOW = (R - 1) * DILATE_H / STRIDE_H + 1, SPAN = (WIDE - 1) * STRIDE_W + (S - 1) * DILATE_W + 1;
+constexpr int SPAN = (WIDE - 1) * STRIDE_W + (S - 1) * DILATE_W + 1;
 constexpr int STRIPS = (Q + WIDE - 1) / WIDE, BANDS = (P + TALL - 1) / TALL, GROUPS = (C + 31) / 32;
 // A stage holds STRIDE_H rows of X and one of DY, as [column][image][channel].
 constexpr int IMAGE_BYTES = 64, COLUMN_BYTES = 16 * IMAGE_BYTES, STAGE_BYTES = (STRIDE_H * SPAN + WIDE) * COLUMN_BYTES;
@@ -44,13 +42,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, $blocks_per_sm) $entry($pa
     FOR(phase, STRIDE_H) if (step < steps && real_x(step, phase)) FOR(i, (SPAN + 3) / 4) {
       const int j = threadIdx.x / 64 + 4 * i, h = first_h + step * STRIDE_H + phase, w = first_w + j;
       const bool inside = real && (u32)w < W;
-      const Index at = (Index)image * $x_image + (Index)h * $x_row + (Index)w * $x_column + channel;
+      const Index at = (Index)image * X_IMAGE + (Index)h * X_ROW + (Index)w * X_COLUMN + channel;
       if (j < SPAN) cp_async(to + (phase * SPAN + 4 * i) * COLUMN_BYTES, $x + (inside ? at : 0), inside);
     }
     if (step < rows) FOR(i, (WIDE + 3) / 4) {
       const int j = threadIdx.x / 64 + 4 * i;
       const bool inside = real && first_q + j < Q;
-      const Index at = (Index)image * $dy_image + (Index)(first_p + step) * $dy_row + (Index)(first_q + j) * $dy_column + channel;
+      const Index at = (Index)image * DY_IMAGE + (Index)(first_p + step) * DY_ROW + (Index)(first_q + j) * DY_COLUMN + channel;
       if (j < WIDE) cp_async(to + (STRIDE_H * SPAN + 4 * i) * COLUMN_BYTES, $dy + (inside ? at : 0), inside);
     }
     cp_async_commit();
@@ -99,6 +97,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, $blocks_per_sm) $entry($pa
   for (int tap = warp; tap < TAPS; tap += THREADS / 32) {
     float total = 0;
     FOR(j, WIDE) if (first_q + j < Q) total += diagonals[(tap * WIDE + j) * PITCH + lane];
-    if (first_channel + lane < C) $partial[((i64)slice * TAPS + ($flipped ? TAPS - 1 - tap : tap)) * C + first_channel + lane] = total;
+    if (first_channel + lane < C) $partial[((i64)slice * TAPS + (FLIPPED ? TAPS - 1 - tap : tap)) * C + first_channel + lane] = total;
   }
 }

@@ -3,13 +3,11 @@
 // A thread owns CHANNELS channels and keeps every tap's sum in registers. A team of LANES threads walks down a strip of
 // DY that is WIDE columns wide, holding its last WINDOW rows, so that each value loaded feeds many multiply-adds. A block
 // adds up its teams and writes one slice of partial sums.
+$geometry
 typedef $x_type X;
 typedef $dy_type Dy;
 constexpr int CHANNELS = $channels, WIDE = $wide, TALL = $tall, LANES = $lanes, TEAMS = $teams, SLICES = $slices;
-constexpr int C = $c, H = $h, W = $w, P = $p, Q = $q, R = $r, S = $s, IMAGES = $images;
-constexpr int STRIDE_H = $stride_h, STRIDE_W = $stride_w, DILATE_H = $dilate_h, DILATE_W = $dilate_w;
-constexpr int PAD_H = $pad_h, PAD_W = $pad_w;
-constexpr int WINDOW = (R - 1) * DILATE_H / STRIDE_H + 1, SPAN = (WIDE - 1) * STRIDE_W + (S - 1) * DILATE_W + 1;
+constexpr int SPAN = (WIDE - 1) * STRIDE_W + (S - 1) * DILATE_W + 1;
 constexpr int STRIPS = (Q + WIDE - 1) / WIDE, BANDS = (P + TALL - 1) / TALL, GROUPS = (C / CHANNELS + LANES - 1) / LANES;
 
 extern "C" __global__ void __launch_bounds__(LANES * TEAMS, $blocks_per_sm) $entry($parameters) {
@@ -24,8 +22,8 @@ extern "C" __global__ void __launch_bounds__(LANES * TEAMS, $blocks_per_sm) $ent
     const int first_q = item % STRIPS * WIDE, first_p = item / STRIPS % BANDS * TALL, image = item / (STRIPS * BANDS);
     const int first_w = first_q * STRIDE_W - PAD_W, rows = P - first_p < TALL ? P - first_p : TALL;
     const int first_h = first_p * STRIDE_H - PAD_H;
-    const X* x = $x + ((i64)image * $x_image + (i64)first_h * $x_row + (i64)first_w * $x_column + channel);
-    const Dy* dy = $dy + ((i64)image * $dy_image + (i64)first_p * $dy_row + (i64)first_q * $dy_column + channel);
+    const X* x = $x + ((i64)image * X_IMAGE + (i64)first_h * X_ROW + (i64)first_w * X_COLUMN + channel);
+    const Dy* dy = $dy + ((i64)image * DY_IMAGE + (i64)first_p * DY_ROW + (i64)first_q * DY_COLUMN + channel);
     const auto real_x = [&](int step, int phase) { return (u32)(first_h + step * STRIDE_H + phase) < H; };
 
     // Step t brings in row t of the strip of DY, and the STRIDE_H rows of X from t * STRIDE_H on.
@@ -33,14 +31,14 @@ extern "C" __global__ void __launch_bounds__(LANES * TEAMS, $blocks_per_sm) $ent
     Pack<Dy, CHANNELS> next_dy[WIDE] = {};
     const auto fetch = [&](int step) {
       if (step < rows) {
-        const Dy* line = dy + (i64)step * $dy_row;
-        FOR(j, WIDE) if (Q % WIDE == 0 || first_q + j < Q) next_dy[j] = load<CHANNELS>(line + j * $dy_column);
+        const Dy* line = dy + (i64)step * DY_ROW;
+        FOR(j, WIDE) if (Q % WIDE == 0 || first_q + j < Q) next_dy[j] = load<CHANNELS>(line + j * DY_COLUMN);
       }
       FOR(phase, STRIDE_H) if (real_x(step, phase)) {
-        const X* line = x + (i64)(step * STRIDE_H + phase) * $x_row;
+        const X* line = x + (i64)(step * STRIDE_H + phase) * X_ROW;
         FOR(j, SPAN) {
           const bool inside = j >= PAD_W && (STRIPS - 1) * WIDE * STRIDE_W - PAD_W + j < W;  // in every strip
-          if (inside || (u32)(first_w + j) < W) next_x[phase][j] = load<CHANNELS>(line + j * $x_column);
+          if (inside || (u32)(first_w + j) < W) next_x[phase][j] = load<CHANNELS>(line + j * X_COLUMN);
         }
       }
     };
@@ -75,7 +73,7 @@ extern "C" __global__ void __launch_bounds__(LANES * TEAMS, $blocks_per_sm) $ent
   for (int i = threadIdx.x; i < TAPS * LINE; i += LANES * TEAMS) {
     float total = 0;
     FOR(w, TEAMS) total += gathered[w * TAPS * LINE + i];
-    const int tap = $flipped ? TAPS - 1 - i / LINE : i / LINE, c = first_channel + i % LINE;
+    const int tap = FLIPPED ? TAPS - 1 - i / LINE : i / LINE, c = first_channel + i % LINE;
     if (c < C) $partial[((i64)slice * TAPS + tap) * C + c] = total;
   }
 }

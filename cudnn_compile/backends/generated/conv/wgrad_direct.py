@@ -1,50 +1,76 @@
 """Direct kernels for the weight gradients that make poor matrix products: depthwise ones, and those on few channels."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
 from math import gcd
+from typing import Any
 
-from cudnn_compile.backends.generated.codegen.source import Generated, KernelSource
+from cudnn_compile.backends.generated.codegen.source import KernelSource
 from cudnn_compile.backends.generated.conv.geometry import Geometry, geometry_of, is_aligned
+from cudnn_compile.backends.generated.families import Generated, family
 from cudnn_compile.backends.generated.gemm.contraction import Contraction
-from cudnn_compile.ir import Tensor
+from cudnn_compile.devices import Device
+from cudnn_compile.ir import Graph, Tensor
 from cudnn_compile.ops.convolution import ConvWgrad
 from cudnn_compile.plan.steps import KernelLaunch
 from cudnn_compile.rounding import ceil_div, even_share, round_up
 
 
-def direct_wgrads(op: ConvWgrad, work: Contraction) -> Iterator[Generated]:
-    x, dy, dw = work["X"], work["DY"], work.result
+def _channels_last_geometry(work: Contraction) -> Geometry | None:
+    x, dy, op = work["X"], work["DY"], work.node.op
+    assert isinstance(op, ConvWgrad)
     if len(x.dim) > 4 or work.sum_type != "float" or max(x.size, dy.size) >= 2**31:
+        return None
+    shape = geometry_of(op, x, dy, work.result)
+    return shape if shape.dy_channel == 1 else None
+
+
+def _suits_tensor_cores(work: Contraction, shape: Geometry) -> bool:
+    return work.is_16bit_product(work["X"], work["DY"]) and shape.k % 8 == 0 and is_aligned(work["DY"], 8)
+
+
+@family("depthwise", slowdown=1.1, contractions=(ConvWgrad,), needs=("mma",))
+def _propose_depthwise(region: Graph, device: Device) -> Iterator[Generated]:
+    work = Contraction.of(region, device)
+    shape = _channels_last_geometry(work)
+    if not (shape and work.result.dim[1] == 1 and shape.k == shape.c and shape.x_channel == 1):
         return
-    shape = geometry_of(op, x, dy, dw)
-    if shape.dy_channel != 1:
+    if _suits_tensor_cores(work, shape) and is_aligned(work["X"], 8) and shape.images >= 4 and shape.p >= 4:
+        yield from _banded(work, shape)
+    for channels in (2, 1, 4):
+        # Teams of one warp, or as wide as a pixel: then no lane idles, and a block reads whole rows of memory.
+        vectors = shape.c // channels or 1
+        for lanes in dict.fromkeys((even_share(vectors, 128), 32)):
+            yield from _depthwise(work, shape, channels, lanes)
+
+
+@family("narrow", slowdown=1.12, contractions=(ConvWgrad,), needs=("mma",))
+def _propose_narrow(region: Graph, device: Device) -> Iterator[Generated]:
+    work = Contraction.of(region, device)
+    shape = _channels_last_geometry(work)
+    if not (shape and work.result.dim[1] == shape.c <= 16 and shape.r * shape.s * shape.c <= 768):
         return
-    tensor_cores = work.is_16bit_product(x, dy) and shape.k % 8 == 0 and is_aligned(dy, 8)
-    if dw.dim[1] == 1 and shape.k == shape.c and shape.x_channel == 1:
-        if tensor_cores and is_aligned(x, 8) and shape.images >= 4 and shape.p >= 4:
-            yield from _banded(work, shape)
-        for channels in (2, 1, 4):
-            # Teams of one warp, or as wide as a pixel: then no lane idles, and a block reads whole rows of memory.
-            vectors = shape.c // channels or 1
-            for lanes in dict.fromkeys((even_share(vectors, 128), 32)):
-                yield from _depthwise(work, shape, channels, lanes)
-    if dw.dim[1] == shape.c <= 16 and shape.r * shape.s * shape.c <= 768 and tensor_cores:
+    if _suits_tensor_cores(work, shape):
         for resident in (2, 3, 1):
             yield from _narrow(work, shape, resident)
 
 
 def _sliced(
-    work: Contraction, shape: Geometry, name: str, engine: str, slices: int, **settings: int | str
+    work: Contraction, shape: Geometry, name: str, configuration: str, slices: int, **settings: Any
 ) -> Generated:
-    def kernel(partial: Tensor) -> KernelLaunch:
+    def kernel(partial_sums: Tensor) -> KernelLaunch:
         source = KernelSource()
-        tensors = {port.lower(): source.parameter(work[port]) for port in ("X", "DY")}
-        everything = {**asdict(shape), **tensors, **settings}
-        return source.launch(name, None, partial=source.parameter(partial, written=True), slices=slices, **everything)
+        return source.launch(
+            name,
+            x=source.parameter(work["X"]),
+            dy=source.parameter(work["DY"]),
+            partial=source.parameter(partial_sums, written=True),
+            geometry=shape.declarations(),
+            slices=slices,
+            **settings,
+        )
 
     rank = len(work.result.dim)
-    return work.sliced(engine, slices, [*range(2 - rank, 0), 1 - rank, -rank], kernel)
+    return work.from_partial_sums(configuration, slices, [*range(2 - rank, 0), 1 - rank, -rank], kernel)
 
 
 def _band_heights(shape: Geometry) -> list[int]:
@@ -90,7 +116,7 @@ def _depthwise(work: Contraction, shape: Geometry, channels: int, lanes: int) ->
         work,
         shape,
         "conv/wgrad_depthwise",
-        f"depthwise {tall}x{wide} pixels, {lanes}x{channels} channels",
+        f"{tall}x{wide} pixels, {lanes}x{channels} channels",
         slices,
         grid=slices * groups,
         block=lanes * teams,
@@ -114,7 +140,7 @@ def _banded(work: Contraction, shape: Geometry) -> Iterator[Generated]:
     wide = even_share(shape.q, most)
     stage, diagonals = (shape.stride_h * shape.span(wide) + wide) * 1024, shape.r * shape.s * wide * 33 * 4
     groups, strips = ceil_div(shape.c, 32), ceil_div(shape.q, wide) * ceil_div(shape.images, 16)
-    for resident in (2, 1)[registers > 128 :]:
+    for resident in (1,) if registers > 128 else (2, 1):
         room = work.device.shared_memory // resident - 1024
         stages = min(6, room // stage)
         if stages < 2 or diagonals > room:
@@ -132,7 +158,7 @@ def _banded(work: Contraction, shape: Geometry) -> Iterator[Generated]:
                 work,
                 shape,
                 "conv/wgrad_banded",
-                f"depthwise {tall}x{wide} pixels on tensor cores, {resident} resident",
+                f"{tall}x{wide} pixels on tensor cores, {resident} resident",
                 slices,
                 grid=slices * groups,
                 block=256,
@@ -174,7 +200,7 @@ def _narrow(work: Contraction, shape: Geometry, resident: int) -> Iterator[Gener
         work,
         shape,
         "conv/wgrad_narrow",
-        f"narrow {tall}x{wide} pixels, {resident} resident",
+        f"{tall}x{wide} pixels, {resident} resident",
         slices,
         grid=slices * groups,
         block=32 * warps,

@@ -3,11 +3,9 @@
 // Too few channels leave a per-tap matrix product almost empty, so here every (row, column, channel) of the filter is
 // one column of a single product. A block stages TALL by WIDE pixels of DY and the patch of X under them, gathers the
 // patch into fragments, and at the end writes one slice of partial sums.
+$geometry
 constexpr int TALL = $tall, WIDE = $wide, WARPS = $warps, THREADS = 32 * WARPS, SLICES = $slices;
 constexpr int FILTERS = $filters;  // of the K, how many a block takes: a multiple of 16
-constexpr int K = $k, C = $c, H = $h, W = $w, P = $p, Q = $q, R = $r, S = $s, IMAGES = $images;
-constexpr int STRIDE_H = $stride_h, STRIDE_W = $stride_w, DILATE_H = $dilate_h, DILATE_W = $dilate_w;
-constexpr int PAD_H = $pad_h, PAD_W = $pad_w;
 constexpr int TAPS = R * S * C, EACH = (TAPS + 8 * WARPS - 1) / (8 * WARPS);  // fragments of eight taps a warp
 constexpr int STRIPS = (Q + WIDE - 1) / WIDE, BANDS = (P + TALL - 1) / TALL, GROUPS = (K + FILTERS - 1) / FILTERS;
 constexpr int PATCH_ROWS = $patch_rows, PITCH = $pitch, DY_PITCH = FILTERS + 8;
@@ -37,16 +35,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, $blocks_per_sm) $entry($pa
       const int pixel = i / (FILTERS / 8), filter = i % (FILTERS / 8) * 8;
       const int p = first_p + pixel / WIDE, q = first_q + pixel % WIDE;
       const bool real = p < P && q < Q && first_filter + filter < K;
-      const Index at = (Index)image * $dy_image + (Index)p * $dy_row + (Index)q * $dy_column + first_filter + filter;
+      const Index at = (Index)image * DY_IMAGE + (Index)p * DY_ROW + (Index)q * DY_COLUMN + first_filter + filter;
       cp_async(pixels + pixel * DY_PITCH + filter, dy + (real ? at : 0), real);
     }
     constexpr int RUN = PACKED ? 8 : 1;
     _Pragma("unroll 4") for (int i = threadIdx.x * RUN; i < PATCH_ROWS * PITCH; i += THREADS * RUN) {
       const int h = first_h + i / PITCH, along = first_w * C - SHIFT + i % PITCH;
       const bool real = (u32)h < H && (u32)along < W * C;
-      const Index line = (Index)image * $x_image + (Index)h * $x_row;
+      const Index line = (Index)image * X_IMAGE + (Index)h * X_ROW;
       if constexpr (PACKED) cp_async(patch + i, x + (real ? line + along : 0), real);
-      else patch[i] = real ? x[line + (Index)(along / C) * $x_column + (Index)(along % C) * $x_channel] : 0;
+      else patch[i] = real ? x[line + (Index)(along / C) * X_COLUMN + (Index)(along % C) * X_CHANNEL] : 0;
     }
     cp_async_commit();
   };
@@ -83,7 +81,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, $blocks_per_sm) $entry($pa
 
   FOR(f, FILTERS / 16) FOR(t, EACH) FOR(i, 4) {
     const int filter = first_filter + f * 16 + i / 2 * 8 + lane / 4, tap = (warp * EACH + t) * 8 + lane % 4 * 2 + i % 2;
-    const int placed = $flipped ? (R * S - 1 - tap / C) * C + tap % C : tap;
+    const int placed = FLIPPED ? (R * S - 1 - tap / C) * C + tap % C : tap;
     if (filter < K && tap < TAPS) $partial[((i64)slice * TAPS + placed) * K + filter] = sums[f][t][i];
   }
 }

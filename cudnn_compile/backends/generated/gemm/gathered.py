@@ -4,21 +4,34 @@ A convolution's copy holds each patch of its image. A FLOAT operand's holds thre
 exactly, and the six largest products of parts are summed: what the other three would add is below FLOAT's rounding.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-from cudnn_compile.backends.generated.codegen.source import Generated, KernelSource
+from cudnn_compile.backends.generated.codegen.index import variable
+from cudnn_compile.backends.generated.codegen.source import (
+    KernelSource,
+    template,
+)
+from cudnn_compile.backends.generated.families import Generated, family
 from cudnn_compile.backends.generated.gemm.contraction import Contraction
-from cudnn_compile.backends.generated.gemm.hopper import PAIRS, STEP, Operand, TmaProduct, hopper_gemm, tilings
-from cudnn_compile.backends.generated.gemm.matrices import Side
-from cudnn_compile.backends.generated.gemm.simt import Product
+from cudnn_compile.backends.generated.gemm.hopper import HopperKernel
+from cudnn_compile.backends.generated.gemm.hopper_tiling import tilings
+from cudnn_compile.backends.generated.gemm.matrices import Matrix
+from cudnn_compile.backends.generated.gemm.product import Operand, Product, product_of
+from cudnn_compile.backends.generated.gemm.tma import Box, Coordinates, TmaOperand, TmaProduct, tma_product_of
 from cudnn_compile.backends.generated.gemm.tma_matrices import tma_operand
+from cudnn_compile.devices import Device
 from cudnn_compile.dtypes import DType
-from cudnn_compile.ir import Tensor, packed_strides
-from cudnn_compile.plan.steps import KernelLaunch
+from cudnn_compile.ir import Graph, Tensor, packed_strides
+from cudnn_compile.ops.convolution import Convolution
+from cudnn_compile.ops.matmul import Matmul
+from cudnn_compile.plan.steps import KernelLaunch, TensorMap
 from cudnn_compile.rounding import ceil_div, round_up
 
 _THREADS = 256
+_TERMS = 64  # in a step
+_PLANES, _PAIRS = 4, 6  # of a split operand, and of the products of two: see gather.cu and split.cuh
 _LEAST_SIDE = 32
 _LEAST_SPLIT_SIDE = 96  # a thinner product is over before its operands are split
 _LEAST_PRODUCTS = 2**26  # fewer do not repay the second launch
@@ -29,70 +42,103 @@ _MOST_GROWTH = 10  # of the copies' bytes, over those of the product's own tenso
 class _Copy:
     """`tensor` has planes, batches, and rows that run along K or across it, as the operand's memory does."""
 
-    tensor: Tensor
-    along_k: bool
-    line: str  # the name of the index that is not `k`
-    at: Callable[[KernelSource], str]
+    name: str  # "a" or "b"
+    product: Product
+    operand: Operand
+    dtype: DType
+    planes: int
+
+    @cached_property
+    def tensor(self) -> Tensor:
+        lines, k = self.operand.lines, self.product.k
+        dim = (self.planes, self.product.batches, *((lines, k) if self.operand.along_k else (k, lines)))
+        return Tensor(
+            f"gathered_{self.name}", dim, packed_strides((*dim[:-1], round_up(dim[-1], 8))), self.dtype, "virtual"
+        )
+
+    @property
+    def buffer(self) -> Tensor:
+        """The last row's padding is written too."""
+        return replace(self.tensor, dim=(*self.tensor.dim[:-1], self.tensor.stride[-2]))
 
     @property
     def blocks(self) -> int:
         return ceil_div(self.tensor.stride[0], 8 * _THREADS)
 
     def call(self, source: KernelSource, thread: str) -> str:
-        outer, inner = (self.line, "k") if self.along_k else ("k", self.line)
-        at = f"[&](Index batch, Index {outer}, Index {inner}) -> float {{ {self.at(source)} }}"
+        outer, inner = ("line", "k") if self.operand.along_k else ("k", "line")
+        element = self.product.element(source, self.operand, "float")
+        at = f"[&](Index batch, Index {outer}, Index {inner}) {{ return {element}; }}"
         sizes = ", ".join(map(str, self.tensor.dim[1:]))
         return f"gather<{sizes}>({source.parameter(self.tensor, written=True)}, {thread}, {at});"
 
-    def operand(self) -> Operand | None:
+    def for_tma(self) -> TmaOperand | None:
         dim, stride = self.tensor.dim, self.tensor.stride
-        line, k = (2, 3) if self.along_k else (3, 2)
-        return tma_operand(Side(self.tensor, (), (dim[line],), (stride[line],), stride[k], stride[:2]), dim[k], dim[:2])
+        line, k = (2, 3) if self.operand.along_k else (3, 2)
+        whole = tma_operand(
+            Matrix(self.tensor, (), (dim[line],), (stride[line],), stride[k], dim[:2], stride[:2]), dim[k]
+        )
+        if whole is None or self.planes == 1:
+            return whole
+        steps = ceil_div(self.product.k, _TERMS)
+
+        def locate(box: Box) -> tuple[TensorMap, Coordinates]:
+            plane = variable(f"plane_of_{self.name}({box.step // steps})", self.planes)
+            return whole.locate(box._replace(batch=plane * self.product.batches + box.batch, step=box.step % steps))
+
+        return replace(whole, locate=locate)
 
 
-def _copies(product: Product, dtype: DType, planes: int) -> Iterator[_Copy]:
-    sides = zip("mn", (product.m, product.n), product.along_k, (product.a_at, product.b_at), strict=True)
-    for line, lines, along_k, at in sides:
-        dim = (planes, product.batches, *((lines, product.k) if along_k else (product.k, lines)))
-        stride = packed_strides((*dim[:-1], round_up(dim[-1], 8)))
-        yield _Copy(Tensor(f"gathered_{line}", dim, stride, dtype, "virtual"), along_k, line, at)
-
-
-def _gather(product: Product, a: _Copy, b: _Copy) -> KernelLaunch:
+def _gather(a: _Copy, b: _Copy) -> KernelLaunch:
     source = KernelSource()
     return source.launch(
         "gemm/gather",
-        None,
         grid=a.blocks + b.blocks,
         block=_THREADS,
-        extent=product.extent,
-        type=a.tensor.dtype.cuda,
-        planes=a.tensor.dim[0],
+        type=a.dtype.cuda,
+        planes=a.planes,
         a_blocks=a.blocks,
         a=a.call(source, "thread"),
         b=b.call(source, f"thread - {a.blocks * _THREADS}"),
     )
 
 
-def gathered_gemms(work: Contraction, product: Product) -> Iterator[Generated]:
-    first, second = (work[port] for port in work.node.inputs)
-    split = DType.FLOAT in (first.dtype, second.dtype) and work.sum_type == "float"
-    if work.device.capability != 90 or not (split or work.is_16bit_product(first, second)):
+def _through_copies(work: Contraction, product: Product, dtype: DType, *, split: bool) -> Iterator[Generated]:
+    m, n = product.a.lines, product.b.lines
+    is_thin = min(m, n) < (_LEAST_SPLIT_SIDE if split else _LEAST_SIDE) or product.k < _LEAST_SIDE
+    if is_thin or product.batches * m * n * product.k < _LEAST_PRODUCTS:
         return
-    thin = min(product.m, product.n) < (_LEAST_SPLIT_SIDE if split else _LEAST_SIDE) or product.k < _LEAST_SIDE
-    if thin or product.batches * product.m * product.n * product.k < _LEAST_PRODUCTS:
+    planes = _PLANES if split else 1
+    a, b = _Copy("a", product, product.a, dtype, planes), _Copy("b", product, product.b, dtype, planes)
+    own_bytes = product.a.tensor.nbytes + product.b.tensor.nbytes + work.result.nbytes
+    left, right = a.for_tma(), b.for_tma()
+    if not (left and right) or a.buffer.nbytes + b.buffer.nbytes > min(
+        _MOST_GROWTH * own_bytes, work.device.memory // 16
+    ):
         return
-    a, b = _copies(product, DType.BFLOAT16 if split else first.dtype, 4 if split else 1)
-    # The last row's padding is written too.
-    buffers = tuple(replace(c.tensor, dim=(*c.tensor.dim[:-1], c.tensor.stride[-2])) for c in (a, b))
-    room = min(_MOST_GROWTH * (first.nbytes + second.nbytes + work.result.nbytes), work.device.memory // 16)
-    left, right = a.operand(), b.operand()
-    if not (left and right) or sum(tensor.nbytes for tensor in buffers) > room:
-        return
-    depth = ceil_div(product.k, STEP) * (PAIRS if split else 1)
-    boxed = TmaProduct(left, right, depth, product.batches, product.position, split=split)
-    gathering = _gather(product, a, b)
-    for tiling in tilings(work, boxed)[:3]:
-        multiplying = hopper_gemm(work, boxed, tiling)
-        engine = multiplying.engine.replace("hopper", "split" if split else "gathered")
-        yield Generated(engine, (gathering, *multiplying.launches), (*buffers, *multiplying.buffers))
+    steps = ceil_div(product.k, _TERMS)
+    copied = TmaProduct(left, right, steps, product.batches, product.position)
+    if split:
+        copied = replace(copied, steps=_PAIRS * steps, chains=(f"SplitChains<{steps}>", template("gemm/split.cuh")))
+    gathering = _gather(a, b)
+    for tiling in tilings(work, [copied])[:3]:
+        multiplying = HopperKernel(work, [copied], tiling).generate()
+        launches, buffers = (gathering, *multiplying.launches), (a.buffer, b.buffer, *multiplying.buffers)
+        yield Generated(multiplying.configuration, launches, buffers)
+
+
+@family("split", slowdown=1.8, contractions=(Matmul, Convolution), needs=("wgmma",))
+def _split(region: Graph, device: Device) -> Iterator[Generated]:
+    work = Contraction.of(region, device)
+    product = product_of(work)
+    if DType.FLOAT in (product.a.tensor.dtype, product.b.tensor.dtype) and work.sum_type == "float":
+        yield from _through_copies(work, product, DType.BFLOAT16, split=True)
+
+
+# A MATMUL's copies are a cut instead, after which cuDNN competes too.
+@family("gathered", slowdown=2.6, contractions=(Convolution,), needs=("wgmma",))
+def _gathered(region: Graph, device: Device) -> Iterator[Generated]:
+    work = Contraction.of(region, device)
+    product = product_of(work)
+    if work.is_16bit_product(product.a.tensor, product.b.tensor) and tma_product_of(work) is None:
+        yield from _through_copies(work, product, product.a.tensor.dtype, split=False)

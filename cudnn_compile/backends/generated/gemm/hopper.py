@@ -1,252 +1,188 @@
-"""The 16-bit product on Hopper's tensor cores, for any operands that TMA can tile."""
+"""Products on Hopper's tensor cores: TMA loaders, a WGMMA main loop, a persistent scheduler, and any epilogue."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from math import isqrt
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import lcm
 
-from cudnn_compile.backends.generated.codegen.program import Program
-from cudnn_compile.backends.generated.codegen.source import Generated, KernelSource
-from cudnn_compile.backends.generated.codegen.tile import ThreadTile
-from cudnn_compile.backends.generated.codegen.values import Value
-from cudnn_compile.backends.generated.gemm.contraction import Contraction, Position
-from cudnn_compile.ir import Tensor
-from cudnn_compile.ops.sensitivity import needs_short_chains
-from cudnn_compile.plan.steps import KernelLaunch, TensorMap
-from cudnn_compile.rounding import ceil_div, even_share, round_up
+from cudnn_compile.backends.generated.codegen.index import ZERO, variable
+from cudnn_compile.backends.generated.codegen.source import (
+    KernelSource,
+)
+from cudnn_compile.backends.generated.families import Generated, family
+from cudnn_compile.backends.generated.gemm.accumulators import Accumulators
+from cudnn_compile.backends.generated.gemm.contraction import Contraction, Epilogue
+from cudnn_compile.backends.generated.gemm.hopper_tiling import Tiling, chain_steps, promotes, tilings
+from cudnn_compile.backends.generated.gemm.scheduler import Scheduler
+from cudnn_compile.backends.generated.gemm.tma import BOX_LINES, LINE_BYTES, Box, TmaProduct, tma_product_of
+from cudnn_compile.backends.generated.gemm.wgmma import wgmma_atom
+from cudnn_compile.devices import Device
+from cudnn_compile.ir import Graph
+from cudnn_compile.ops.convolution import Convolution
+from cudnn_compile.ops.matmul import Matmul
+from cudnn_compile.plan.steps import KernelLaunch
+from cudnn_compile.rounding import ceil_div, round_up
 
-STEP = 64  # elements of K in a stage, and of a box's innermost axis: one line of the swizzle
-_LINE_BYTES = 128
-PAIRS = 6  # of the parts of split operands
-
-
-@dataclass(frozen=True)
-class Operand:
-    """How TMA reads one side, whose `lines` each give a row or a column of the result.
-
-    `boxes(lines, shuffled)` gives the tiling for boxes of so many lines, and the coordinates of the box that starts at
-    `line`, as expressions that may also use `step`, `batch` and `box`. Unless `along_k`, a box has 64 lines.
-    """
-
-    tensor: Tensor
-    lines: int
-    along_k: bool
-    boxes: Callable[[int, bool], tuple[TensorMap, str]]
-    can_shuffle: bool = False
-    in_patches: bool = False  # A's boxes have 64 lines even along K
+_ALIGNMENT = 1024  # of a stage, for the swizzle
+_BAND_ROWS = 2048
 
 
 @dataclass(frozen=True)
-class TmaProduct:
-    """`batches` products of `depth` steps. `position` places the row and column with these expressions."""
-
-    a: Operand
-    b: Operand
-    depth: int
-    batches: int
-    position: Callable[[str, str], Position]
-    twin: Tensor | None = None  # a second B, which lies as the first does
-    split: bool = False  # the operands are FLOATs in parts, as gather.cu writes them; `depth` counts every pair's steps
+class HopperKernel:
+    work: Contraction
+    branches: Sequence[TmaProduct]
+    tiling: Tiling
 
     @property
-    def sides(self) -> int:
-        return 2 if self.twin else 1
+    def _first(self) -> TmaProduct:
+        return self.branches[0]
 
     @property
-    def columns(self) -> int:
-        """Of sums."""
-        return self.b.lines * self.sides
+    def _columns(self) -> int:
+        """Of each side, in a tile."""
+        return self.tiling.bn // self._first.sides
 
-
-@dataclass(frozen=True)
-class Tiling:
-    """The settings of gemm_hopper.cu. `budget` is the share of a multiprocessor's shared memory that a block takes."""
-
-    bn: int
-    consumers: int = 2
-    slabs: int = 1
-    alternate: bool = False
-    cluster: int = 1
-    slices: int = 1
-    budget: float = 1.0
-    lead: int = 4
+    @cached_property
+    def _scheduler(self) -> Scheduler:
+        first, tiling = self._first, self.tiling
+        rows = tiling.bm * tiling.cluster
+        tiles_n = tuple(ceil_div(product.b.lines, self._columns) for product in self.branches)
+        tiles_m, band = ceil_div(first.a.lines, rows), max(1, _BAND_ROWS // rows)
+        return Scheduler(tiles_m, tiles_n, first.batches, first.steps, tiling.slices, band, tiling.cluster)
 
     @property
-    def bm(self) -> int:
-        return 64 * self.slabs * (1 if self.alternate else self.consumers)
+    def _shuffles_b(self) -> bool:
+        """Whether B's lines are loaded in the order that leaves each thread with runs of eight neighbouring columns."""
+        can_shuffle = all(product.b.can_shuffle for product in self.branches) and self._columns % 32 == 0
+        return can_shuffle and self._first.a.lines > 64 and not self._first.widens_a
 
-    def tiles(self, product: TmaProduct) -> int:
-        """How many tiles there are, counting those that a cluster takes together as one."""
-        across = ceil_div(product.a.lines, self.bm * self.cluster) * ceil_div(product.columns, self.bn)
-        return across * product.batches * self.slices
+    @property
+    def _a_is_one_box(self) -> bool:
+        return self._first.a.along_k and not self._first.a.in_patches
 
-    def __str__(self) -> str:
-        notes = ["alternating"] * self.alternate + ["paired"] * (self.cluster > 1) + ["light"] * (self.budget < 1)
-        return ", ".join([f"{self.bm}x{self.bn}", *notes])
+    @property
+    def _a_rows(self) -> int:
+        """A short A is loaded only as far as it goes. The rest of its slab feeds sums that nobody reads."""
+        bm = self.tiling.bm
+        return min(bm, round_up(self._first.a.lines, 8)) if self._a_is_one_box and not self._first.widens_a else bm
 
+    @property
+    def _a_line_bytes(self) -> int:
+        return self._first.terms * self._first.a.tensor.dtype.size
 
-def suits_tensor_cores(work: Contraction, a: Tensor, b: Tensor) -> bool:
-    return work.device.capability == 90 and work.is_16bit_product(a, b) and min(a.alignment, b.alignment) >= 16
+    def _boxes_of_a(self, source: KernelSource) -> str:
+        a, scheduler = self._first.a, self._scheduler
+        lines = self._a_rows if self._a_is_one_box else BOX_LINES
+        count = self._a_rows // lines
+        line = scheduler.m * self.tiling.bm + variable("box", count) * lines
+        tiling, corner = a.locate(Box(lines, self._first.terms, scheduler.batch, line, scheduler.step))
+        place = f"box * {lines * self._a_line_bytes}, {', '.join(map(str, corner))}"
+        return f"FOR(box, {count}) visit({source.tensor_map(a.tensor, tiling)}, {place});"
 
+    def _boxes_of_b(self, source: KernelSource, branch: int) -> str:
+        """The blocks of a cluster each load a share of the boxes, for all of them."""
+        product, scheduler, cluster = self.branches[branch], self._scheduler, self.tiling.cluster
+        if self._shuffles_b:
+            per_side = 4
+        elif product.b.along_k:
+            per_side = lcm(cluster, product.sides) // product.sides
+        else:
+            per_side = self._columns // BOX_LINES
+        lines, own = self._columns // per_side, per_side * product.sides // cluster
+        number = variable("rank", cluster) * own + variable("box", own)
+        box = Box(lines, product.terms, scheduler.batch, scheduler.n(branch) * self._columns, scheduler.step)
+        if self._shuffles_b:
+            box = box._replace(shuffled_part=number % per_side)
+        else:
+            box = box._replace(line=box.line + number % per_side * lines)
+        tiling, corner = product.b.locate(box)
+        *earlier, last = (source.tensor_map(tensor, tiling) for tensor in (product.b.tensor, *product.other_sides))
+        choices = "".join(f"{number // per_side} == {side} ? {name} : " for side, name in enumerate(earlier))
+        offset = self._a_rows * self._a_line_bytes + number * lines * LINE_BYTES
+        return f"FOR(box, {own}) visit({choices}{last}, {offset}, {', '.join(map(str, corner))});"
 
-def _chain(work: Contraction, product: TmaProduct) -> int:
-    """The most steps that the tensor cores may add up. Their error then stays under that of a sum in FLOAT."""
-    if product.split:
-        return 2
-    return max(8, 2 * isqrt(product.depth)) if needs_short_chains(work.node, work.region) else product.depth
-
-
-def tilings(work: Contraction, product: TmaProduct) -> list[Tiling]:
-    """The most promising settings, by a model of waves of tiles."""
-    m, n, depth, blocks = product.a.lines, product.columns, product.depth, work.device.multiprocessors
-    granule = (8 if product.b.along_k else STEP) * product.sides
-
-    def filled(tiling: Tiling) -> Tiling:
-        """Splits K where the tiles alone would leave most of the GPU idle."""
-        slices = work.affordable(max(1, min(blocks // tiling.cluster // tiling.tiles(product), depth // 8)))
-        return replace(tiling, slices=even_share(depth, slices))
-
-    if m <= 64:
-        # Bound by reading B: spread its rows evenly over the GPU, in as few waves as fit.
-        per_block = ceil_div(n, max(1, blocks // product.batches))
-        even = max(16, round_up(even_share(per_block, 192), granule))
-        spread = Tiling(even, consumers=1, lead=ceil_div(512, even))
-        wide = replace(spread, bn=min(round_up(n, granule), max(128, even)), lead=4)
-        return [filled(each) for each in (replace(spread, budget=0.48), spread, replace(wide, budget=0.48))]
-
-    def cost(tiling: Tiling) -> float:
-        """In units of one multiply-add of each of a step's terms."""
-        waves = ceil_div(tiling.tiles(product), blocks // tiling.cluster)
-        step = max(tiling.bm * tiling.bn, 72 * (tiling.bm + tiling.bn / tiling.cluster)) + 16 * (tiling.bm + tiling.bn)
-        ending = (1 if tiling.alternate else 3) * tiling.bm * tiling.bn
-        return waves * (depth / tiling.slices * step + ending) + (tiling.slices > 1) * 2e5
-
-    def best_form(shape: Tiling) -> Tiling:
-        pairs = m > shape.bm and shape.bn % (2 * granule // product.sides) == 0
-        return min((filled(replace(shape, cluster=cluster)) for cluster in (2, 1)[not pairs :]), key=cost)
-
-    shapes = [Tiling(bn) for bn in range(256, 32, -32)] + [Tiling(bn, consumers=1) for bn in (128, 64, 32)]
-    shapes += [Tiling(bn, slabs=2, alternate=True) for bn in (160, 128, 64)] + [Tiling(bn, slabs=2) for bn in (128, 64)]
-    forms = [best_form(shape) for shape in shapes if shape.bn % max(granule, 32 * product.sides) == 0]
-    # Totals take as many registers again as the sums.
-    unchained = 0 if product.split else _chain(work, product)
-    fitting = (each for each in forms if each.bn * each.slabs <= 160 or depth <= each.slices * unchained)
-    return sorted(fitting, key=cost)[:5]
-
-
-def _epilogue(
-    source: KernelSource,
-    program: Program,
-    results: list[Value],
-    outer: Position,
-    product: TmaProduct,
-    tiling: Tiling,
-    shuffled: bool,
-) -> tuple[str, str]:
-    """The code that asks L2 for the epilogue's operands, and the code that finishes a thread's sums.
-
-    A thread holds rows `first_m` and `first_m + 8` of each slab, and in each a `run` of columns out of every 4 * `run`.
-    The tensor cores give runs of 2. For narrow types, whose stores would then be too short, they are made runs of 8:
-    by the order in which B was copied if it is `shuffled`, or else by an exchange among four threads.
-    """
-    m, n, wide = product.a.lines, product.b.lines, tiling.bn // product.sides
-    narrow = any(tensor.dtype.size < 4 for tensor in program.tensors if tensor.size == program.main.size)
-    exchanged = not shuffled and narrow and wide % 32 == 0 and n % 8 == 0 and m > 64
-    run = 8 if shuffled or exchanged else 2
-    width = run if n % run == 0 else 1
-    pieces = run // width  # vectors in a run
-    vectors = wide // (4 * run) * pieces
-    batch = next(size for size in range(32 // width, 0, -1) if vectors % size == 0)
-
-    def tile(count: int) -> ThreadTile:
-        group, piece = f"(chunk + u / 2) / {pieces}", f"(chunk + u / 2) % {pieces}"
-        row, column = (
-            "first_m + slab * 64 + u % 2 * 8",
-            f"tile.first_n + {group} * {4 * run} + lane % 4 * {run} + {piece}",
+    def _main_loop(self) -> tuple[str, str]:
+        """Its type, and the declarations that it needs."""
+        product, tiling = self._first, self.tiling
+        a, b = product.a, product.b
+        a_type, b_type = b.tensor.dtype if product.widens_a else a.tensor.dtype, b.tensor.dtype
+        declarations = wgmma_atom(
+            tiling.bn, a_type, b_type, a_in_registers=product.widens_a, a_along_k=a.along_k, b_along_k=b.along_k
         )
-        real_row = "true" if m % (tiling.bm * tiling.cluster) == 0 else f"({row} < M)"
-        real_column = "true" if n % wide == 0 else f"({column} < N)"
-        pair = f"e / 2 * (WIDE / 32) + {group}" if shuffled else f"4 * ({group}) + e / 2" if exchanged else group
-        index = f"4 * ({pair}) + {piece} + e % 2"
-        position = product.position(f"({real_row} ? {row} : 0)", f"({real_column} ? {column} : 0)")
-        known = {
-            value: f"results[slab][{side * wide // 2} + {index} + u % 2 * 2]" for side, value in enumerate(results)
-        }
-        return ThreadTile(
-            source, program.domain, outer + position, 2 * count, width, f"{real_row} && {real_column}", known
+        a_operand, b_operand = (f"SharedOperand<{int(each.along_k)}>" for each in (a, b))
+        if product.widens_a:
+            a_operand = f"WidenedOperand<{a_type.cuda}, {a.tensor.dtype.cuda}, {int(a.along_k)}>"
+        common = f"Atom, {a_operand}, {b_operand}, {self._a_rows * self._a_line_bytes}, SLABS"
+        is_promoted = promotes(self.work, product, tiling)
+        if tiling.stepwise:
+            return f"StepwiseLoop<{common}, {int(is_promoted)}>", declarations
+        if product.chains:
+            return f"PipelinedLoop<{common}, {product.chains[0]}>", declarations + product.chains[1]
+        chains = f"EvenChains<{chain_steps(self.work, product)}>" if is_promoted else "OneChain"
+        return f"PipelinedLoop<{common}, {chains}>", declarations
+
+    def _accumulators(self, branch: int) -> Accumulators:
+        product, tiling, scheduler = self.branches[branch], self.tiling, self._scheduler
+        warpgroup_row = variable("first_slab", tiling.bm // 64 - tiling.slabs + 1) * 64
+        return Accumulators(
+            m=product.a.lines,
+            n=product.b.lines,
+            position=product.position,
+            batch=scheduler.batch,
+            first_row=scheduler.m * tiling.bm + warpgroup_row + variable("warp_in_group", 4) * 16,
+            first_column=scheduler.n(branch) * self._columns,
+            slabs=tiling.slabs,
+            slab_step=64,
+            columns=self._columns,
+            k_slice=scheduler.k_slice,
+            order="paired_rows" if product.widens_a else "shuffled" if self._shuffles_b else "natural",
         )
 
-    asked = tile(vectors).prefetch(store.value for store in program.stores) if run == 8 else ""
-    finish = tile(batch).run(program.stores)
-    if exchanged:
-        first = "results[slab] + side * WIDE / 2 + 16 * chunk"
-        finish = f"FOR(side, SIDES) FOR(i, {batch}) exchange_runs({first} + 16 * i);\n{finish}"
-    return (
-        asked and f"constexpr int chunk = 0;\nif (lane % 2 == 0) FOR(slab, SLABS) {{\n{asked}\n}}",
-        f"FOR(slab, SLABS) UNROLL for (int chunk = 0; chunk < {vectors}; chunk += {batch}) {{\n{finish}\n}}",
-    )
-
-
-def hopper_gemm(work: Contraction, product: TmaProduct, tiling: Tiling) -> Generated:
-    a, b = product.a, product.b
-    shuffled = b.can_shuffle and tiling.bn % (32 * product.sides) == 0 and a.lines > 64
-    one_box = a.along_k and not a.in_patches
-    a_rows = min(tiling.bm, round_up(a.lines, 8)) if one_box else tiling.bm
-    a_boxes = 1 if one_box else tiling.bm // STEP
-    b_boxes = 4 * product.sides if shuffled else max(tiling.cluster, product.sides) if b.along_k else tiling.bn // STEP
-    stage = (a_rows + tiling.bn) * _LINE_BYTES
-    spare = 1024 + (tiling.bm - a_rows) * _LINE_BYTES
-    stages = max(2, min((int(work.device.shared_memory * tiling.budget) - 1024 - spare) // stage, 32))
-    sums = tiling.bn // 2
-
-    def kernel(program: Program, result: Value, outer: Position) -> KernelLaunch:
-        source = KernelSource()
-        a_map, a_corner = a.boxes(a_rows // a_boxes, False)
-        b_map, b_corner = b.boxes(tiling.bn // b_boxes, shuffled)
-        source.add_map(a.tensor, a_map)
-        source.add_map(b.tensor, b_map)
-        if product.twin:
-            source.add_map(product.twin, b_map)
-        results = [result, work.twin_result][: product.sides]
-        prefetch, epilogue = _epilogue(source, program, results, outer, product, tiling, shuffled)
+    def _launch(self, epilogues: list[Epilogue]) -> KernelLaunch:
+        source, first, tiling, scheduler = KernelSource(), self._first, self.tiling, self._scheduler
+        stage_bytes = self._a_rows * self._a_line_bytes + tiling.bn * LINE_BYTES
+        spare_bytes = _ALIGNMENT + (tiling.bm - self._a_rows) * LINE_BYTES
+        room = int(self.work.device.shared_memory * tiling.shared_share) - 1024 - spare_bytes
+        stages = max(2, min(room // stage_bytes, 32))
+        main_loop, declarations = self._main_loop()
+        boxes_of_a = self._boxes_of_a(source)
+        boxes_of_b = scheduler.by_branch([self._boxes_of_b(source, branch) for branch in range(len(epilogues))])
+        endings = [(self._accumulators(branch), epilogue) for branch, epilogue in enumerate(epilogues)]
+        scales = endings[0][0].scales(source, first.a.scale, first.b.scale, scheduler.step * first.terms)
         return source.launch(
             "gemm/hopper",
-            program,
-            grid=min(tiling.tiles(product), work.device.multiprocessors // tiling.cluster) * tiling.cluster,
+            [epilogue.program for epilogue in epilogues],
+            grid=min(scheduler.count, self.work.device.multiprocessors // tiling.cluster) * tiling.cluster,
             block=128 * (tiling.consumers + 1),
-            shared_bytes=stages * stage + spare,
-            in_place=work.in_place(program),
+            shared_bytes=stages * stage_bytes + spare_bytes,
+            in_place=self.work.in_place(epilogues),
             **vars(tiling),
             cluster_attribute=f"__cluster_dims__({tiling.cluster}, 1, 1)" if tiling.cluster > 1 else "",
             stages=stages,
-            chain=_chain(work, product),
-            split=product.split,
-            sides=product.sides,
-            band=max(1, 2048 // (tiling.bm * tiling.cluster)),
-            m=a.lines,
-            n=b.lines,
-            depth=product.depth,
-            batches=product.batches,
-            type=a.tensor.dtype.cuda,
-            a_along_k=a.along_k,
-            b_along_k=b.along_k,
-            shuffled=shuffled,
-            a_rows=a_rows,
-            a_boxes=a_boxes,
-            b_boxes=b_boxes,
-            a_corner=a_corner,
-            b_corner=b_corner,
-            sum_slots=", ".join(f"%{i}" for i in range(sums)),
-            sum_constraints=", ".join(f'"+f"(sums[{i}])' for i in range(sums)),
-            operands=f"%{sums}, %{sums + 1}",
-            keep=f"%{sums + 2}",
-            flips=f"{int(not a.along_k)}, {int(not b.along_k)}",
-            prefetch=prefetch,
-            epilogue=epilogue,
+            stage_bytes=stage_bytes,
+            declarations=declarations,
+            scheduler=scheduler,
+            main_loop=main_loop,
+            boxes_of_a=boxes_of_a,
+            boxes_of_b=boxes_of_b,
+            weights="a" if first.widens_a else "b",
+            prefetch_descriptors=" ".join(f"tma_prefetch_descriptor({name});" for name in source.tensor_maps),
+            scales=f"const u32 tile_n = tile.n;\n{scales}",
+            prefetch=scheduler.by_branch([sums.prefetch(source, epilogue) for sums, epilogue in endings]),
+            epilogue=scheduler.by_branch([sums.finish(source, epilogue) for sums, epilogue in endings]),
         )
 
-    axes = tuple(axis for group, _ in product.position("m", "n") for axis in group)
-    return work.tiled(f"hopper {tiling}", tiling.slices, axes, kernel)
+    def generate(self) -> Generated:
+        position = self._first.position(ZERO, ZERO, ZERO)
+        if self._first.widens_a:  # partial sums lie along the rows too
+            position[-2:] = reversed(position[-2:])
+        return self.work.generate(str(self.tiling), self.tiling.slices, position, self._launch)
 
 
-def hopper_gemms(work: Contraction, product: TmaProduct) -> Iterator[Generated]:
-    return (hopper_gemm(work, product, tiling) for tiling in tilings(work, product))
+@family("hopper", slowdown=1.15, contractions=(Matmul, Convolution), fuses=("siblings",), needs=("wgmma",))
+def _hopper(region: Graph, device: Device) -> Iterator[Generated]:
+    work = Contraction.of(region, device)
+    branches = list(filter(None, map(tma_product_of, work.branches)))
+    if len(branches) == len(work.branches) and len({product.b.along_k for product in branches}) == 1:
+        for tiling in tilings(work, branches):
+            yield HopperKernel(work, branches, tiling).generate()

@@ -1,16 +1,20 @@
 """A MATMUL as batches of products between two operands' lines."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
-from cudnn_compile.backends.generated.codegen.source import KernelSource, offset_of, runs
+from cudnn_compile.backends.generated.codegen.index import ZERO, Index, coordinate_of, merged_axes, offset_of
+from cudnn_compile.backends.generated.codegen.source import Access
+from cudnn_compile.backends.generated.codegen.tile import Position
 from cudnn_compile.backends.generated.codegen.values import Axes
-from cudnn_compile.backends.generated.gemm.contraction import Contraction, Position
+from cudnn_compile.backends.generated.gemm.contraction import Contraction
+from cudnn_compile.backends.generated.gemm.product import BlockScale, Operand, Product, register_product
 from cudnn_compile.ir import Shape, Tensor
+from cudnn_compile.ops.matmul import BlockScaledMatmul, Matmul
 
 
 @dataclass(frozen=True)
-class Side:
+class Matrix:
     """An operand. Each of its lines runs along K, and gives one row or column of the result, on `axes`."""
 
     tensor: Tensor
@@ -18,7 +22,9 @@ class Side:
     line_dim: Shape
     line_strides: Shape
     k_stride: int
-    batch_strides: Shape
+    batch_dim: Shape = ()
+    batch_strides: Shape = ()
+    scale: BlockScale | None = None
 
     @property
     def lines(self) -> int:
@@ -27,52 +33,85 @@ class Side:
     @property
     def line_stride(self) -> int | None:
         """The distance between lines, if it is always the same."""
-        found = runs(self.line_dim, self.line_strides) or [(1, 0)]
+        found = merged_axes(self.line_dim, self.line_strides) or [(1, 0)]
         return found[0][1] if len(found) == 1 else None
 
-    def line(self, source: KernelSource, index: str, batch_dim: Shape) -> str:
-        """The address of line `index` of batch `batch`."""
-        offsets = offset_of("batch", batch_dim, self.batch_strides), offset_of(index, self.line_dim, self.line_strides)
-        return f"({source.parameter(self.tensor)} + ({' + '.join(offsets)}))"
-
-    def element(self, source: KernelSource, index: str, batch_dim: Shape) -> str:
-        return f"return widen({self.line(source, index, batch_dim)}[k * {self.k_stride}]);"
+    def at(self, batch: Index, line: Index, k: Index = ZERO) -> Access:
+        start = offset_of(batch, self.batch_dim, self.batch_strides) + offset_of(line, self.line_dim, self.line_strides)
+        return Access(self.tensor, start + k * self.k_stride)
 
 
 @dataclass(frozen=True)
 class Matrices:
-    a: Side
-    b: Side
+    a: Matrix
+    b: Matrix
     k: int
     batch_axes: Axes
-    batch_dim: Shape
 
     @property
     def batches(self) -> int:
-        return prod(self.batch_dim)
+        return prod(self.a.batch_dim)
 
-    def position(self, m: str, n: str) -> Position:
-        return [(self.batch_axes, "batch"), (self.a.axes, m), (self.b.axes, n)]
+    def position(self, batch: Index, m: Index, n: Index) -> Position:
+        return [(self.batch_axes, batch), (self.a.axes, m), (self.b.axes, n)]
+
+    def swapped(self) -> "Matrices":
+        return replace(self, a=self.b, b=self.a)
+
+
+def _block_scale(work: Contraction, port: str, batch_axes: Axes, line_axes: Axes) -> BlockScale | None:
+    op, dim = work.node.op, work.result.dim
+    if not (isinstance(op, BlockScaledMatmul) and f"{port}_scale" in work.node.inputs):
+        return None
+    scale = work[f"{port}_scale"]
+    blocks, k_axis = (op.a_blocks, -1) if port == "A" else (op.b_blocks, -2)
+
+    def at(batch: Index, line: Index, k: Index) -> Access:
+        place = {axis: coordinate_of(batch, dim, batch_axes, axis) for axis in batch_axes}
+        place |= {axis: coordinate_of(line, dim, line_axes, axis) for axis in line_axes}
+        place[k_axis] = k
+        coordinates = [ZERO] * len(scale.dim)
+        for axis, (size, scale_axis) in enumerate(blocks, -len(blocks)):
+            if scale_axis is not None:
+                coordinates[scale_axis] = place[axis] // size
+        return Access.at(scale, coordinates)
+
+    return BlockScale(at, blocks[line_axes[-1]][0], blocks[k_axis][0])
 
 
 def matrices_of(work: Contraction) -> Matrices:
-    """Batches that share B become more rows of A. The sides swap where that lets the stores run along memory."""
+    """Batches that share B become more rows of A. The operands swap where that lets the stores run along memory."""
     dim, k = work.result.dim, work["A"].dim[-1]
     a_strides = work["A"].strides_over((*dim[:-1], k))
     b_strides = work["B"].strides_over((*dim[:-2], k, dim[-1]))
     rows: Axes = (-2,)
     for axis in range(-3, -len(dim) - 1, -1):
         wider = (axis, *rows)
-        if b_strides[axis] == 0 and len(runs([dim[i] for i in wider], [a_strides[i] for i in wider])) <= 1:
+        shares_b = b_strides[axis] == 0 and (
+            "B_scale" not in work.node.inputs or max(work["B"].dim[:-2], default=1) == 1
+        )
+        if shares_b and len(merged_axes([dim[i] for i in wider], [a_strides[i] for i in wider])) <= 1:
             rows = wider
     batch = tuple(axis for axis in range(-len(dim), -2) if axis not in rows)
 
-    def side(port: str, axes: Axes, strides: Shape, k_stride: int) -> Side:
+    def matrix(port: str, axes: Axes, strides: Shape, k_axis: int) -> Matrix:
         line_dim, line_strides = tuple(dim[i] for i in axes), tuple(strides[i] for i in axes)
-        return Side(work[port], axes, line_dim, line_strides, k_stride, tuple(strides[i] for i in batch))
+        batch_dim, batch_strides = tuple(dim[i] for i in batch), tuple(strides[i] for i in batch)
+        scale = _block_scale(work, port, batch, axes)
+        return Matrix(work[port], axes, line_dim, line_strides, strides[k_axis], batch_dim, batch_strides, scale)
 
-    a, b = side("A", rows, a_strides, a_strides[-1]), side("B", (-1,), b_strides, b_strides[-2])
+    a, b = matrix("A", rows, a_strides, -1), matrix("B", (-1,), b_strides, -2)
+    matrices = Matrices(a, b, k, batch)
+    if work.prologue or work.has_siblings:
+        return matrices
     written = work.region.having("output")[0]
     transposed = written.axis_order[-1] - len(written.dim) == -2
-    swap = transposed if min(a.lines, b.lines) > 64 else b.lines < a.lines  # a thin side is best taken as the rows
-    return Matrices(*((b, a) if swap else (a, b)), k, batch, tuple(dim[i] for i in batch))
+    swaps = transposed if min(a.lines, b.lines) > 64 else b.lines < a.lines  # a thin operand is best taken as the rows
+    return matrices.swapped() if swaps else matrices
+
+
+@register_product
+def _product(op: Matmul, work: Contraction) -> Product:
+    matrices = matrices_of(work)
+    a, b = (Operand(each.lines, each.at, each.k_stride == 1, each.scale) for each in (matrices.a, matrices.b))
+    return Product(matrices.batches, a, b, matrices.k, matrices.position)

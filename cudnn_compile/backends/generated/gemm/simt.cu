@@ -1,10 +1,10 @@
-// A tiled matrix product on the ordinary arithmetic units, for any types and strides. Weight gradients run on it too,
-// through `a_at` and `b_at`. A block sums one slice of K for one tile; a thread holds TM by TN sums.
+// A tiled matrix product on the CUDA cores, for any types and strides. Convolutions run on it too, through `a_at` and
+// `b_at`. A block sums one slice of K for one tile; a thread holds TM by TN sums.
+#include "scheduler.cuh"
+
 typedef $sum_type Sum;
-constexpr int TM = $tm, TN = $tn, BM = 16 * TM, BN = 16 * TN, BK = $bk, THREADS = 256;
-constexpr Index M = $m, N = $n, K = $k, SLICES = $slices;
-constexpr Index TILES_M = (M + BM - 1) / BM, TILES_N = (N + BN - 1) / BN;
-constexpr Index SLICE = (K + SLICES * BK - 1) / (SLICES * BK) * BK;
+constexpr int TM = $tm, TN = $tn, BM = 16 * TM, BN = 16 * TN, BK = $bk, THREADS = $threads;
+constexpr Index M = $m, N = $n, K = $k;
 
 // A thread's rows and columns come in runs of up to four, so that shared memory is read without bank conflicts.
 template <int T> INLINE int place(int thread, int i) {
@@ -27,22 +27,21 @@ template <int SIZE, bool ALONG_K> struct Panel {
   INLINE void put(Sum (&tile)[BK][SIZE + 4]) const { FOR(i, COUNT) tile[depth(i)][line(i)] = held[i]; }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, $blocks_per_sm) $entry($parameters) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2) $entry($parameters) {
   __shared__ __align__(16) Sum a_tile[2][BK][BM + 4];
   __shared__ __align__(16) Sum b_tile[2][BK][BN + 4];
-  const Index tile = blockIdx.x % (TILES_M * TILES_N), rest = blockIdx.x / (TILES_M * TILES_N);
-  const Index first_m = tile % TILES_M * BM, first_n = tile / TILES_M * BN;
-  const Index slice = rest % SLICES, batch = rest / SLICES;
+  const Tile tile = $scheduler::at(blockIdx.x);
+  const Index first_m = (Index)tile.m * BM, first_n = (Index)tile.n * BN, batch = tile.batch;
   const int down = threadIdx.x / 16, across = threadIdx.x % 16;
-  const auto a_at = [&](Index m, Index k) -> Sum { $a_at };
-  const auto b_at = [&](Index n, Index k) -> Sum { $b_at };
+  const auto a_at = [&](Index line, Index k) -> Sum { return $a_at; };
+  const auto b_at = [&](Index line, Index k) -> Sum { return $b_at; };
   grid_dependency_wait();
 
   Sum sums[TM][TN] = {};
   Panel<BM, $a_along_k> a;
   Panel<BN, $b_along_k> b;
-  const Index begin = slice * SLICE, end = begin + SLICE < K ? begin + SLICE : K;
-  if (begin < end) a.fetch(a_at, first_m, M, begin), b.fetch(b_at, first_n, N, begin);
+  const Index begin = (Index)tile.first_step * BK, end = begin + (Index)tile.steps * BK;
+  a.fetch(a_at, first_m, M, begin), b.fetch(b_at, first_n, N, begin);
   int side = 0;
   _Pragma("unroll 1") for (Index k = begin; k < end; k += BK, side ^= 1) {
     a.put(a_tile[side]);

@@ -1,82 +1,86 @@
-"""The tiled product on the ordinary arithmetic units."""
+"""The tiled product on the CUDA cores, for any types and strides."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import replace
 
-from cudnn_compile.backends.generated.codegen.program import Program
-from cudnn_compile.backends.generated.codegen.source import Generated, KernelSource, power_of_two_from
-from cudnn_compile.backends.generated.codegen.tile import ThreadTile
-from cudnn_compile.backends.generated.codegen.values import Value
-from cudnn_compile.backends.generated.gemm.contraction import Contraction, Position
+from cudnn_compile.backends.generated.codegen.index import variable
+from cudnn_compile.backends.generated.codegen.source import (
+    MOST_BLOCKS,
+    KernelSource,
+    power_of_two_from,
+)
+from cudnn_compile.backends.generated.families import Generated, family
+from cudnn_compile.backends.generated.gemm.contraction import Contraction, Epilogue
+from cudnn_compile.backends.generated.gemm.product import Product, product_of
+from cudnn_compile.backends.generated.gemm.scheduler import Scheduler
+from cudnn_compile.backends.generated.gemm.tiny import tiny_gemm
+from cudnn_compile.devices import Device
+from cudnn_compile.ir import Graph
+from cudnn_compile.ops.convolution import Convolution
+from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.plan.steps import KernelLaunch
-from cudnn_compile.rounding import ceil_div
+from cudnn_compile.rounding import ceil_div, even_share
+
+_BK = 16
+_THREADS_A_SIDE = 16
 
 
-@dataclass(frozen=True)
-class Product:
-    """A contraction as `batches` products of M by K and K by N.
-
-    `a_at` and `b_at` write the body of a function of `batch`, `k` and `m` or `n`. `position` places the row and column
-    with these expressions. `along_k` tells, for each operand, whether neighbours along K are neighbours in memory.
-    `extent` is the largest index that the two functions work out and that no tensor accounts for.
-    """
-
-    batches: int
-    m: int
-    n: int
-    k: int
-    a_at: Callable[[KernelSource], str]
-    b_at: Callable[[KernelSource], str]
-    along_k: tuple[bool, bool]
-    position: Callable[[str, str], Position]
-    extent: int = 0
-
-
-def gemm(work: Contraction, product: Product, engine: str, most: int) -> Generated:
+def _simt_gemm(work: Contraction, product: Product, most: int, *, names_tile: bool = True) -> Generated:
     """A thread holds at most `most` by `most` sums."""
-    tm, tn = (min(most, power_of_two_from(ceil_div(size, 16))) for size in (product.m, product.n))
-    tiles = ceil_div(product.m, 16 * tm) * ceil_div(product.n, 16 * tn) * product.batches
+    m, n, steps = product.a.lines, product.b.lines, ceil_div(product.k, _BK)
+    tm, tn = (min(most, power_of_two_from(ceil_div(size, _THREADS_A_SIDE))) for size in (m, n))
+    tiles_m, tiles_n = ceil_div(m, _THREADS_A_SIDE * tm), ceil_div(n, _THREADS_A_SIDE * tn)
     wanted = (2 if tm * tn > 16 else 6) * work.device.multiprocessors
-    slices = work.affordable(max(1, min(wanted // tiles, product.k // 128)))
-    width = min(4, tn) if product.n % min(4, tn) == 0 else 1
-    position = product.position("m", "n")
+    slices = work.affordable(max(1, min(wanted // (tiles_m * tiles_n * product.batches), product.k // 128)))
+    scheduler = Scheduler(tiles_m, (tiles_n,), product.batches, steps, even_share(steps, slices), band=tiles_m)
+    width = min(4, tn) if n % min(4, tn) == 0 else 1
+    position = product.position(scheduler.batch, variable("m", m), variable("n", n))
 
-    def kernel(program: Program, result: Value, outer: Position) -> KernelLaunch:
-        source = KernelSource()
-        tile = ThreadTile(source, program.domain, outer + position, width=width, known={result: "results[run + e]"})
+    def kernel(epilogues: list[Epilogue]) -> KernelLaunch:
+        source, (epilogue,) = KernelSource(), epilogues
+        tile = epilogue.tile(source, position, ["results[run + e]"], width=width, k_slice=scheduler.k_slice)
         return source.launch(
             "gemm/simt",
-            program,
-            grid=tiles * slices,
-            block=256,
-            extent=max(product.extent, product.k + 16 * slices),
-            in_place=work.in_place(program),
+            [epilogue.program],
+            grid=scheduler.count,
+            block=_THREADS_A_SIDE**2,
+            extent=product.k + _BK * scheduler.slices,
+            in_place=work.in_place(epilogues),
+            scheduler=scheduler,
             sum_type=work.sum_type,
             tm=tm,
             tn=tn,
-            bk=16,
-            m=product.m,
-            n=product.n,
+            bk=_BK,
+            m=m,
+            n=n,
             k=product.k,
-            slices=slices,
-            blocks_per_sm=2,
             unroll_depth='_Pragma("unroll 2")' if work.literal_types else "UNROLL",
-            a_at=product.a_at(source),
-            b_at=product.b_at(source),
-            a_along_k=product.along_k[0],
-            b_along_k=product.along_k[1],
+            a_at=product.element(source, product.a, "Sum"),
+            b_at=product.element(source, product.b, "Sum"),
+            a_along_k=product.a.along_k,
+            b_along_k=product.b.along_k,
             width=width,
-            epilogue=tile.run(program.stores),
+            epilogue=tile.run(epilogue.program.stores),
         )
 
-    axes = tuple(axis for group, _ in position for axis in group)
-    return work.tiled(engine.format(tile=f"{16 * tm}x{16 * tn}"), slices, axes, kernel)
+    configuration = f"{_THREADS_A_SIDE * tm}x{_THREADS_A_SIDE * tn}" if names_tile else ""
+    return work.generate(configuration, scheduler.slices, position, kernel)
 
 
-def plain_gemm(work: Contraction, product: Product) -> Generated:
-    return gemm(work, product, "plain", 4)
+@family("plain", slowdown=40, contractions=(Matmul, Convolution))
+def _plain(region: Graph, device: Device) -> Iterator[Generated]:
+    work = Contraction.of(region, device, literal_types=True)
+    product = product_of(work)
+    if product.batches > MOST_BLOCKS:  # a tile for each batch would not launch
+        yield tiny_gemm(work, product)
+    else:
+        yield _simt_gemm(work, product, 4, names_tile=False)
 
 
-def fast_gemms(work: Contraction, product: Product) -> Iterator[Generated]:
+@family("gemm", slowdown=3, contractions=(Matmul, Convolution))
+def _fast(region: Graph, device: Device) -> Iterator[Generated]:
+    work = Contraction.of(region, device)
+    product = product_of(work)
+    wastes_tensor_cores = work.tensor_core_type(product.a.tensor, product.b.tensor) is not None
     for most in (8, 4) if work.sum_type == "float" else (4,):
-        yield gemm(work, product, "gemm {tile}", most)
+        yield replace(_simt_gemm(work, product, most), slowdown=12 if wastes_tensor_cores else None)

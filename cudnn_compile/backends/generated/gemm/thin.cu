@@ -1,10 +1,12 @@
 // A product with few rows, which is bound by reading B. A block takes LINES lines of B, and its warps share out K.
+#include "fragments.cuh"
+
 typedef $a_type A;
 typedef $b_type B;
 typedef $sum_type Sum;
 constexpr int WARPS = $warps, THREADS = 32 * WARPS, LINES = $lines, DEEP = $deep, RUN = 16 / sizeof(B);
-constexpr int WIDE = $wide, SIDES = LINES / WIDE;  // of twin products, half the lines are each one's
-constexpr Index M = $m, N = $n, K = $k, SLICES = $slices, BLOCKS = (N + WIDE - 1) / WIDE;
+constexpr int WIDE = $wide, SIDES = LINES / WIDE;  // sibling products that meet in the epilogue share the lines out
+constexpr Index M = $m, K = $k, SLICES = $slices, BLOCKS = $column_blocks;
 constexpr Index STEP = $step, STRIDE = WARPS * STEP;  // the terms that a warp and the block take at a time
 constexpr Index SLICE = (K + SLICES * STRIDE - 1) / (SLICES * STRIDE) * STRIDE;
 typedef Sum Gathered[WARPS][$gathered_rows][LINES + 1];
@@ -15,29 +17,28 @@ extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($paramet
   Gathered& gathered = *(Gathered*)memory;
   A* const held = (A*)(memory + (sizeof(Gathered) + 15) / 16 * 16);  // where a prologue makes A
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const Index first_n = blockIdx.x % BLOCKS * WIDE, slice = blockIdx.x / BLOCKS % SLICES, batch = blockIdx.x / BLOCKS / SLICES;
+  const Index column_block = blockIdx.x % BLOCKS, slice = blockIdx.x / BLOCKS % SLICES, batch = blockIdx.x / BLOCKS / SLICES;
   const Index begin = slice * SLICE, end = begin + SLICE < K ? begin + SLICE : K;
   const auto a_line = [&](Index wanted) { const Index m = wanted < M ? wanted : M - 1; return $a_line; };
   const auto b_line = [&](u32 line) {
-    const Index n = first_n + line % WIDE < N ? first_n + line % WIDE : N - 1;
-    return line < WIDE ? $b_line : $twin_line;
+    $b_line
   };
-  // This declares the Terms that a thread holds, and how to `announce` the block's first, `fetch`, `add` and `gather`.
-  $walk
+  // This declares the Terms that a thread holds, and how to `prefetch_first`, `fetch`, `add` and `gather` them.
+  $main_loop
 
   // L2 is coherent, so the first terms of B can start on their way there while the kernel before this one ends.
-  if (blockIdx.x < $first_wave && begin < end) announce(end - begin < STRIDE ? end - begin : STRIDE);
+  if (blockIdx.x < $first_wave && begin < end) prefetch_first(end - begin < STRIDE ? end - begin : STRIDE);
   grid_dependency_wait();
   Terms next;
   if (begin + warp * STEP < end) fetch(next, begin + warp * STEP);
-  $fetch
+  $early_loads
   $prologue
   _Pragma("unroll 1") for (Index start = begin + warp * STEP; start < end; start += STRIDE) {
     const Terms terms = next;
     if (start + STRIDE < end) fetch(next, start + STRIDE);
     add(terms, start);
   }
-  // Admitted only now, the next kernel's blocks spread evenly, and its prefetches fill the time that this one's end takes.
+  // Launched only now, the next kernel's blocks spread evenly, and its prefetches fill the time that this one's end takes.
   launch_dependents();
 
   gather();

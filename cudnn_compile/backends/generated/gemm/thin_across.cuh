@@ -1,9 +1,11 @@
 // B runs across K. LANES lanes read the block's part of a row, and a thread takes DEEP neighbouring rows.
 constexpr int LANES = LINES / RUN;
+constexpr Index N = $n;
+const Index first_n = column_block * WIDE;
 struct Terms { Pack<B, RUN> runs[DEEP]; };
 const auto term = [&](Index start, int d) { return start + lane / LANES * DEEP + d; };
 const auto exists = [&](Index start, int d) { return K % STEP == 0 || term(start, d) < K; };
-const auto announce = [&](u32 terms) {
+const auto prefetch_first = [&](u32 terms) {
   const u32 bytes = (N - first_n < LINES ? N - first_n : LINES) * sizeof(B);
   for (Index k = threadIdx.x; k < terms; k += THREADS) prefetch_run(b_line(0) + (begin + k) * $b_k_stride, bytes);
 };

@@ -2,7 +2,7 @@
 struct Terms { Pack<B, RUN> runs[DEEP][LINES / 8]; };
 const auto term = [&](Index start, int d) { return start + lane % 4 * RUN + d * 4 * RUN; };
 const auto exists = [&](Index start, int d) { return K % STEP == 0 || term(start, d) < K; };
-const auto announce = [&](u32 terms) {
+const auto prefetch_first = [&](u32 terms) {
   if (threadIdx.x < LINES) prefetch_run(b_line(threadIdx.x) + begin, terms * sizeof(B));
 };
 const auto fetch = [&](Terms& to, Index start) {
@@ -16,15 +16,19 @@ const auto a_run = [&](Index m, Index start, int d) {
 };
 
 #if $tensor_cores
-// The runs go straight into fragments. That permutes K within each 32 terms, but in A and B alike.
+// The runs go straight into fragments. That permutes K within four runs, but in A and B alike.
+typedef $type T;
 constexpr int OCTETS = (M + 7) / 8;
 float sums[LINES / 16][OCTETS][4] = {};
 const auto add = [&](const Terms& b, Index start) {
   FOR(d, DEEP) FOR(octet, OCTETS) {
     const auto a = a_run(octet * 8 + lane / 4, start, d);
-    FOR(g, LINES / 16) FOR(half, 2) {
-      const u32 *upper = b.runs[d][2 * g].words + 2 * half, *lower = b.runs[d][2 * g + 1].words + 2 * half;
-      mma_$type(sums[g][octet], {upper[0], lower[0], upper[1], lower[1]}, {a.words[2 * half], a.words[2 * half + 1]});
+    FOR(g, LINES / 16) FOR(quad, RUN / 4) {
+      const auto &upper = b.runs[d][2 * g], &lower = b.runs[d][2 * g + 1];
+      const int first = 2 * quad, second = first + 1;
+      mma_sync<T>(sums[g][octet],
+                  {pair_of<T>(upper, first), pair_of<T>(lower, first), pair_of<T>(upper, second), pair_of<T>(lower, second)},
+                  {pair_of<T>(a, first), pair_of<T>(a, second)});
     }
   }
 };

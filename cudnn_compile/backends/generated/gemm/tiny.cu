@@ -9,9 +9,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
   launch_dependents();
   grid_dependency_wait();
   if (batch >= BATCHES) return;
-  const auto a_at = [&](Index k) -> Sum { $a_at };
-  const auto b_at = [&](Index k) -> Sum { $b_at };
+  const auto a_at = [&](Index line, Index k) -> Sum { return $a_at; };
+  const auto b_at = [&](Index line, Index k) -> Sum { return $b_at; };
   Sum sum = 0;
-  _Pragma("unroll 8") for (Index k = 0; k < K; ++k) sum += a_at(k) * b_at(k);
+  _Pragma("unroll 8") for (Index k = 0; k < K; ++k) sum += a_at(m, k) * b_at(n, k);
   $epilogue
 }

@@ -1,10 +1,17 @@
 """Many products of a few elements each, with one thread for each element."""
 
-from cudnn_compile.backends.generated.codegen.source import Generated, KernelSource
-from cudnn_compile.backends.generated.codegen.tile import ThreadTile
-from cudnn_compile.backends.generated.codegen.values import Value
+from collections.abc import Iterator
+
+from cudnn_compile.backends.generated.codegen.index import variable
+from cudnn_compile.backends.generated.codegen.source import (
+    KernelSource,
+)
+from cudnn_compile.backends.generated.families import Generated, family
 from cudnn_compile.backends.generated.gemm.contraction import Contraction
-from cudnn_compile.backends.generated.gemm.simt import Product
+from cudnn_compile.backends.generated.gemm.product import Product, product_of
+from cudnn_compile.devices import Device
+from cudnn_compile.ir import Graph
+from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.rounding import ceil_div
 
 _THREADS = 256
@@ -13,29 +20,31 @@ _MOST_TERMS = 64  # longer lines are better read by several threads
 _LEAST_BATCHES = 1024  # fewer tiles than this all run at once
 
 
-def is_tiny(product: Product) -> bool:
-    return product.m * product.n <= _MOST_RESULTS and product.k <= _MOST_TERMS and product.batches >= _LEAST_BATCHES
-
-
-def tiny_gemm(work: Contraction, product: Product, engine: str) -> Generated:
-    source, result = KernelSource(), Value(work.sum_type)
-    program = work.epilogue(result)
+def tiny_gemm(work: Contraction, product: Product) -> Generated:
+    source, epilogue, m, n = KernelSource(), work.epilogue(), product.a.lines, product.b.lines
+    position = product.position(variable("batch", product.batches), variable("m", m), variable("n", n))
     launch = source.launch(
         "gemm/tiny",
-        program,
-        grid=ceil_div(product.batches * product.m * product.n, _THREADS),
+        [epilogue.program],
+        grid=ceil_div(product.batches * m * n, _THREADS),
         block=_THREADS,
-        extent=product.extent,
-        in_place=work.in_place(program),
+        in_place=work.in_place([epilogue]),
         sum_type=work.sum_type,
-        m=product.m,
-        n=product.n,
+        m=m,
+        n=n,
         k=product.k,
         batches=product.batches,
-        a_at=product.a_at(source),
-        b_at=product.b_at(source),
-        epilogue=ThreadTile(source, program.domain, product.position("m", "n"), known={result: "sum"}).run(
-            program.stores
-        ),
+        a_at=product.element(source, product.a, "Sum"),
+        b_at=product.element(source, product.b, "Sum"),
+        epilogue=epilogue.tile(source, position, ["sum"]).run(epilogue.program.stores),
     )
-    return Generated(engine, (launch,))
+    return Generated("", (launch,))
+
+
+@family("tiny", slowdown=1.04, contractions=(Matmul,))
+def _tiny(region: Graph, device: Device) -> Iterator[Generated]:
+    work = Contraction.of(region, device)
+    product = product_of(work)
+    is_small = product.a.lines * product.b.lines <= _MOST_RESULTS and product.k <= _MOST_TERMS
+    if is_small and product.batches >= _LEAST_BATCHES:
+        yield tiny_gemm(work, product)

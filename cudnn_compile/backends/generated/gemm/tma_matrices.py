@@ -1,49 +1,82 @@
 """A matrix product's operands as boxes for TMA."""
 
+from dataclasses import replace
 from math import gcd
 
-from cudnn_compile.backends.generated.codegen.source import offset_of
+from cudnn_compile.backends.generated.codegen.index import ZERO, offset_of
 from cudnn_compile.backends.generated.gemm.contraction import Contraction
-from cudnn_compile.backends.generated.gemm.hopper import STEP, Operand, TmaProduct, suits_tensor_cores
-from cudnn_compile.backends.generated.gemm.matrices import Matrices, Side
-from cudnn_compile.ir import Shape
+from cudnn_compile.backends.generated.gemm.matrices import Matrices, Matrix, matrices_of
+from cudnn_compile.backends.generated.gemm.tma import (
+    LINE_BYTES,
+    Box,
+    Coordinates,
+    TmaOperand,
+    TmaProduct,
+    register_tma_product,
+)
+from cudnn_compile.ops.matmul import Matmul
+from cudnn_compile.ops.sensitivity import needs_short_chains
 from cudnn_compile.plan.steps import TensorMap
 from cudnn_compile.rounding import ceil_div, round_up
 
 
-def tma_operand(side: Side, k: int, batch_dim: Shape) -> Operand | None:
+def tma_operand(matrix: Matrix, k: int) -> TmaOperand | None:
     """None unless the operand's rows, along K or across it, are dense and start on 16-byte boundaries."""
-    stride = side.line_stride
-    if stride is None or gcd(*side.batch_strides) % 8 or max(k, side.lines) >= 2**31:
+    size, lines, stride = matrix.tensor.dtype.size, matrix.lines, matrix.line_stride
+    unit = 16 // size
+    if stride is None or matrix.tensor.alignment < 16 or gcd(*matrix.batch_strides) % unit or max(k, lines) >= 2**31:
         return None
     layouts = [
-        (True, stride if side.lines > 1 else round_up(k, 8), k == 1 or side.k_stride == 1),
-        (False, side.k_stride if k > 1 else round_up(side.lines, 8), side.lines == 1 or stride == 1),
+        (True, stride if lines > 1 else round_up(k, unit), k == 1 or matrix.k_stride == 1),
+        (False, matrix.k_stride if k > 1 else round_up(lines, unit), lines == 1 or stride == 1),
     ]
-    usable = [(along_k, pitch) for along_k, pitch, dense in layouts if dense and pitch and pitch % 8 == 0]
+    usable = [(along_k, pitch) for along_k, pitch, dense in layouts if dense and pitch and pitch % unit == 0]
     if not usable:
         return None
     along_k, pitch = usable[0]
-    # The last coordinate picks the batch, in units that divide every batch stride.
-    unit = gcd(*side.batch_strides) or pitch
-    steps = [batch_stride // unit for batch_stride in side.batch_strides]
-    layers = 1 + sum((size - 1) * step for size, step in zip(batch_dim, steps, strict=True))
+    # The last coordinate picks the batch, in layers whose stride divides every batch stride.
+    layer_stride = gcd(*matrix.batch_strides) or pitch
+    layer_steps = [batch_stride // layer_stride for batch_stride in matrix.batch_strides]
+    layers = 1 + sum((count - 1) * step for count, step in zip(matrix.batch_dim, layer_steps, strict=True))
 
-    def boxes(lines: int, shuffled: bool) -> tuple[TensorMap, str]:
-        if shuffled:
-            dim, box, corner = (k, 8, side.lines // 8), (STEP, 2, lines // 2), "step * BK, 2 * box, line / 8"
+    def locate(box: Box) -> tuple[TensorMap, Coordinates]:
+        term, group = box.step * box.terms, 1
+        if box.shuffled_part is not None:
+            dim, extent, group = (k, 8, lines // 8), (box.terms, 2, box.lines // 2), 8
+            corner = (term, 2 * box.shuffled_part, box.line // 8)
         elif along_k:
-            dim, box, corner = (k, side.lines, 1), (STEP, lines, 1), "step * BK, line, 0"
+            dim, extent, corner = (k, lines, 1), (box.terms, box.lines, 1), (term, box.line, ZERO)
         else:
-            dim, box, corner = (side.lines, k, 1), (STEP, STEP, 1), "line, step * BK, 0"
-        strides = (2 * pitch, 2 * pitch * (8 if shuffled else 1), 2 * unit)
-        return TensorMap((*dim, layers), strides, (*box, 1)), f"{corner}, {offset_of('batch', batch_dim, steps)}"
+            dim, extent, corner = (lines, k, 1), (box.lines, box.terms, 1), (box.line, term, ZERO)
+        byte_strides = (size * pitch, size * pitch * group, size * layer_stride)
+        tiling = TensorMap((*dim, layers), byte_strides, (*extent, 1), element_bytes=size)
+        return tiling, (*corner, offset_of(box.batch, matrix.batch_dim, layer_steps))
 
-    return Operand(side.tensor, side.lines, along_k, boxes, along_k and side.lines % 8 == 0)
+    return TmaOperand(matrix.tensor, lines, along_k, locate, along_k and lines % 8 == 0, scale=matrix.scale)
 
 
 def tma_matrices(work: Contraction, matrices: Matrices) -> TmaProduct | None:
-    a, b = (tma_operand(side, matrices.k, matrices.batch_dim) for side in (matrices.a, matrices.b))
-    if not (a and b and suits_tensor_cores(work, a.tensor, b.tensor)):
+    """WGMMA takes two operands of one 16-bit type; two FP8 ones along K; or an 8-bit A that is widened for it."""
+    if not work.tensor_core_type(matrices.a.tensor, matrices.b.tensor):
         return None
-    return TmaProduct(a, b, ceil_div(matrices.k, STEP), matrices.batches, matrices.position, work.twin_operand)
+    if matrices.b.tensor.dtype.size < matrices.a.tensor.dtype.size:
+        if work.has_siblings:
+            return None
+        matrices = matrices.swapped()
+    a, b = tma_operand(matrices.a, matrices.k), tma_operand(matrices.b, matrices.k)
+    if not (a and b):
+        return None
+    if b.tensor.dtype.size == 1:
+        is_native = all(each.tensor.dtype.is_fp8 and each.along_k for each in (a, b))
+        if not is_native or needs_short_chains(work.node, work.region):  # FP8 WGMMA keeps 14 bits of a sum
+            return None
+    terms = LINE_BYTES // b.tensor.dtype.size
+    if any(each.scale and each.scale.terms % terms for each in (a, b)):
+        return None
+    return TmaProduct(a, b, ceil_div(matrices.k, terms), matrices.batches, matrices.position)
+
+
+@register_tma_product
+def _product(op: Matmul, work: Contraction) -> TmaProduct | None:
+    product = tma_matrices(work, matrices_of(work))
+    return product and replace(product, other_sides=tuple(side["B"] for side in work.sides[1:]))

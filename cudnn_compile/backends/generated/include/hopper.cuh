@@ -1,4 +1,4 @@
-// The inline PTX of TMA, barriers and warpgroup matrix unit. Shared memory is addressed by u32.
+// The inline PTX of Hopper's clusters, mbarriers, TMA and WGMMA. Shared memory is addressed by u32.
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
 INLINE u32 rank_in_cluster() {
@@ -7,38 +7,42 @@ INLINE u32 rank_in_cluster() {
   return rank;
 }
 // True in one lane of the warp. The compiler then knows that the lane is alone, and issues its copies directly.
-INLINE bool is_elected() {
+INLINE bool elect_one() {
   u32 elected;
   asm volatile("{.reg .pred one;\nelect.sync _|one, 0xffffffff;\nselp.u32 %0, 1, 0, one;}" : "=r"(elected));
   return elected;
 }
-INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
+INLINE void cluster_sync() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
 
-INLINE void init_barrier(u32 barrier, u32 count) {
+INLINE void mbarrier_init(u32 barrier, u32 count) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(count) : "memory");
 }
-INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
-INLINE void expect_bytes(u32 barrier, u32 bytes) {
+INLINE void fence_mbarrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+INLINE void mbarrier_expect_tx(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
-INLINE void arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
-INLINE void arrive_at(u32 barrier, u32 rank) {
+INLINE void mbarrier_arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+INLINE void mbarrier_arrive_remote(u32 barrier, u32 rank) {
   asm volatile("{.reg .b32 remote;\nmapa.shared::cluster.u32 remote, %0, %1;\n"
                "mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(barrier), "r"(rank) : "memory");
 }
 // Returns once the barrier's phase of this parity is over.
-INLINE void await_phase(u32 barrier, u32 parity) {
+INLINE void mbarrier_wait(u32 barrier, u32 parity) {
   asm volatile("{.reg .pred over;\nAGAIN: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
                "@!over bra AGAIN;}" ::"r"(barrier), "r"(parity) : "memory");
 }
 
-INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
-INLINE void prefetch_box(const TensorMap& map, int x, int y, int z, int w) {
+INLINE void tma_prefetch_descriptor(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+INLINE void tma_prefetch(const TensorMap& map, int x, int y, int z, int w) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(x), "r"(y),
                "r"(z), "r"(w) : "memory");
 }
 // Copies a box to the same place in each of the first BLOCKS blocks of the cluster, or to this block alone.
-template <int BLOCKS> INLINE void copy_box(u32 to, const TensorMap& map, u32 barrier, int x, int y, int z, int w) {
+template <int BLOCKS> INLINE void tma_load(u32 to, const TensorMap& map, u32 barrier, int x, int y, int z, int w) {
   if constexpr (BLOCKS == 1)
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z),
@@ -49,16 +53,14 @@ template <int BLOCKS> INLINE void copy_box(u32 to, const TensorMap& map, u32 bar
                  "r"(z), "r"(w), "h"((u16)((1 << BLOCKS) - 1)) : "memory");
 }
 
-template <int COUNT> INLINE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
-template <int COUNT> INLINE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> INLINE void setmaxnreg_dec() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> INLINE void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
-// Describes an operand with the 128-byte swizzle: groups of eight lines lie 1024 bytes apart and, where the lines run
-// across K, chunks of 64 elements lie 8192 apart.
-INLINE u64 describe_operand(u32 address) { return (address & 0x3ffff) >> 4 | 512ull << 16 | 64ull << 32 | 1ull << 62; }
-INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> INLINE void await_products() {
+INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> INLINE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
-// Keeps the compiler from moving a use of `sum` across the asynchronous products.
-INLINE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+// Keeps the compiler from moving a use of the register across the asynchronous WGMMAs.
+INLINE void fence_register(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+INLINE void fence_register(u32& fragment) { asm volatile("" : "+r"(fragment)::"memory"); }

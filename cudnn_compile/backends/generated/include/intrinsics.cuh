@@ -10,7 +10,8 @@ typedef unsigned long long u64;
 #define UNROLL _Pragma("unroll")
 #define DYNAMIC_SHARED(name) extern __shared__ __align__(16) u8 name[]
 
-// A launch may start while the kernel before it still runs. Nothing may touch global memory before `grid_dependency_wait`.
+// Programmatic dependent launch: a kernel may start while the one before it still runs, once that has called
+// `launch_dependents`. Nothing may touch global memory before `grid_dependency_wait`.
 INLINE void grid_dependency_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -65,17 +66,31 @@ INLINE float quick_reciprocal(float x) {
   return x;
 }
 
-// Copies 16 bytes from global to shared memory, or zeros if not `real`. Copies are committed in groups;
-// `cp_async_wait` returns when all but the last PENDING groups have arrived.
-INLINE void cp_async(void* to, const void* from, bool real) {
+// Two FP8 values as two HALF ones, from compute capability 8.9 on.
+INLINE u32 halves_from_e4m3(u16 pair) {
+  u32 bits;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(bits) : "h"(pair));
+  return bits;
+}
+
+// Writes 16 bytes of shared memory: the first `bytes` from global memory, and zeros for the rest. Copies are committed
+// in groups; `cp_async_wait` returns when all but the last PENDING groups have arrived.
+INLINE void cp_async_start(void* to, const void* from, u32 bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"((u32)__cvta_generic_to_shared(to)),
-               "l"(from), "r"(real ? 16 : 0)
+               "l"(from), "r"(bytes)
                : "memory");
 }
+INLINE void cp_async(void* to, const void* from, bool real) { cp_async_start(to, from, real ? 16 : 0); }
 INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> INLINE void cp_async_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
-// Four transposed 8x8 matrices of 16-bit elements. Lane 8i + r gives the address of row r of matrix i.
+// Four 8x8 matrices of 16-bit elements, as they are or transposed. Lane 8i + r gives the address of row r of matrix i.
+INLINE void ldmatrix(u32 (&to)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"((u32)__cvta_generic_to_shared(row))
+               : "memory");
+}
 INLINE void ldmatrix_trans(u32 (&to)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])

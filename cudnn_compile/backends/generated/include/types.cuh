@@ -1,4 +1,6 @@
 // Storage types. `widen` gives the type that registers hold; `narrow<T>` converts to storage.
+#include "intrinsics.cuh"
+
 #define FOR(i, count) UNROLL for (int i = 0; i < (count); ++i)
 #define INFINITE __int_as_float(0x7f800000)
 #define NOT_A_NUMBER __int_as_float(0x7fffffff)

@@ -1,14 +1,27 @@
 """Kernels for programs without sums."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from math import prod
+from typing import NamedTuple
 
+from cudnn_compile.backends.generated.codegen.index import variable
 from cudnn_compile.backends.generated.codegen.program import Program
-from cudnn_compile.backends.generated.codegen.source import KernelSource
-from cudnn_compile.backends.generated.codegen.tile import ThreadTile, is_vector
+from cudnn_compile.backends.generated.codegen.source import KernelSource, in_ranges
+from cudnn_compile.backends.generated.codegen.tile import ThreadTile, is_vector, vector_number
 from cudnn_compile.backends.generated.codegen.values import Axes, Random
 from cudnn_compile.plan.steps import KernelLaunch
 from cudnn_compile.rounding import ceil_div
+
+TRANSPOSING_THREADS = 256
+
+
+class Blocks(NamedTuple):
+    """So many blocks run `program` by `code`, in which each finds its number in the variable `block`."""
+
+    program: Program
+    number: int
+    code: str
 
 
 def widest_vector(program: Program, axes: Axes, *, whole: bool = True) -> int:
@@ -34,29 +47,37 @@ def in_place_pairs(program: Program) -> Iterator[tuple[str, str]]:
                 yield written.name, read.name
 
 
-def linear_kernel(program: Program, width: int = 1, count: int = 1, threads: int = 256) -> KernelLaunch:
-    source = KernelSource()
-    grid, body = linear_blocks(source, program, width, count, threads)
+def in_place_pairs_of_all(programs: Sequence[Program]) -> list[tuple[str, str]]:
+    """The same for programs that run in different blocks, none of which may overwrite what another reads."""
+    readers = Counter(name for program in programs for name in {tensor.name for tensor in program.loaded})
+    return [pair for program in programs for pair in in_place_pairs(program) if readers[pair[1]] == 1]
+
+
+def map_kernel(source: KernelSource, parts: Sequence[Blocks], threads: int) -> KernelLaunch:
+    """One launch, in which each part has its own range of the blocks."""
+    programs = [part.program for part in parts]
     return source.launch(
-        "pointwise/map", program, grid=grid, block=threads, in_place=in_place_pairs(program), body=body
+        "pointwise/map",
+        programs,
+        grid=sum(part.number for part in parts),
+        block=threads,
+        in_place=in_place_pairs_of_all(programs),
+        body=in_ranges("blockIdx.x", "block", [(part.number, part.code) for part in parts]),
     )
 
 
-def linear_blocks(
-    source: KernelSource, program: Program, width: int, count: int, threads: int, block: str = "blockIdx.x"
-) -> tuple[int, str]:
-    """The number of blocks, and the code of the one numbered `block`. Threads follow the main tensor's memory order."""
+def linear_blocks(source: KernelSource, program: Program, width: int, count: int, threads: int) -> Blocks:
+    """Threads follow the main tensor's memory order, each with `count` vectors of `width` elements."""
     total = prod(program.domain)
     vectors, rest = divmod(total, width)
-    live = "true" if vectors % (threads * count) == 0 else f"(first + u * THREADS < {vectors})"
-    position = f"({live} ? (first + u * THREADS) * {width} : 0)"
-    tile = ThreadTile(source, program.domain, [(program.axes, position)], count, width, live)
-    grid = ceil_div(vectors, threads * count)
-    body = f"const Index first = (Index){block} * (THREADS * {count}) + threadIdx.x;\n{tile.run(program.stores)}"
+    blocks = ceil_div(vectors, threads * count)
+    vector = (variable("block", blocks) * count + vector_number(count)) * threads + variable("threadIdx.x", threads)
+    position = [(program.axes, vector.clamped(vectors) * width)]
+    code = ThreadTile(source, program.domain, position, count, width, vector.within(vectors)).run(program.stores)
     if rest:
-        tail = ThreadTile(source, program.domain, [(program.axes, f"(Index){total - rest} + threadIdx.x")])
-        body += f"\nif ({block} == 0 && threadIdx.x < {rest}) {{\n{tail.run(program.stores)}\n}}"
-    return grid, body
+        tail = ThreadTile(source, program.domain, [(program.axes, total - rest + variable("threadIdx.x", rest))])
+        code += f"\nif (block == 0 && threadIdx.x < {rest}) {{\n{tail.run(program.stores)}\n}}"
+    return Blocks(program, blocks, code)
 
 
 def crossing_axis(program: Program) -> int | None:
@@ -69,30 +90,20 @@ def crossing_axis(program: Program) -> int | None:
     return None
 
 
-def transposing_kernel(program: Program, crossing: int) -> KernelLaunch:
-    source = KernelSource()
-    grid, body = transposing_blocks(source, program, crossing)
-    return source.launch("pointwise/map", program, grid=grid, block=256, in_place=in_place_pairs(program), body=body)
-
-
-def transposing_blocks(
-    source: KernelSource, program: Program, crossing: int, block: str = "blockIdx.x"
-) -> tuple[int, str]:
-    """A block of 256 threads covers a patch of both tensors' innermost axes, so it uses every sector it touches."""
+def transposing_blocks(source: KernelSource, program: Program, crossing: int) -> Blocks:
+    """A block covers a patch of both tensors' innermost axes, so it uses every sector that it touches."""
     split = program.axes.index(crossing) + 1
     down, across = program.axes[:split], program.axes[split:]
     rows, columns = program.size(down), program.size(across)
     width = widest_vector(program, across)
     lanes = 2 if width >= 4 else 8  # the threads of a block that lie side by side
     count = min(32 // (lanes * width) * 2, ceil_div(columns, lanes * width))
-    tall, wide = 256 // lanes, lanes * width * count
-    column = f"first + u * {lanes * width}"
-    live = f"({column} < {columns})"
-    tile = ThreadTile(source, program.domain, [(down, "row"), (across, f"({live} ? {column} : 0)")], count, width, live)
-    patches = ceil_div(columns, wide)
-    body = (
-        f"const Index row = (Index)({block} / {patches}) * {tall} + threadIdx.x / {lanes};\n"
-        f"const Index first = (Index)({block} % {patches}) * {wide} + threadIdx.x % {lanes} * {width};\n"
-        f"if (row >= {rows}) return;\n{tile.run(program.stores)}"
-    )
-    return ceil_div(rows, tall) * patches, body
+    tall, wide = TRANSPOSING_THREADS // lanes, lanes * width * count
+    patches_across = ceil_div(columns, wide)
+    blocks = ceil_div(rows, tall) * patches_across
+    block, thread = variable("block", blocks), variable("threadIdx.x", TRANSPOSING_THREADS)
+    row = block // patches_across * tall + thread // lanes
+    column = block % patches_across * wide + (vector_number(count) * lanes + thread % lanes) * width
+    position = [(down, row), (across, column.clamped(columns))]
+    tile = ThreadTile(source, program.domain, position, count, width, column.within(columns))
+    return Blocks(program, blocks, f"if ({row.within(rows)}) {{\n{tile.run(program.stores)}\n}}")

@@ -1,7 +1,5 @@
-// Elementwise work: each thread handles U vectors of V elements.
-constexpr int THREADS = $threads;
-
-extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
+// Elementwise work. Each thread handles a few vectors of neighbouring elements.
+extern "C" __global__ void __launch_bounds__($threads) $entry($parameters) {
   launch_dependents();
   grid_dependency_wait();
   $body

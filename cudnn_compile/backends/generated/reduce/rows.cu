@@ -3,7 +3,7 @@ $declarations
 
 extern "C" __global__ void __launch_bounds__(PARTS * GROUP, $blocks_per_sm) $entry($parameters) {
   grid_dependency_wait();
-  // Admitted any sooner, a chain of short kernels piles up on the multiprocessors, and each runs slower.
+  // Launched any sooner, a chain of short kernels piles up on the multiprocessors, and each runs slower.
   if (!$spread) launch_dependents();
   $body
 }

@@ -1,115 +1,19 @@
-"""Kernels for programs that sum over rows and, optionally, over columns."""
+"""The kernel for programs that sum over rows and, optionally, over columns."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
+from cudnn_compile.backends.generated.codegen.index import Index, flag, variable
 from cudnn_compile.backends.generated.codegen.program import Program
-from cudnn_compile.backends.generated.codegen.source import KernelSource, filled, power_of_two_from
-from cudnn_compile.backends.generated.codegen.tile import Names, ThreadTile
+from cudnn_compile.backends.generated.codegen.source import KernelSource, filled
+from cudnn_compile.backends.generated.codegen.tile import Names, Position, ThreadTile, vector_number
 from cudnn_compile.backends.generated.codegen.values import Axes, Store, Sum, Value, sums_by_turn
-from cudnn_compile.backends.generated.pointwise.elementwise import in_place_pairs, widest_vector
-from cudnn_compile.devices import Device
+from cudnn_compile.backends.generated.pointwise.elementwise import in_place_pairs
+from cudnn_compile.backends.generated.reduce.row_shape import RowShape, in_slices, split_axes
 from cudnn_compile.ir import Tensor
 from cudnn_compile.plan.steps import KernelLaunch
 from cudnn_compile.rounding import ceil_div, round_up
-
-_MOST_HELD = 32  # elements of a row that a thread keeps in registers
-
-
-@dataclass(frozen=True)
-class RowShape:
-    """`parts` threads share a row, each taking `count` vectors of `width` at a time; a block has `group` rows.
-
-    With `across`, a vector is of neighbouring rows instead, and `group` counts such vectors.
-    With several `slices`, so many blocks share a row, and each sums only its own part.
-    With `spread`, `count` blocks each sum the whole row and write a part of it, which suits a few short rows.
-    """
-
-    parts: int
-    group: int
-    count: int
-    width: int = 1
-    across: bool = False
-    slices: int = 1
-    spread: bool = False
-
-    @property
-    def reach(self) -> int:
-        return self.parts * self.count * self.width // self.abreast
-
-    @property
-    def abreast(self) -> int:
-        """The rows that a thread takes at once."""
-        return self.width if self.across else 1
-
-    def __str__(self) -> str:
-        slices = f", {self.slices} slices" * (self.slices > 1)
-        return (
-            f"{self.group}x{self.parts} threads, {self.count}x{self.width} elements" + slices + ", spread" * self.spread
-        )
-
-
-def split_axes(program: Program, summed: Axes) -> tuple[Axes, Axes]:
-    """The axes that number the rows, and those within a row."""
-    return tuple(a for a in program.axes if a not in summed), tuple(a for a in program.axes if a in summed)
-
-
-def row_shape(
-    program: Program, summed: Axes, device: Device, count: int, *, vectors: bool = True, abreast: bool = False
-) -> RowShape:
-    """A shape in which a thread takes about `count` vectors, or as many as holding the row in registers needs.
-
-    Rows that interleave in memory are read in vectors only with `abreast`.
-    """
-    outer, inner = split_axes(program, summed)
-    rows, columns = program.size(outer), program.size(inner)
-    if outer and program.axes[-1] == outer[-1]:
-        width = widest_vector(program, outer) if abreast else 1
-        rows //= width
-        group = min(32, power_of_two_from(rows))
-        if group == 32 and rows < 32 * device.multiprocessors and columns > 64:
-            group = 16  # more blocks, each still reading whole sectors
-        parts = min(1024 // group, power_of_two_from(ceil_div(columns, 4 * count)))
-        while parts > 1 and rows * parts > 2048 * device.multiprocessors:  # more threads than run at once
-            parts //= 2
-        group = max(group, 128 // parts)
-        return RowShape(
-            parts, group, min(_MOST_HELD if width == 1 else 8, ceil_div(columns, parts)), width, across=True
-        )
-    width = widest_vector(program, inner) if vectors else 1
-    count *= max(1, 4 // width)
-    wanted = ceil_div(columns, width * count)
-    parts = min(1024, power_of_two_from(wanted) if wanted <= 32 else round_up(wanted, 32))
-    return holding(RowShape(parts, max(1, 128 // parts), count, width), columns)
-
-
-def holding(shape: RowShape, columns: int) -> RowShape:
-    """`shape` with the count that holds a whole row in registers, if they have room for it."""
-    needed = ceil_div(columns, shape.width * shape.parts)
-    return replace(shape, count=needed) if needed * shape.width <= _MOST_HELD else shape
-
-
-def sliced_shape(shape: RowShape, rows: int, columns: int, device: Device) -> RowShape:
-    """`shape` with smaller blocks, and as many slices as fill the GPU with them. It has one if the rows fill it."""
-    rows //= shape.abreast
-    group = min(32, power_of_two_from(rows)) if shape.across else 1
-    count = max(4, 16 // shape.width)
-    small = replace(shape, parts=256 // group, group=group, count=count)
-    filling = 8 * device.multiprocessors // ceil_div(rows, group)
-    return replace(small, slices=max(1, min(filling, columns // small.reach))) if filling >= 4 else shape
-
-
-def can_spread(program: Program, summed: Axes, shape: RowShape, device: Device) -> bool:
-    """Whether the rows are so few that one multiprocessor's rate of stores is what they wait for."""
-    rows, columns = map(program.size, split_axes(program, summed))
-    idle = shape.group == 1 and shape.count > 1 and rows * shape.count <= device.multiprocessors
-    return idle and shape.reach >= columns and any(store.tensor.size == rows * columns for store in program.stores)
-
-
-def in_slices(tensor: Tensor, slices: int) -> Tensor:
-    """Copies of the tensor along a new first axis, if there is more than one."""
-    return replace(tensor, dim=(slices, *tensor.dim), stride=(tensor.span, *tensor.stride)) if slices > 1 else tensor
 
 
 class RowCode(NamedTuple):
@@ -129,10 +33,10 @@ def row_kernel(
 ) -> KernelLaunch:
     """One kernel for the program's sums over `summed`, and its stores."""
     source = KernelSource()
-    code = row_code(source, program, summed, shape, partials or {})
+    code = RowWriter(source, program, summed, shape, partials or {}).code()
     return source.launch(
         "reduce/rows",
-        program,
+        [program],
         grid=code.blocks,
         block=shape.parts * shape.group,
         in_place=() if shape.spread else in_place_pairs(program),
@@ -143,108 +47,145 @@ def row_kernel(
     )
 
 
-def row_code(
-    source: KernelSource,
-    program: Program,
-    summed: Axes,
-    shape: RowShape,
-    partials: dict[Sum, Tensor],
-    *,
-    alone: bool = False,
-) -> RowCode:
-    """The code for the program's sums over `summed`, and its stores. A block that is `alone` takes every row.
+class RowWriter:
+    """Writes the code for the program's sums over `summed`, and its stores. A block that is `alone` takes every row.
 
     `partials` holds sums over the rows instead. For each it gives a tensor with a new first axis, one slice for each
     row that the grid works on at a time; the blocks then loop over the rows. This needs a row to fit in registers.
 
     If `shape` has slices, every store must be of a sum. It goes to a tensor like the store's, once for each slice.
     """
-    domain, sliced = program.domain, shape.slices > 1
-    outer, inner = split_axes(program, summed)
-    rows, columns, abreast = program.size(outer) // shape.abreast, program.size(inner), shape.abreast
-    slots = next((tensor.dim[0] for tensor in partials.values()), round_up(1 if alone else rows, shape.group))
-    passes, held = ceil_div(rows, slots), shape.reach >= columns
-    column = f"{'' if held else 'chunk + '}(part + u * PARTS) * {shape.width // abreast}"
-    inside = "true" if columns % shape.reach == 0 else f"({column} < {columns})"
-    columns_at = (inner, f"({inside} ? {column} : 0)")
 
-    def tile(known: dict[Value, str], row: str = "row") -> ThreadTile:
-        position = [columns_at, (outer, f"{row} * {abreast}")] if abreast > 1 else [(outer, row), columns_at]
-        return ThreadTile(source, domain, position, shape.count, shape.width, f"real_row && {inside}", known)
+    def __init__(
+        self,
+        source: KernelSource,
+        program: Program,
+        summed: Axes,
+        shape: RowShape,
+        partials: dict[Sum, Tensor],
+        *,
+        alone: bool = False,
+    ) -> None:
+        self.source, self.program, self.shape, self.partials, self.alone = source, program, shape, partials, alone
+        self.outer, self.inner = split_axes(program, summed)
+        self.rows, self.columns = program.size(self.outer) // shape.abreast, program.size(self.inner)
+        at_once = round_up(1 if alone else self.rows, shape.group)
+        self.slots = next((tensor.dim[0] for tensor in partials.values()), at_once)
+        self.passes = ceil_div(self.rows, self.slots)
+        self.fits_in_registers = shape.reach >= self.columns
 
-    def sweep(code: str) -> str:
-        first, step = f"slice * {shape.reach}" if sliced else 0, shape.reach * shape.slices
-        return code if held else f"for (Index chunk = {first}; chunk < {columns}; chunk += {step}) {{\n{code}\n}}"
+        self.row, self.part = variable("row", self.rows), variable("part", shape.parts)
+        chunk = variable("chunk", round_up(self.columns, shape.reach) - shape.reach + 1)  # of `_over_the_row`
+        self.column = chunk + (self.part + vector_number(shape.count) * shape.parts) * (shape.width // shape.abreast)
+        self.sums = [total for total in program.sums if total not in partials]
+        self.totals = {total: source.variable() for total in self.sums}  # each has one value for each row abreast
+        self.held = self._tile(self.row)  # what stays in registers, if the row fits
 
-    stores = [store for store in program.stores if store.value not in partials]
-    whole = [store for store in stores if store.tensor.size == prod(domain)]
-    per_row = [store for store in stores if store not in whole]
-    sums = [value for value in program.values if isinstance(value, Sum) and value not in partials]
-    swept = [*(total.term for total in (*sums, *partials)), *(store.value for store in whole)]
-    arrays = {total: source.variable() for total in sums}
-    totals: dict[Value, str] = {total: f"{name}[e % {abreast}]" for total, name in arrays.items()}
-    kept = tile(dict(totals))
-    copies, writer = 1, kept
-    if shape.spread:
-        own = f"(part + slice * PARTS) * {shape.width}"
-        place = [(outer, "row"), (inner, f"({own} < {columns} ? {own} : 0)")]
-        copies, writer = (
-            shape.count,
-            ThreadTile(source, domain, place, 1, shape.width, f"{own} < {columns}", dict(totals)),
-        )
-    body = []
-    if held:
-        body += [
-            kept.fetch([total.term for total in sums] if shape.spread else swept),
-            writer.fetch(swept[len(sums) :]),
-        ]
-    if passes > 1 and not alone:
-        body.append(tile(dict(totals), f"(wanted + {slots} < ROWS ? wanted + {slots} : row)").prefetch(swept))
+    def _known(self) -> dict[Value, str]:
+        return {total: f"{name}[e % {self.shape.abreast}]" for total, name in self.totals.items()}
 
-    def accumulate(into: dict[Sum, str]) -> str:
-        part, terms = kept if held else tile(dict(totals)), [total.term for total in into]
+    def _tile(self, row: Index) -> ThreadTile:
+        shape = self.shape
+        position = [(self.outer, row * shape.abreast), (self.inner, self.column.clamped(self.columns))]
+        if shape.abreast > 1:  # vectors run across the rows
+            position.reverse()
+        live = flag("real_row") & self.column.within(self.columns)
+        return ThreadTile(self.source, self.program.domain, position, shape.count, shape.width, live, self._known())
+
+    def _tile_of_own_slice(self) -> ThreadTile:
+        """The one vector that a thread writes, where a row is spread over several blocks."""
+        shape = self.shape
+        column = (self.part + variable("slice", shape.count) * shape.parts) * shape.width
+        position = [(self.outer, self.row), (self.inner, column.clamped(self.columns))]
+        live = column.within(self.columns)
+        return ThreadTile(self.source, self.program.domain, position, 1, shape.width, live, self._known())
+
+    def _over_the_row(self, code: str) -> str:
+        if self.fits_in_registers:
+            return code
+        first = f"slice * {self.shape.reach}" if self.shape.slices > 1 else "0"
+        step = self.shape.reach * self.shape.slices
+        return f"for (Index chunk = {first}; chunk < {self.columns}; chunk += {step}) {{\n{code}\n}}"
+
+    def _accumulate(self, into: dict[Sum, str]) -> str:
+        tile = self.held if self.fits_in_registers else self._tile(self.row)
+        terms = [total.term for total in into]
 
         def add(names: Names) -> str:
             calls = (f"combine<{total.combiner}>({name}, {names[total.term]});" for total, name in into.items())
-            return f"if ({part.live}) {{ {' '.join(calls)} }}"
+            return f"if ({tile.live}) {{ {' '.join(calls)} }}"
 
-        return sweep(part.fetch(terms) + part.each(terms, add))
+        return self._over_the_row(tile.fetch(terms) + tile.each(terms, add))
 
-    for turn in sums_by_turn(sums):
-        named = {total: totals[total] for total in turn}
-        each = f"FOR(e, {abreast})"
-        body += [
-            f"{t.ctype} {arrays[t]}[{abreast}]; {each} {totals[t]} = neutral<{t.combiner}, {t.ctype}>();" for t in turn
-        ]
-        body += [accumulate(named), *(f"{each} {name} = row_sum<{t.combiner}>({name});" for t, name in named.items())]
-    body += ["launch_dependents();"] * shape.spread
-    blocks = slots // shape.group
-    before, after = [f"const Index slice = blockIdx.x / {blocks};"] * (sliced or shape.spread), []
-    for total, tensor in partials.items():
-        name = source.variable()
-        before.append(f"{total.ctype} {name}[{shape.count}][{shape.width}] = {{}};")
-        body.append(accumulate({total: f"{name}[u][e]"}))
-        position = [((-len(tensor.dim),), "slot"), columns_at]
-        out = ThreadTile(source, tensor.dim, position, shape.count, shape.width, inside, {total: f"{name}[u][e]"})
-        after.append(out.store([Store(tensor, total)]))
-    if whole:
-        body.append(sweep((writer if held else tile(dict(totals))).run(whole)))
-    if per_row:
-        place = [((-len(domain) - 1,), "slice")] * sliced + [(outer, f"row * {abreast}")]
-        once = ThreadTile(source, (shape.slices,) * sliced + domain, place, width=abreast, known=dict(totals))
-        per_row = [replace(store, tensor=in_slices(store.tensor, shape.slices)) for store in per_row]
-        body.append(f"if (part == 0 && real_row) {{\n{once.run(per_row)}\n}}")
-    declarations = filled(
-        "reduce/rows.cuh", **vars(shape), rows=rows, reuses_sums=passes > 1 or len(sums) * abreast > 1
-    )
-    loop = filled(
-        "reduce/rows_body.cuh",
-        block_number="0" if alone else f"(blockIdx.x % {blocks})" if sliced or shape.spread else "blockIdx.x",
-        slots=slots,
-        passes=passes,
-        whole=rows % slots == 0,
-        before="\n".join(before),
-        body="\n".join(body),
-        after="\n".join(after),
-    )
-    return RowCode(declarations, loop, blocks * shape.slices * copies)
+    def _reduce(self, turn: list[Sum]) -> list[str]:
+        """Sums that do not depend on each other: each thread's share, and then the whole row's."""
+        known, each = self._known(), f"FOR(e, {self.shape.abreast})"
+        lines = []
+        for total in turn:
+            lines.append(f"{total.ctype} {self.totals[total]}[{self.shape.abreast}];")
+            lines.append(f"{each} {known[total]} = neutral<{total.combiner}, {total.ctype}>();")
+        lines.append(self._accumulate({total: known[total] for total in turn}))
+        return lines + [f"{each} {known[total]} = row_sum<{total.combiner}>({known[total]});" for total in turn]
+
+    def _column_sum(self, total: Sum, tensor: Tensor) -> tuple[str, str, str]:
+        """The code before, in and after the loop over the rows."""
+        shape, name = self.shape, self.source.variable()
+        slot = variable("slot", self.slots)
+        position = [((-len(tensor.dim),), slot), (self.inner, self.column.clamped(self.columns))]
+        known: dict[Value, str] = {total: f"{name}[u][e]"}
+        live = self.column.within(self.columns)
+        tile = ThreadTile(self.source, tensor.dim, position, shape.count, shape.width, live, known)
+        declaration = f"{total.ctype} {name}[{shape.count}][{shape.width}] = {{}};"
+        return declaration, self._accumulate({total: known[total]}), tile.store([Store(tensor, total)])
+
+    def _store_per_row(self, stores: list[Store]) -> str:
+        shape, domain = self.shape, self.program.domain
+        position: Position = [(self.outer, self.row * shape.abreast)]
+        if shape.slices > 1:
+            domain = (shape.slices, *domain)
+            position.insert(0, ((-len(domain),), variable("slice", shape.slices)))
+        tile = ThreadTile(self.source, domain, position, width=shape.abreast, known=self._known())
+        stores = [replace(store, tensor=in_slices(store.tensor, shape.slices)) for store in stores]
+        return f"if (part == 0 && real_row) {{\n{tile.run(stores)}\n}}"
+
+    def code(self) -> RowCode:
+        shape, before, body, after = self.shape, [], [], []
+        stores = [store for store in self.program.stores if store.value not in self.partials]
+        whole = [store for store in stores if store.tensor.size == prod(self.program.domain)]
+        terms = [total.term for total in self.sums]
+        results = [*(total.term for total in self.partials), *(store.value for store in whole)]
+        writer = self._tile_of_own_slice() if shape.spread else self.held
+        if self.fits_in_registers:
+            body += [self.held.fetch(terms if shape.spread else terms + results), writer.fetch(results)]
+        if self.passes > 1 and not self.alone:
+            body.append(self._tile(variable("next_row", self.rows)).prefetch(terms + results))
+        for turn in sums_by_turn(self.sums):
+            body += self._reduce(turn)
+        if shape.spread:
+            body.append("launch_dependents();")
+        for total, tensor in self.partials.items():
+            declaration, accumulation, storing = self._column_sum(total, tensor)
+            before.append(declaration)
+            body.append(accumulation)
+            after.append(storing)
+        if whole:
+            body.append(self._over_the_row((writer if self.fits_in_registers else self._tile(self.row)).run(whole)))
+        if per_row := [store for store in stores if store not in whole]:
+            body.append(self._store_per_row(per_row))
+
+        reuses_sums = self.passes > 1 or len(self.sums) * shape.abreast > 1
+        blocks, blocks_per_row = self.slots // shape.group, shape.count if shape.spread else shape.slices
+        block = variable("blockIdx.x", blocks * blocks_per_row)
+        loop = filled(
+            "reduce/rows_body.cuh",
+            block_number=0 if self.alone else block % blocks,
+            slice=block // blocks,
+            slots=self.slots,
+            passes=self.passes,
+            whole=self.rows % self.slots == 0,
+            before="\n".join(before),
+            body="\n".join(body),
+            after="\n".join(after),
+        )
+        declarations = filled("reduce/rows.cuh", **vars(shape), rows=self.rows, reuses_sums=reuses_sums)
+        return RowCode(declarations, loop, blocks * blocks_per_row)

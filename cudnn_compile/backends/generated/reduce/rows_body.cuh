@@ -1,10 +1,11 @@
 const Index part = ACROSS ? threadIdx.x / GROUP : threadIdx.x % PARTS;
-const Index slot = (Index)$block_number * GROUP + (ACROSS ? threadIdx.x % GROUP : threadIdx.x / PARTS);
+const Index slot = (Index)($block_number) * GROUP + (ACROSS ? threadIdx.x % GROUP : threadIdx.x / PARTS);
+const Index slice = $slice;
 $before
 for (Index pass = 0; pass < $passes; ++pass) {
   const Index wanted = slot + pass * $slots;
   const bool real_row = $whole || wanted < ROWS;
-  const Index row = real_row ? wanted : 0;
+  const Index row = real_row ? wanted : 0, next_row = wanted + $slots < ROWS ? wanted + $slots : row;
   $body
 }
 $after

@@ -1,1 +1,1 @@
-"""Each op family as CUDA. A module here registers itself when it is imported."""
+"""The ops that fuse into any kernel, as values. A module here registers itself when it is imported."""

@@ -1,93 +1,60 @@
-"""The candidates for elementwise work, reductions and norms."""
+"""The candidates for reductions and norms."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import chain, product
 from math import prod
 
-from cudnn_compile.backends.generated.codegen.program import Program
-from cudnn_compile.backends.generated.codegen.source import Generated
-from cudnn_compile.backends.generated.codegen.tile import is_vector
-from cudnn_compile.backends.generated.codegen.values import (
-    Axes,
-    Combiner,
-    Load,
-    Random,
-    Store,
-    Sum,
-    Value,
-    register_type,
-    substituted,
-    sums_by_turn,
-)
-from cudnn_compile.backends.generated.pointwise.elementwise import (
-    crossing_axis,
-    linear_kernel,
-    transposing_kernel,
-    widest_vector,
-)
-from cudnn_compile.backends.generated.reduce.rows import (
+from cudnn_compile.backends.generated.codegen.program import Program, build_program
+from cudnn_compile.backends.generated.codegen.values import Axes, Load, Store, Sum, Value, substituted, sums_by_turn
+from cudnn_compile.backends.generated.families import Generated, family
+from cudnn_compile.backends.generated.pointwise.families import linear_maps, transposing_maps
+from cudnn_compile.backends.generated.reduce.partials import SUM_TYPES, partial_tensor, plain_rows, total_of
+from cudnn_compile.backends.generated.reduce.row_shape import (
     RowShape,
     can_spread,
     in_slices,
-    row_kernel,
     row_shape,
     sliced_shape,
     split_axes,
 )
+from cudnn_compile.backends.generated.reduce.rows import row_kernel
 from cudnn_compile.devices import Device
-from cudnn_compile.dtypes import DType
-from cudnn_compile.ir import Shape, Tensor, packed_strides
-from cudnn_compile.plan.steps import KernelLaunch
+from cudnn_compile.ir import Graph, Tensor, packed_strides
 from cudnn_compile.rounding import ceil_div, even_share
 
-_SUM_TYPES = {"float": DType.FLOAT, "double": DType.DOUBLE, "i64": DType.INT64}
 _LONG = 2**16  # elements for one block, from which sharing them out repays the launches that it adds
 
 
-def partial_tensor(name: str, slices: int, dim: Shape, order: Sequence[int], ctype: str) -> Tensor:
-    """A temporary for `slices` partial sums of shape `dim`. `order` has the axes that matter, outermost first."""
-    rest = [axis for axis in range(-len(dim) - 1, 0) if axis not in order]
-    return Tensor(name, (slices, *dim), packed_strides((slices, *dim), [*rest, *order]), _SUM_TYPES[ctype], "virtual")
-
-
-def total_of(partial: Tensor, combiner: Combiner = "SUM") -> Sum:
-    ctype = register_type(partial.dtype)
-    return Sum(ctype, Load(ctype, partial), (-len(partial.dim),), combiner)
-
-
-def plain_rows(program: Program, summed: Axes, device: Device) -> KernelLaunch:
-    return row_kernel(program, summed, row_shape(program, summed, device, 1, vectors=False))
-
-
-def _sums(program: Program) -> tuple[Axes | None, list[Store]]:
+def _sums(program: Program) -> tuple[Axes, list[Store]]:
     """The axes of the sums along rows, and the stores that are sums the other way, as a norm's DSCALE is."""
-    sums = [value for value in program.values if isinstance(value, Sum)]
-    if not sums:
-        return None, []
+    if not program.sums:
+        return (), []
     stored = [store.value for store in program.stores]
-    axes = min(sums, key=lambda total: total in stored).axes
+    axes = min(program.sums, key=lambda total: total in stored).axes
     return axes, [store for store in program.stores if isinstance(store.value, Sum) and store.value.axes != axes]
 
 
 def _apart(program: Program, columns: list[Store]) -> list[tuple[Program, Axes]]:
     """The sums down columns, then the rest, each with the axes that it sums over."""
     parts = [columns, [store for store in program.stores if store not in columns]]
-    return [(part, _sums(part)[0] or ()) for part in map(program.keeping, filter(None, parts))]
+    return [(part, _sums(part)[0]) for part in map(program.keeping, filter(None, parts))]
 
 
-def plain(program: Program, device: Device) -> Generated:
-    summed, columns = _sums(program)
-    if summed is None:
-        return Generated("plain", (linear_kernel(program),))
-    return Generated("plain", tuple(plain_rows(part, axes, device) for part, axes in _apart(program, columns)))
+@family("plain", slowdown=3)
+def _plain(region: Graph, device: Device) -> Iterator[Generated]:
+    program = build_program(region, literal_types=True)
+    if program.sums:
+        parts = _apart(program, _sums(program)[1])
+        yield Generated("", tuple(plain_rows(part, axes, device) for part, axes in parts))
 
 
-def fast(program: Program, device: Device) -> Iterator[Generated]:
-    summed, columns = _sums(program)
-    if summed is None:
-        yield from _maps(program, device)
+@family("rows", slowdown=1.1)
+def _fast(region: Graph, device: Device) -> Iterator[Generated]:
+    program = build_program(region, literal_types=False)
+    if not program.sums:
         return
+    summed, columns = _sums(program)
     parts = _apart(program, columns)
     for count in (2, 4, 1):
         shape = row_shape(program, summed, device, count)
@@ -96,18 +63,19 @@ def fast(program: Program, device: Device) -> Iterator[Generated]:
             continue
         if not columns and can_spread(program, summed, shape, device):
             spread = replace(shape, spread=True)
-            yield Generated(f"rows {spread}", (row_kernel(program, summed, spread),))
+            yield Generated(str(spread), (row_kernel(program, summed, spread),))
         for abreast, sharing in product((True, False), repeat=2):
             found = [
                 _rows(part, axes, device, row_shape(part, axes, device, count, abreast=abreast), f"part{i}_", sharing)
                 for i, (part, axes) in enumerate(parts)
             ]
-            yield _in_turn(" then ".join(each.engine for each in found), found)
+            yield _in_turn(found)
 
 
-def _in_turn(engine: str, parts: Sequence[Generated]) -> Generated:
+def _in_turn(parts: Sequence[Generated]) -> Generated:
     launches = tuple(launch for part in parts for launch in part.launches)
-    return Generated(engine, launches, tuple(buffer for part in parts for buffer in part.buffers))
+    buffers = tuple(buffer for part in parts for buffer in part.buffers)
+    return Generated(" then rows ".join(part.configuration for part in parts), launches, buffers)
 
 
 def _rows(program: Program, summed: Axes, device: Device, shape: RowShape, prefix: str, sharing: bool) -> Generated:
@@ -117,7 +85,7 @@ def _rows(program: Program, summed: Axes, device: Device, shape: RowShape, prefi
         shared = sliced_shape(shape, rows, columns, device)
         if shared.slices > 1:
             return _in_stages(program, summed, shared, device, prefix)
-    return Generated(f"rows {shape}", (row_kernel(program, summed, shape),))
+    return Generated(str(shape), (row_kernel(program, summed, shape),))
 
 
 def _in_stages(program: Program, summed: Axes, shape: RowShape, device: Device, prefix: str) -> Generated:
@@ -128,7 +96,7 @@ def _in_stages(program: Program, summed: Axes, shape: RowShape, device: Device, 
     stores, launches, buffers = list(program.stores), [], list[Tensor]()
 
     def temporary(total: Sum, slices: int) -> Tensor:
-        tensor = Tensor(f"{prefix}{len(buffers)}", dim, stride, _SUM_TYPES[total.ctype], "virtual")
+        tensor = Tensor(f"{prefix}{len(buffers)}", dim, stride, SUM_TYPES[total.ctype], "virtual")
         buffers.append(in_slices(tensor, slices))
         return tensor
 
@@ -146,23 +114,9 @@ def _in_stages(program: Program, summed: Axes, shape: RowShape, device: Device, 
         launches.append(plain_rows(Program(tuple(finishes), (dim,), program.quick), (-len(dim) - 1,), device))
         stores = substituted(stores, {total: Load(total.ctype, tensor) for total, tensor in kept.items()})
     if stores:
-        launches += next(_maps(program.keeping(stores), device)).launches
-    return Generated(f"rows {shape}", tuple(launches), tuple(buffers))
-
-
-def _maps(program: Program, device: Device) -> Iterator[Generated]:
-    if (crossing := crossing_axis(program)) is not None:
-        yield Generated("transpose", (transposing_kernel(program, crossing),))
-    width = widest_vector(program, program.axes, whole=False)
-    large = prod(program.domain) >= 8192 * device.multiprocessors
-    least = max(1, 4 // width)
-    # Drawing is arithmetic, and a thread that draws more spreads the cost of its keys.
-    counts = (2, 4) if any(isinstance(value, Random) for value in program.values) else (1, 2)
-    for count in (least * count for count in (counts if large else (1,))):
-        yield Generated(f"map {count}x{width} elements", (linear_kernel(program, width, count, 128),))
-    large_tensors = (tensor for tensor in program.tensors if tensor.size == program.main.size)
-    if crossing is None and not all(is_vector(tensor, program.domain, program.axes, width) for tensor in large_tensors):
-        yield Generated("map 8x1 elements", (linear_kernel(program, 1, 8, 128),))  # neighbours stay neighbours
+        rest = program.keeping(stores)
+        launches += next(chain(transposing_maps(rest), linear_maps(rest, device))).launches
+    return Generated(str(shape), tuple(launches), tuple(buffers))
 
 
 def _rows_and_columns(
@@ -187,4 +141,4 @@ def _rows_and_columns(
         row_kernel(program, summed, shape, partials, resident),
         plain_rows(Program(tuple(finishes)), (-len(dim) - 1,), device),
     )
-    return Generated(f"rows {shape}", launches, tuple(partials.values()))
+    return Generated(str(shape), launches, tuple(partials.values()))

@@ -1,0 +1,77 @@
+"""Channels-last convolutions as boxes for TMA, which reads the padding as zeros."""
+
+from dataclasses import dataclass
+from math import gcd
+
+from cudnn_compile.backends.generated.codegen.index import Index
+from cudnn_compile.backends.generated.conv.geometry import Geometry, is_aligned
+from cudnn_compile.backends.generated.gemm.tma import BOX_LINES, Coordinates
+from cudnn_compile.ir import Tensor
+from cudnn_compile.plan.steps import TensorMap
+from cudnn_compile.rounding import ceil_div
+
+MOST_STRIDE = 4  # a box spans at most 256 elements of an axis
+
+
+@dataclass(frozen=True)
+class Patches:
+    """Covers `images` by `rows` by `columns` pixels with patches of 64. Only the last images' patches may overhang."""
+
+    images: int
+    rows: int
+    columns: int
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Columns, rows and images."""
+        wide = gcd(self.columns, BOX_LINES)
+        tall = gcd(self.rows, BOX_LINES // wide)
+        return wide, tall, BOX_LINES // (wide * tall)
+
+    @property
+    def count(self) -> int:
+        wide, tall, deep = self.shape
+        return self.columns // wide * (self.rows // tall) * ceil_div(self.images, deep)
+
+    @property
+    def is_wasteful(self) -> bool:
+        return self.count * BOX_LINES > 2 * self.images * self.rows * self.columns
+
+    def corner(self, number: Index) -> Coordinates:
+        """The first column, row and image of a patch."""
+        wide, tall, deep = self.shape
+        across, down = self.columns // wide, self.rows // tall
+        return number % across * wide, number // across % down * tall, number // (across * down) * deep
+
+    def tiling(self, tensor: Tensor, stride_w: int = 1, stride_h: int = 1) -> TensorMap:
+        """Boxes of 64 channels of the tensor's pixels under a patch."""
+        flat = (1,) * (4 - len(tensor.dim))
+        images, channels, rows, columns = (*tensor.dim[:2], *flat, *tensor.dim[2:])
+        strides = tensor.strides_over(tensor.dim)
+        image, _, row, column = (*strides[:2], *(0 for _ in flat), *strides[2:])
+        wide, tall, deep = self.shape
+        return TensorMap(
+            (channels, columns, rows, images),
+            tuple(2 * stride or 16 for stride in (column, row, image)),
+            (BOX_LINES, wide * stride_w, tall * stride_h, deep),
+            (1, stride_w, stride_h, 1),
+        )
+
+
+def suits_tma(tensor: Tensor) -> bool:
+    repeats = any(size > 1 and stride == 0 for size, stride in zip(tensor.dim, tensor.stride, strict=True))
+    return (
+        len(tensor.dim) <= 4 and tensor.stride[1] == 1 and is_aligned(tensor, 8) and not repeats and tensor.size < 2**31
+    )
+
+
+def under_tap(shape: Geometry, corner: Coordinates, tap: Index) -> Coordinates:
+    """Where a patch of the convolution's result starts in its input, for the filter's element number `tap`."""
+    column, row, image = corner
+    if shape.flipped:
+        tap = shape.r * shape.s - 1 - tap
+    return (
+        column * shape.stride_w + tap % shape.s * shape.dilate_w - shape.pad_w,
+        row * shape.stride_h + tap // shape.s * shape.dilate_h - shape.pad_h,
+        image,
+    )

@@ -1,0 +1,61 @@
+"""Families of generated kernels. Each declares itself where it is written, and nothing else lists them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from cudnn_compile.devices import Device
+from cudnn_compile.ir import Graph, Operation, Tensor
+from cudnn_compile.plan.steps import KernelLaunch
+
+# What a kernel may take along with a contraction, besides an epilogue: the work that makes its A, and further products
+# of that A.
+Fusion = Literal["prologue", "siblings"]
+
+
+@dataclass(frozen=True)
+class Generated:
+    """One way to compute a region. `buffers` are its temporaries."""
+
+    configuration: str  # what tells it from the others of its family
+    launches: tuple[KernelLaunch, ...]
+    buffers: tuple[Tensor, ...] = ()
+    slowdown: float | None = None  # in place of its family's
+
+
+Proposer = Callable[[Graph, Device], Iterator[Generated]]
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    propose: Proposer
+    slowdown: float
+    contractions: tuple[type[Operation], ...]
+    fuses: frozenset[Fusion]
+    needs: frozenset[str]
+
+
+FAMILIES: list[Family] = []
+
+
+def family(
+    name: str,
+    *,
+    slowdown: float,
+    contractions: tuple[type[Operation], ...] = (),
+    fuses: tuple[Fusion, ...] = (),
+    needs: tuple[str, ...] = (),
+) -> Callable[[Proposer], Proposer]:
+    """Declares a function that yields the kernels which suit a region, the most promising first.
+
+    It is called for regions around one of `contractions` or, if it names none, for regions without a contraction; and
+    only on a device with the features that it `needs`. `slowdown` is the family's usual time over the region's floor.
+    Several functions may share a name.
+    """
+
+    def declare(propose: Proposer) -> Proposer:
+        FAMILIES.append(Family(name, propose, slowdown, contractions, frozenset(fuses), frozenset(needs)))
+        return propose
+
+    return declare

@@ -1,0 +1,116 @@
+"""The epilogue and the block scales for a thread's tensor-core accumulators, whose layout is in fragments.cuh."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from cudnn_compile.backends.generated.codegen.index import Index, depends_on, unrolled, variable
+from cudnn_compile.backends.generated.codegen.source import KernelSource
+from cudnn_compile.backends.generated.codegen.tile import ThreadTile, vector_number
+from cudnn_compile.backends.generated.gemm.contraction import Epilogue
+from cudnn_compile.backends.generated.gemm.product import BlockScale, Placer
+
+_LANE = variable("lane", 32)
+_BATCH_OF_ELEMENTS = 32  # for each row: so many are loaded, computed and stored at a time
+
+
+@dataclass(frozen=True)
+class Accumulators:
+    """`results[slab]` has 16 rows, `slab_step` after those of the slab before, by `columns` columns of each side.
+
+    The tensor cores give a thread runs of 2 columns. For narrow types, whose stores would then be too short, they
+    become runs of 8: by an exchange among four threads, unless B was loaded `shuffled` into the order that gives them.
+    With `paired_rows`, a thread's two rows are neighbours, and its stores run along those.
+    """
+
+    m: int
+    n: int
+    position: Placer
+    batch: Index
+    first_row: Index  # of the warp
+    first_column: Index
+    slabs: int
+    slab_step: int
+    columns: int
+    k_slice: Index
+    order: Literal["natural", "shuffled", "paired_rows"] = "natural"
+
+    def _row(self, half: Index) -> Index:
+        within = _LANE // 4 * 2 + half if self.order == "paired_rows" else _LANE // 4 + half * 8
+        return self.first_row + unrolled("slab", self.slabs) * self.slab_step + within
+
+    def _column(self, number: Index) -> Index:
+        """That of the thread's accumulators, in either of its rows, with this number."""
+        pair = number // 2
+        if self.order == "shuffled":
+            groups = self.columns // 32
+            return self.first_column + pair % groups * 32 + _LANE % 4 * 8 + pair // groups * 2 + number % 2
+        return self.first_column + pair * 8 + _LANE % 4 * 2 + number % 2
+
+    def _sums(self, epilogue: Epilogue, accumulator: Index) -> list[str]:
+        return [f"results[slab][{side * self.columns // 2 + accumulator}]" for side in range(len(epilogue.sums))]
+
+    def _run_length(self, epilogue: Epilogue) -> int:
+        program = epilogue.program
+        is_narrow = any(tensor.dtype.size < 4 for tensor in program.tensors if tensor.size == program.main.size)
+        repays_exchange = is_narrow and self.columns % 32 == 0 and self.n % 8 == 0 and self.m > 64
+        return 8 if self.order == "shuffled" or (self.order == "natural" and repays_exchange) else 2
+
+    def _width(self, epilogue: Epilogue) -> int:
+        run = self._run_length(epilogue)
+        return run if (self.m if self.order == "paired_rows" else self.n) % run == 0 else 1
+
+    def _tile(self, source: KernelSource, epilogue: Epilogue, count: int) -> ThreadTile:
+        """`count` of the thread's vectors, from the one numbered by the variable `first` on."""
+        run, width = self._run_length(epilogue), self._width(epilogue)
+        pieces = run // width  # vectors in a run
+        vector = unrolled("first", self.columns // 2 // width - count + 1) + vector_number(count)
+        element = unrolled("e", width)
+        if self.order == "paired_rows":
+            number, half = vector // pieces, vector % pieces
+            row, column = self._row(half), self._column(number)
+            accumulator = number // 2 * 4 + (half + element) * 2 + number % 2
+        else:
+            half, group, piece = vector % 2, vector // 2 // pieces, vector // 2 % pieces
+            row, column = self._row(half), self.first_column + (group * 4 + _LANE % 4) * run + piece
+            pair = (piece + element) // 2
+            pair = pair * (self.columns // 32) + group if self.order == "shuffled" else group * (run // 2) + pair
+            accumulator = pair * 4 + half * 2 + (piece + element) % 2
+        position = self.position(self.batch, row.clamped(self.m), column.clamped(self.n))
+        if self.order == "paired_rows":
+            position[-2:] = reversed(position[-2:])
+        live, sums = row.within(self.m) & column.within(self.n), self._sums(epilogue, accumulator)
+        return epilogue.tile(source, position, sums, count=count, width=width, live=live, k_slice=self.k_slice)
+
+    def prefetch(self, source: KernelSource, epilogue: Epilogue) -> str:
+        """Asks L2 for the large tensors that the epilogue reads."""
+        if self._run_length(epilogue) < 8:
+            return ""
+        tile = self._tile(source, epilogue, self.columns // 2 // self._width(epilogue))
+        code = tile.prefetch(store.value for store in epilogue.program.stores)
+        return code and f"if (lane % 2 == 0) FOR(slab, {self.slabs}) {{\n{code}\n}}"
+
+    def finish(self, source: KernelSource, epilogue: Epilogue) -> str:
+        width = self._width(epilogue)
+        vectors = self.columns // 2 // width
+        count = next(size for size in range(2 * _BATCH_OF_ELEMENTS // width, 0, -2) if vectors % size == 0)
+        code = self._tile(source, epilogue, count).run(epilogue.program.stores)
+        if self.order == "natural" and self._run_length(epilogue) == 8:
+            start = f"results[slab] + side * {self.columns // 2} + 8 * first"
+            code = f"FOR(side, {len(epilogue.sums)}) FOR(i, {count // 2}) exchange_runs({start} + 16 * i);\n{code}"
+        loop = f"FOR(slab, {self.slabs}) UNROLL for (int first = 0; first < {vectors}; first += {count})"
+        return f"{loop} {{\n{code}\n}}"
+
+    def scales(self, source: KernelSource, of_a: BlockScale | None, of_b: BlockScale | None, k: Index) -> str:
+        """The body of a function that returns the `BlockScales` for the term `k` and the variable `slab`."""
+        rows = columns = "1"
+        count = 1
+        if of_a:
+            rows = source.read(of_a.at(self.batch, self._row(unrolled("i", 2)).clamped(self.m), k))
+        if of_b:
+            number = unrolled("i", self.columns // 4)
+            access = of_b.at(self.batch, self._column(number).clamped(self.n), k)
+            columns, count = source.read(access), self.columns // 4 if depends_on(access.offset, number) else 1
+        return (
+            f"BlockScales<{count}> found;\nFOR(i, 2) found.rows[i] = {rows};\n"
+            f"FOR(i, {count}) found.columns[i] = {columns};\nreturn found;"
+        )

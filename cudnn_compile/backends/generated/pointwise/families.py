@@ -1,0 +1,100 @@
+"""The candidates for regions without sums."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from math import prod
+
+from cudnn_compile.backends.generated.codegen.program import Program, build_program
+from cudnn_compile.backends.generated.codegen.source import KernelSource
+from cudnn_compile.backends.generated.codegen.tile import is_vector
+from cudnn_compile.backends.generated.codegen.values import Random, Store
+from cudnn_compile.backends.generated.families import Generated, family
+from cudnn_compile.backends.generated.pointwise.elementwise import (
+    TRANSPOSING_THREADS,
+    Blocks,
+    crossing_axis,
+    linear_blocks,
+    map_kernel,
+    transposing_blocks,
+    widest_vector,
+)
+from cudnn_compile.devices import Device
+from cudnn_compile.ir import Graph, Shape
+from cudnn_compile.ops.shapes import trimmed
+
+_THREADS = 128
+
+
+def _by_shape(region: Graph, *, literal_types: bool = False) -> list[Program]:
+    """A program for each shape among the region's outputs, or none if it has sums."""
+    whole = build_program(region, literal_types=literal_types)
+    if whole.sums:
+        return []
+    stores: dict[Shape, list[Store]] = defaultdict(list)
+    for store in whole.stores:
+        stores[trimmed(store.tensor.dim)].append(store)
+    return [replace(whole, stores=tuple(each), shapes=()) for each in stores.values()]
+
+
+def _linear(program: Program, width: int, count: int) -> Generated:
+    source = KernelSource()
+    launch = map_kernel(source, [linear_blocks(source, program, width, count, _THREADS)], _THREADS)
+    return Generated(f"{count}x{width} elements", (launch,))
+
+
+def linear_maps(program: Program, device: Device) -> Iterator[Generated]:
+    width = widest_vector(program, program.axes, whole=False)
+    least = max(1, 4 // width)
+    if prod(program.domain) < 8192 * device.multiprocessors:
+        multiples: tuple[int, ...] = (1,)
+    elif any(isinstance(value, Random) for value in program.values):
+        multiples = (2, 4)  # drawing is arithmetic, and a thread that draws more spreads the cost of its keys
+    else:
+        multiples = (1, 2)
+    for multiple in multiples:
+        yield _linear(program, width, least * multiple)
+    large_tensors = (tensor for tensor in program.tensors if tensor.size == program.main.size)
+    is_vectorized = all(is_vector(tensor, program.domain, program.axes, width) for tensor in large_tensors)
+    if crossing_axis(program) is None and not is_vectorized:
+        yield _linear(program, 1, 8)  # neighbouring threads then still read neighbours
+
+
+def transposing_maps(program: Program) -> Iterator[Generated]:
+    if (crossing := crossing_axis(program)) is not None:
+        source = KernelSource()
+        yield Generated("", (map_kernel(source, [transposing_blocks(source, program, crossing)], TRANSPOSING_THREADS),))
+
+
+def _side_by_side(programs: list[Program]) -> Generated:
+    source = KernelSource()
+
+    def blocks(program: Program) -> Blocks:
+        if (crossing := crossing_axis(program)) is not None:
+            return transposing_blocks(source, program, crossing)
+        width = widest_vector(program, program.axes, whole=False)
+        return linear_blocks(source, program, width, max(1, 4 // width), TRANSPOSING_THREADS)
+
+    return Generated("side by side", (map_kernel(source, list(map(blocks, programs)), TRANSPOSING_THREADS),))
+
+
+@family("transpose", slowdown=1.04)
+def _transposes(region: Graph, device: Device) -> Iterator[Generated]:
+    if len(programs := _by_shape(region)) == 1:
+        yield from transposing_maps(programs[0])
+
+
+@family("map", slowdown=1.05)
+def _maps(region: Graph, device: Device) -> Iterator[Generated]:
+    programs = _by_shape(region)
+    if len(programs) == 1:
+        yield from linear_maps(programs[0], device)
+    elif programs:
+        yield _side_by_side(programs)
+
+
+@family("plain", slowdown=3)
+def _plain(region: Graph, device: Device) -> Iterator[Generated]:
+    if programs := _by_shape(region, literal_types=True):
+        source = KernelSource()
+        yield Generated("", (map_kernel(source, [linear_blocks(source, each, 1, 1, 256) for each in programs], 256),))

@@ -1,0 +1,72 @@
+"""Asking each family of kernels what it has for a region."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from cudnn_compile.backends.generated.codegen.source import MOST_BLOCKS
+from cudnn_compile.backends.generated.families import FAMILIES, Family, Fusion
+from cudnn_compile.devices import Device
+from cudnn_compile.diagnostics import UnsupportedError
+from cudnn_compile.ir import Graph
+from cudnn_compile.passes.prologues import recomputable_prologue
+from cudnn_compile.plan.steps import Schedule, Step
+
+PLAIN = "plain"
+
+
+class Proposal(NamedTuple):
+    family: str
+    slowdown: float
+    schedule: Schedule  # with source in place of cubins
+
+
+def _fusions(region: Graph) -> set[Fusion] | None:
+    """What a family must be able to fuse to take the region. None if no kernel could take it."""
+    if not region.contractions:
+        return set()
+    fusions: set[Fusion] = {"siblings"} if len(region.contractions) > 1 else set()
+    if recomputable_prologue(region):
+        return fusions | {"prologue"}
+    operands = (name for node in region.contractions for name in node.inputs.values())
+    has_sums = any(node.op.pattern == "rows" for node in region.nodes)
+    return fusions if region.producers.keys().isdisjoint(operands) and not has_sums else None
+
+
+def _able(families: Iterable[Family], region: Graph, device: Device) -> Iterator[Family]:
+    node, fusions = region.contraction, _fusions(region)
+    for family in families:
+        takes_op = isinstance(node.op, family.contractions) if node else not family.contractions
+        if takes_op and fusions is not None and fusions <= family.fuses and family.needs <= device.features:
+            yield family
+
+
+def proposals(region: Graph, device: Device, families: Iterable[Family]) -> list[Proposal]:
+    """The kernels of these families that suit the region, the most promising first."""
+    found: dict[str, Proposal] = {}
+    nodes = tuple(node.name for node in region.nodes)
+    for family in _able(families, region, device):
+        for kernel in family.propose(region, device):
+            engine = f"{family.name} {kernel.configuration}".strip()
+            step = Step("generated", engine, nodes, kernel.launches)
+            schedule = Schedule((step,), {tensor.name: tensor.nbytes for tensor in kernel.buffers})
+            if all(launch.grid <= MOST_BLOCKS for launch in kernel.launches):
+                found[engine] = Proposal(family.name, kernel.slowdown or family.slowdown, schedule)
+    return sorted(found.values(), key=lambda proposal: proposal.slowdown)
+
+
+def has_plain_kernel(region: Graph) -> bool:
+    """Whether a plain kernel takes the region as one step: sums or a leading contraction, and elementwise work."""
+    return _fusions(region) == set()
+
+
+def plain(region: Graph, device: Device) -> Schedule:
+    """Rounds at every declared type and approximates nothing: the fallback, and the verifier's reference."""
+    found = proposals(region, device, (family for family in FAMILIES if family.name == PLAIN))
+    if not found:
+        raise UnsupportedError(f"a step needs more than the {MOST_BLOCKS} blocks of one launch: split the batch")
+    return found[0].schedule
+
+
+def fast(region: Graph, device: Device) -> list[Schedule]:
+    """Every kernel for the region but the plain one, the most promising first."""
+    return [each.schedule for each in proposals(region, device, (f for f in FAMILIES if f.name != PLAIN))]

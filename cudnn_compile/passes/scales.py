@@ -1,0 +1,190 @@
+"""Quantized operands: a product reads the 8-bit values themselves, so that no dequantized copy is ever stored.
+
+A scale for a tensor, a row or a column moves behind the product. A scale for each block along K becomes an input of it.
+"""
+
+from collections.abc import Container
+from dataclasses import dataclass, replace
+from math import prod
+
+from cudnn_compile.dtypes import DType
+from cudnn_compile.ir import Graph, Node, Shape, Tensor
+from cudnn_compile.ops.matmul import BlockScaledMatmul, Matmul, ScaleBlocks
+from cudnn_compile.ops.pointwise import Pointwise
+from cudnn_compile.ops.views import Reshape, Transpose
+from cudnn_compile.passes.editing import Editor
+
+_K_AXIS = {"A": -1, "B": -2}
+_LEAST_BLOCK = 32  # terms: a main loop applies scales between its steps
+
+# An axis of a dequantized tensor as its factors, outermost first. Each is a size, and the axis of the scale that runs
+# along it, or None where the scale is broadcast.
+Factors = list[tuple[int, int | None]]
+
+
+@dataclass(frozen=True)
+class _Quantized:
+    """An operand that is `views` of the 8-bit `values`, times `scale` if there is one."""
+
+    values: str
+    views: list[Node]
+    scale: str | None = None
+    blocks: ScaleBlocks = ()
+
+
+def _is_8bit(tensor: Tensor) -> bool:
+    return tensor.dtype.size == 1 and tensor.dtype is not DType.BOOLEAN and tensor.role not in ("constant", "scalar")
+
+
+def _reshaped(axes: list[Factors], dim: Shape) -> list[Factors] | None:
+    """None if a new axis would split one along which the scale runs."""
+    waiting: Factors = []
+    for size, scale_axis in (factor for factors in axes for factor in factors):
+        if waiting and scale_axis is None and waiting[-1][1] is None:
+            size *= waiting.pop()[0]
+        waiting.append((size, scale_axis))
+    result = []
+    for wanted in dim:
+        factors: Factors = []
+        while (missing := wanted // prod(size for size, _ in factors)) > 1:
+            size, scale_axis = waiting.pop(0)
+            if missing % size and (scale_axis is not None or size % missing):
+                return None
+            if missing % size:
+                waiting.insert(0, (size // missing, None))
+            factors.append((min(size, missing), scale_axis))
+        result.append(factors)
+    return result
+
+
+def _scale_blocks(dim: Shape, scale: Tensor, views: list[Node]) -> ScaleBlocks | None:
+    """How a scale that broadcasts to `dim` covers the result of `views`, if it is in even blocks along each axis."""
+    axes: list[Factors] | None = []
+    for axis, size in enumerate(dim, len(scale.dim) - len(dim)):
+        assert axes is not None
+        axes.append([(size, axis if axis >= 0 and scale.dim[axis] > 1 else None)] if size > 1 else [])
+    for view in views:
+        if axes is not None and isinstance(view.op, Transpose):
+            axes = [axes[axis] for axis in view.op.permutation]
+        elif axes is not None and isinstance(view.op, Reshape):
+            axes = _reshaped(axes, view.op.dim)
+    if axes is None or any(scale_axis is not None for factors in axes for _, scale_axis in factors[1:]):
+        return None
+    return tuple(
+        (prod(size for size, scale_axis in factors if scale_axis is None), factors[0][1] if factors else None)
+        for factors in axes
+    )
+
+
+class _Folder(Editor):
+    def __init__(self, graph: Graph, always_rounded: Container[str]) -> None:
+        super().__init__(graph)
+        self.always_rounded = always_rounded
+
+    def _before_widening(self, name: str) -> str:
+        """The 8-bit tensor of which this one is an exact cast, or else itself."""
+        maker, dtype = self.graph.producers.get(name), self.tensors[name].dtype
+        is_cast = maker is not None and maker.op == Pointwise("IDENTITY") and dtype.is_float and dtype.size > 1
+        return maker.inputs["IN_0"] if maker and is_cast and _is_8bit(self.tensors[maker.inputs["IN_0"]]) else name
+
+    def _quantized(self, node: Node, port: str) -> _Quantized | None:
+        name, views = node.inputs[port], list[Node]()
+        while (maker := self.graph.producers.get(name)) and isinstance(maker.op, Reshape | Transpose):
+            if self.tensors[maker.inputs["X"]].dtype is not self.tensors[name].dtype:
+                break
+            views.insert(0, maker)
+            name = maker.inputs["X"]
+        if (values := self._before_widening(name)) != name:
+            return _Quantized(values, views)
+        result = self.tensors[name]
+        if not (maker and maker.op == Pointwise("MUL") and result.dtype.is_float and result.dtype.size in (2, 4)):
+            return None
+        if name in self.always_rounded:
+            return None
+        for first, scale in (tuple(maker.inputs.values()), tuple(reversed(list(maker.inputs.values())))):
+            values = self._before_widening(first)
+            is_scale = self.tensors[scale].dtype.is_float and self.tensors[scale].dtype is not DType.DOUBLE
+            if is_scale and _is_8bit(self.tensors[values]) and self.tensors[values].dim == result.dim:
+                blocks = _scale_blocks(result.dim, self.tensors[scale], views)
+                if blocks and (blocks[_K_AXIS[port]][1] is None or blocks[_K_AXIS[port]][0] % _LEAST_BLOCK == 0):
+                    return _Quantized(values, views, scale, blocks)
+        return None
+
+    def operands(self, node: Node) -> dict[str, _Quantized]:
+        """The product's quantized operands, by port, if tensor cores could then take it."""
+        if type(node.op) is not Matmul or node.compute is not DType.FLOAT:
+            return {}
+        found = {port: operand for port in _K_AXIS if (operand := self._quantized(node, port))}
+        others = (self.tensors[node.inputs[port]].dtype for port in _K_AXIS if port not in found)
+        return found if all(dtype.size <= 2 and dtype is not DType.BOOLEAN for dtype in others) else {}
+
+    def _behind_product(self, node: Node, operand: _Quantized) -> str | None:
+        """The scale as a tensor that broadcasts to the result, if it runs along whole axes other than K."""
+        assert operand.scale
+        scale = self.tensors[operand.scale]
+        if scale.size == 1 and len(scale.dim) <= len(operand.blocks):
+            return scale.name
+        if any(size > 1 and axis is not None for size, axis in operand.blocks):
+            return None
+        running = [axis for _, axis in operand.blocks if axis is not None]
+        order = (*(axis for axis in range(len(scale.dim)) if axis not in running), *running)
+        dim = tuple(1 if axis is None else scale.dim[axis] for _, axis in operand.blocks)
+        name = scale.name if running == sorted(running) else self.view(node, Transpose(order), scale.name)
+        return name if self.tensors[name].dim == dim else self.view(node, Reshape(dim), name)
+
+    def fold(self, node: Node, operands: dict[str, _Quantized]) -> None:
+        inputs, blocks, factors = dict(node.inputs), {}, []
+        for port, operand in operands.items():
+            inputs[port] = operand.values
+            for view in operand.views:
+                assert isinstance(view.op, Reshape | Transpose)
+                inputs[port] = self.view(view, view.op, inputs[port])
+            if operand.scale and (factor := self._behind_product(node, operand)):
+                factors.append(factor)
+            elif operand.scale:
+                inputs[f"{port}_scale"], blocks[port] = operand.scale, operand.blocks
+        op = BlockScaledMatmul(a_blocks=blocks.get("A", ()), b_blocks=blocks.get("B", ())) if blocks else node.op
+        result = node.outputs["C"]
+        names = [*(self.tensor_like(result, dtype=DType.FLOAT) for _ in factors), result]
+        self.add(replace(node, op=op, inputs=inputs, outputs={"C": names[0]}))
+        for factor, unscaled, scaled in zip(factors, names, names[1:], strict=False):
+            self.pointwise(node, "MUL", scaled, unscaled, factor)
+
+
+def fold_scales(graph: Graph, always_rounded: Container[str]) -> Graph:
+    """It leaves the dequantizing nodes behind, dead. `always_rounded` has the tensors that no reader may get wider."""
+    folder = _Folder(graph, always_rounded)
+    quantized = {id(node): operands for node in graph.contractions if (operands := folder.operands(node))}
+    if not quantized:
+        return graph
+
+    def is_read_only_folded(name: str) -> bool:
+        """A tensor has one value, so no other reader may get the rounded result of the scaling."""
+        return graph.tensors[name].role == "virtual" and all(
+            is_read_only_folded(reader.outputs["Y"])
+            if isinstance(reader.op, Reshape | Transpose)
+            else id(reader) in quantized and all(port in quantized[id(reader)] for port in _ports(reader, name))
+            for reader in graph.consumers[name]
+        )
+
+    def scaled_tensors(node: Node) -> list[str]:
+        scaled = ((port, operand) for port, operand in quantized[id(node)].items() if operand.scale)
+        return [operand.views[0].inputs["X"] if operand.views else node.inputs[port] for port, operand in scaled]
+
+    while stuck := [
+        node
+        for node in graph.contractions
+        if id(node) in quantized and not all(map(is_read_only_folded, scaled_tensors(node)))
+    ]:
+        for node in stuck:
+            del quantized[id(node)]
+    for node in graph.nodes:
+        if id(node) in quantized:
+            folder.fold(node, quantized[id(node)])
+        else:
+            folder.keep(node)
+    return folder.result()
+
+
+def _ports(node: Node, name: str) -> list[str]:
+    return [port for port, connected in node.inputs.items() if connected == name]

@@ -1,0 +1,103 @@
+"""The search treats backends and families alike, knowing none by name."""
+
+from dataclasses import replace
+
+import pytest
+
+from cudnn_compile import spec
+from cudnn_compile.backends.cudnn.backend import CudnnBackend
+from cudnn_compile.backends.generated import families
+from cudnn_compile.backends.generated.backend import GeneratedBackend
+from cudnn_compile.backends.generated.pointwise.families import _plain
+from cudnn_compile.backends.interface import Offer, Priority
+from cudnn_compile.pipeline import building
+from cudnn_compile.tune.settings import Settings, family_of
+from cudnn_compile.verify.verification import Verdict
+from cudnn_compile.workers.threads import Once
+from tests.lowering.graphs import SUITE, graph, matmul
+from tests.plans import bias_relu, build
+
+
+@pytest.fixture
+def fresh(pools, monkeypatch):
+    """`pools`, with no memory of earlier searches."""
+    monkeypatch.setattr(pools, "once", Once())
+    return pools
+
+
+def timed_by(pools, monkeypatch, clock):
+    """Every candidate is right, and takes what `clock` says for the list of its launches' entry points."""
+
+    def judge(graph, executables, timed):
+        return [Verdict(clock([launch.entry for launch in each.launches])) for each in executables]
+
+    monkeypatch.setattr(pools, "judge", judge)
+
+
+@pytest.fixture
+def stand_in_for_cudnn(monkeypatch):
+    """cuDNN offers one engine for every region: the plain kernel, whose entry point is then called `cudnn`."""
+
+    def offer(backend, region, toolchain, is_allowed):
+        (plain,) = GeneratedBackend().offer(region, toolchain, "plain".__eq__).candidates
+
+        def build_it():
+            (step,) = (schedule := plain.build()).steps
+            launches = tuple(replace(launch, entry="cudnn") for launch in step.launches)
+            return replace(schedule, steps=(replace(step, kind="cudnn", engine="cudnn:1", launches=launches),))
+
+        names = {"backend": "cudnn", "family": "cudnn:1", "engine": "cudnn:1"}
+        return Offer([replace(plain, **names, priority=Priority.ALWAYS, build=build_it)])
+
+    monkeypatch.setattr(CudnnBackend, "offer", offer)
+
+
+@pytest.mark.usefixtures("stand_in_for_cudnn")
+@pytest.mark.parametrize(("cudnn_us", "winner"), [(0.9, "cudnn"), (1.003, "cudnn"), (1.02, "generated")])
+def test_cudnn_competes_against_a_kernel_at_the_floor_and_wins_a_tie(cudnn_us, winner, fresh, monkeypatch):
+    timed_by(fresh, monkeypatch, lambda entries: cudnn_us if entries == ["cudnn"] else 1.0)
+    (step,) = build(bias_relu(), fresh, "default").steps
+    assert step.kind == winner
+    assert [trial.time_us for trial in step.trials] == [1.0 if winner == "cudnn" else cudnn_us]
+
+
+@pytest.mark.usefixtures("stand_in_for_cudnn")
+@pytest.mark.parametrize(("alone_us", "kinds"), [(101, ["generated", "cudnn"]), (110, ["generated", "generated"])])
+def test_a_near_tie_is_settled_inside_the_plan(alone_us, kinds, fresh, monkeypatch):
+    def clock(entries):
+        """cuDNN is a little slower alone, and much faster behind another step."""
+        if len(entries) == 1:
+            return alone_us if entries == ["cudnn"] else 100
+        return 200 + 5 * (entries[0] == "cudnn") - 20 * (entries[1] == "cudnn")
+
+    timed_by(fresh, monkeypatch, clock)
+    whole = graph({"a": [40, 8], "b": [8, 24], "c": [24, 40]}, matmul(result="p"), matmul("p", "c"))
+    steps = build(whole, fresh, "default").steps
+    assert [step.kind for step in steps] == kinds
+    assert any(trial.lost == "it was slower inside the plan" for trial in steps[1].trials) == (kinds[1] == "cudnn")
+
+
+def test_a_new_family_needs_only_its_declaration(fresh, monkeypatch):
+    monkeypatch.setattr(families, "FAMILIES", declared := [])
+    families.family("newcomer", slowdown=1.0)(_plain)
+    families.family("futuristic", slowdown=1.0, needs=("tcgen05",))(_plain)
+    from cudnn_compile.backends.generated import backend
+
+    monkeypatch.setattr(backend, "FAMILIES", [*backend.FAMILIES, *reversed(declared)])
+    assert Settings.of("default", ["newcomer"], []).engines == ("newcomer",)
+    assert [step.engine for step in build(bias_relu(), fresh, exclude=["cudnn"]).steps] == ["newcomer"]
+
+
+@pytest.mark.parametrize("name", ["wgrad_3x3", "matmul_dropout_norm", "layers/llama_prefill"])
+def test_every_step_of_an_untuned_plan_says_what_became_of_cudnn(name, for_h100):
+    for step in build(spec.load(SUITE / f"{name}.yaml"), for_h100).steps:
+        assert step.kind == "cudnn" or any(each.engine.startswith("cudnn") and each.lost for each in step.trials)
+
+
+def test_an_untuned_plan_takes_cudnn_where_nothing_was_measured(for_h100):
+    convolution, product = (spec.load(SUITE / f"{name}.yaml") for name in ("wgrad_3x3", "matmul_square"))
+    with building.open_pools("a100") as for_a100:
+        assert [step.kind for step in build(convolution, for_a100).steps] == ["cudnn"]
+        (step,) = build(product, for_a100).steps
+    assert step.kind == "cudnn" or (family_of(step.engine), step.finished) == ("mma", False)
+    assert [family_of(step.engine) for step in build(product, for_h100).steps] == ["hopper"]

@@ -6,16 +6,17 @@ import pytest
 
 from cudnn_compile import spec
 from cudnn_compile.backends.cudnn.backend import CudnnBackend
-from cudnn_compile.backends.generated import families
+from cudnn_compile.backends.generated import backend, families
 from cudnn_compile.backends.generated.backend import GeneratedBackend
-from cudnn_compile.backends.generated.pointwise.families import _plain
 from cudnn_compile.backends.interface import Offer, Priority
 from cudnn_compile.pipeline import building
-from cudnn_compile.tune.settings import Settings, family_of
+from cudnn_compile.tune.settings import family_of
 from cudnn_compile.verify.verification import Verdict
 from cudnn_compile.workers.threads import Once
-from tests.lowering.graphs import SUITE, graph, matmul
+from tests.lowering.graphs import SUITE, graph, matmul, pointwise
 from tests.plans import bias_relu, build
+from tests.random_graphs import random_inputs
+from tests.random_graphs.campaign import run_plan
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def timed_by(pools, monkeypatch, clock):
 def stand_in_for_cudnn(monkeypatch):
     """cuDNN offers one engine for every region: the plain kernel, whose entry point is then called `cudnn`."""
 
-    def offer(backend, region, toolchain, is_allowed):
+    def offer(self, region, toolchain, is_allowed):
         (plain,) = GeneratedBackend().offer(region, toolchain, "plain".__eq__).candidates
 
         def build_it():
@@ -77,15 +78,15 @@ def test_a_near_tie_is_settled_inside_the_plan(alone_us, kinds, fresh, monkeypat
     assert any(trial.lost == "it was slower inside the plan" for trial in steps[1].trials) == (kinds[1] == "cudnn")
 
 
-def test_a_new_family_needs_only_its_declaration(fresh, monkeypatch):
-    monkeypatch.setattr(families, "FAMILIES", declared := [])
-    families.family("newcomer", slowdown=1.0)(_plain)
-    families.family("futuristic", slowdown=1.0, needs=("tcgen05",))(_plain)
-    from cudnn_compile.backends.generated import backend
-
-    monkeypatch.setattr(backend, "FAMILIES", [*backend.FAMILIES, *reversed(declared)])
-    assert Settings.of("default", ["newcomer"], []).engines == ("newcomer",)
-    assert [step.engine for step in build(bias_relu(), fresh, exclude=["cudnn"]).steps] == ["newcomer"]
+def test_the_family_on_the_architecture_page_needs_only_its_own_file(fresh, monkeypatch):
+    monkeypatch.setattr(backend, "FAMILIES", declared := list(families.FAMILIES))
+    monkeypatch.setattr(families, "FAMILIES", declared)
+    page = (SUITE.parent / "docs" / "architecture.md").read_text("utf-8")
+    exec(page.partition("```python illustration\n")[2].partition("```")[0], {})
+    whole = graph({"a": [9, 20], "b": [20, 7]}, matmul(result="c"), pointwise("RELU_FWD", "c"))
+    content = build(whole, fresh, engines=["naive"])
+    assert [step.engine for step in content.steps] == ["naive 256 threads"]
+    assert run_plan(content, whole, random_inputs(whole, 0)) == {}
 
 
 @pytest.mark.parametrize("name", ["wgrad_3x3", "matmul_dropout_norm", "layers/llama_prefill"])

@@ -94,3 +94,17 @@ def test_format_2_opens_whole_and_joins_a_cache_of_format_1(cache, libraries, mo
     assert "1 copied" in cli("cache", "merge", stored / "cache", "--cache-dir", cache).stdout
     assert "3 whole, 0 damaged" in cli("cache", "verify", "--cache-dir", cache).stdout
     assert cudnn_compile.PlanCache(cache).get(stored / "thin.yaml", target="h100").tensors["y"].dim == (1, 32)
+
+
+def test_format_3_opens_whole_and_joins_a_cache_of_format_1(cache):
+    stored = STORED.with_name("format-3")
+    generated, with_cudnn = (plan_file.read(stored / f"{name}.plan") for name in ("fp8", "cudnn"))
+    assert (generated.format_version, with_cudnn.format_version) == (3, 3)
+    assert [launch.kind for plan in (generated, with_cudnn) for launch in plan.executable.launches] == [
+        "kernel",
+        "cudnn",
+    ]
+    assert {name: tiling.element_bytes for name, tiling in generated.executable.launches[0].maps} == {"w": 1, "x": 2}
+    assert "1 copied" in cli("cache", "merge", stored / "cache", "--cache-dir", cache).stdout
+    assert "3 whole, 0 damaged" in cli("cache", "verify", "--cache-dir", cache).stdout
+    assert cudnn_compile.PlanCache(cache).get(stored / "fp8.yaml", target="h100").tensors["y"].dim == (8, 64)

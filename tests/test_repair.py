@@ -34,7 +34,7 @@ def test_only_the_step_that_makes_the_whole_plan_wrong_is_replaced(pools, monkey
 
 
 def test_a_pinned_engine_is_used_however_slow(pools, monkeypatch):
-    monkeypatch.setattr(bench, "_HOPELESS", 0)
+    monkeypatch.setattr(bench, "_TOO_SLOW_RATIO", 0)
     monkeypatch.setattr(bench, "_LAUNCH_NOISE_US", 0)
     # In this process, where every candidate now counts as hopelessly slow.
     monkeypatch.setattr(pools._bench, "run", lambda job, *arguments, timeout: job(*arguments))

@@ -100,14 +100,14 @@ def test_a_fault_that_outlasts_its_candidate_ends_the_worker(lasting, outcome, m
         if lasting:
             raise DeviceError("a fault")
 
-    session = bench._Session(None, SimpleNamespace(context=SimpleNamespace(synchronize=synchronize)), {})
+    batch = bench._Candidates(None, SimpleNamespace(context=SimpleNamespace(synchronize=synchronize)), {})
     try:
-        with session.attempt(0):
+        with batch.attempt(0):
             raise DeviceError("a fault")
     except WorkerLostError as error:
         assert lasting and outcome in str(error)
     else:
-        assert session.verdicts[0].fault == outcome
+        assert batch.verdicts[0].fault == outcome
 
 
 @pytest.mark.parametrize(("how", "exit_status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])

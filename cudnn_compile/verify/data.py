@@ -9,15 +9,16 @@ from cudnn_compile.ir import Tensor
 from cudnn_compile.rounding import ceil_div
 from cudnn_compile.runtime.scalars import Scalar
 from cudnn_compile.verify.tools import Data
-from cudnn_compile.verify.verification import Verification
+from cudnn_compile.verify.verification import InputData, Verification
 
-# Centres and reaches, tried in turn until the outputs are mostly finite: LOG, SQRT and POW need positive numbers.
+# Ranges of data as (centre, radius). They are tried in turn until the outputs are mostly finite, since LOG, SQRT and
+# POW need positive numbers.
 PROFILES = ((0.0, 2.5), (1.0, 0.5), (0.25, 0.2), (2.5, 1.0))
-_SPECIALS = 6  # in each tensor
+_NON_FINITE_PER_TENSOR = 6
 
 
 class Dataset(Enum):
-    """Each value is the words that a fault found on it ends with."""
+    """The kinds of data that a candidate is run on. Each value is the suffix of a fault found on that data."""
 
     ORDINARY = ""
     NON_FINITE = " on data with NaN and infinities"
@@ -26,7 +27,9 @@ class Dataset(Enum):
 
 def large_mean(dtype: DType) -> float:
     """A mean at which the type still shows a spread of 1. In 16 bits few values are left, so most are ties."""
-    return 1000.0 if dtype.size > 2 else 100.0 if dtype.size == 2 else 8.0
+    if dtype.size > 2:
+        return 1000.0
+    return 100.0 if dtype.size == 2 else 8.0
 
 
 def _row_length(tensor: Tensor) -> int:
@@ -36,35 +39,49 @@ def _row_length(tensor: Tensor) -> int:
 
 
 def data_for(verification: Verification, tensor: Tensor, profile: int = 0, dataset: Dataset = Dataset.ORDINARY) -> Data:
-    feed, dtype, specials = verification.input_data[tensor.name], tensor.dtype, dataset is Dataset.NON_FINITE
+    """How to fill an input for a dataset. `profile` is an index into PROFILES."""
+    wanted, dtype = verification.input_data[tensor.name], tensor.dtype
     seed = zlib.crc32(ascii(tensor.name).encode()) + list(Dataset).index(dataset)
-    centre, reach = PROFILES[1 if feed.kind == "positive" else profile]
+    centre, radius = PROFILES[1 if wanted.kind == "positive" else profile]
     if dtype.kind == "bool":
         return Data(0, 1, seed=seed)
-    if feed.kind == "bits" and not dtype.is_float:
-        return Data(0, -1, seed=seed)
-    if feed.kind == "index":
-        return Data(feed.terms * 0.7, feed.terms * 0.4, seed=seed)
-    if feed.kind == "length":
-        return Data((feed.terms + feed.least) / 2, (feed.terms - feed.least) / 2, seed=seed)
+    if wanted.kind == "bits" and not dtype.is_float:
+        return Data(0, -1, seed=seed)  # a negative radius asks for random bits
+    if wanted.kind == "index":
+        return Data(wanted.terms * 0.7, wanted.terms * 0.4, seed=seed)
+    if wanted.kind == "length":
+        return Data((wanted.terms + wanted.least) / 2, (wanted.terms - wanted.least) / 2, seed=seed)
     if not dtype.is_float:
         return Data(4.5, 4, seed=seed) if centre or dtype.kind == "uint" else Data(0, 8, seed=seed)
-    if dataset is Dataset.EXTREME and feed.kind == "mask":
-        return Data(centre, reach, bell=True, seed=seed, row_length=_row_length(tensor), lowest=-dtype.largest)
-    if dataset is Dataset.EXTREME and feed.kind == "data":
+    if dataset is Dataset.EXTREME and wanted.kind == "mask":
+        return Data(centre, radius, bell=True, seed=seed, row_length=_row_length(tensor), lowest=-dtype.largest)
+    if dataset is Dataset.EXTREME and wanted.kind == "data":
         return Data(large_mean(dtype), PROFILES[0][1], bell=True, seed=seed, row_length=_row_length(tensor))
     # A sum of `terms` products stays near 1, unless that would push the weights under their type's range.
     least = 1 / 8 if dtype.is_fp8 else 2**-10
-    scale = max(least, 1 / feed.terms if centre else 1 / sqrt(feed.terms))
-    period = max(4, tensor.span // _SPECIALS) if specials and feed.takes_specials and tensor.span > 1 else 0
-    return Data(centre * scale, reach * scale, not centre, period, seed)
+    scale = max(least, 1 / wanted.terms if centre else 1 / sqrt(wanted.terms))
+    special_period = 0
+    if dataset is Dataset.NON_FINITE and wanted.takes_specials and tensor.span > 1:
+        special_period = max(4, tensor.span // _NON_FINITE_PER_TENSOR)
+    return Data(centre * scale, radius * scale, bell=centre == 0, special_period=special_period, seed=seed)
+
+
+def _scalar_value(wanted: InputData, dtype: DType, position: int) -> int | float:
+    """A value that suits a host scalar. It varies with `position`, so that swapping two scalars shows."""
+    if dtype.is_float:
+        return 0.75 + position % 8 / 16
+    if wanted.kind == "length":
+        return wanted.least
+    if dtype.kind == "bool":
+        return 1
+    if wanted.kind == "index":
+        return ceil_div(wanted.terms * 2, 3)
+    return 2 + position % 5
 
 
 def host_scalars(verification: Verification) -> dict[str, Scalar]:
     scalars = {}
-    for i, tensor in enumerate(verification.having("scalar")):
-        feed, scalars[tensor.name] = verification.input_data[tensor.name], Scalar(tensor.dtype)
-        whole = 1 if tensor.dtype.kind == "bool" else ceil_div(feed.terms * 2, 3) if feed.kind == "index" else 2 + i % 5
-        whole = feed.least if feed.kind == "length" else whole
-        scalars[tensor.name].set(0.75 + i % 8 / 16 if tensor.dtype.is_float else whole)
+    for position, tensor in enumerate(verification.having("scalar")):
+        scalars[tensor.name] = Scalar(tensor.dtype)
+        scalars[tensor.name].set(_scalar_value(verification.input_data[tensor.name], tensor.dtype, position))
     return scalars

@@ -1,4 +1,4 @@
-"""Setting the verification for a graph: tolerances follow its types and the lengths of its sums."""
+"""Prepares a graph's verification: its input data, its reference evaluations and its tolerances."""
 
 from collections.abc import Callable, Container
 from dataclasses import replace
@@ -20,7 +20,8 @@ from cudnn_compile.verify.verification import InputData, Tolerance, Verification
 _TF32_ROUNDOFF = 2.0**-10  # its operands may be truncated
 
 
-def _feed(name: str, graph: Graph) -> InputData:
+def _input_data(name: str, graph: Graph) -> InputData:
+    """The data that suits an input, as the ports that read it decide. Views in between are looked through."""
     while (readers := graph.consumers[name]) and isinstance(readers[0].op, View):
         name = readers[0].outputs["Y"]
     for node in readers:
@@ -32,37 +33,44 @@ def _feed(name: str, graph: Graph) -> InputData:
                 return InputData("length", most, least=least)
             if port.data:
                 return InputData(port.data, takes_specials=False)
-        for other in node.inputs.values() if isinstance(node.op, Pointwise) else ():
-            maker = graph.producers.get(other)
-            axis = maker.op.axis if maker and isinstance(maker.op, Pointwise) else None
+        if not isinstance(node.op, Pointwise):
+            continue
+        # An integer that is used together with a GEN_INDEX is an index along the same axis.
+        for other in node.inputs.values():
+            producer = graph.producers.get(other)
+            axis = producer.op.axis if producer and isinstance(producer.op, Pointwise) else None
             if axis is not None and not graph.tensors[name].dtype.is_float:
                 return InputData("index", graph.tensors[other].dim[axis])
     return InputData()
 
 
 def input_data_for(graph: Graph) -> dict[str, InputData]:
-    input_data = {tensor.name: _feed(tensor.name, graph) for tensor in graph.having("input", "scalar")}
+    """The data for each input and host scalar. Whatever reaches a port that meets padding is kept finite."""
+    input_data = {tensor.name: _input_data(tensor.name, graph) for tensor in graph.having("input", "scalar")}
     finite = {name for node in graph.nodes for port, name in connected_inputs(node) if port.meets_padding}
     finite |= {name for node in ancestors(finite, graph.producers) for name in node.inputs.values()}
-    return {name: replace(feed, takes_specials=False) if name in finite else feed for name, feed in input_data.items()}
+    for name in finite & input_data.keys():
+        input_data[name] = replace(input_data[name], takes_specials=False)
+    return input_data
 
 
 def _allowance(node: Node, graph: Graph) -> float:
     """The relative error by which another right evaluation of the node may exceed the reference's."""
     roundoff = min(node.compute.roundoff, DType.FLOAT.roundoff)
     terms = sum_length(node.op, node, graph)
-    order = roundoff * (1 + sqrt(terms - 1) / 2) + softmax_roundoff(node.op, node, graph)
+    error = roundoff * (1 + sqrt(terms - 1) / 2) + softmax_roundoff(node.op, node, graph)
     if node.op.pattern != "contraction":
-        return order
+        return error
     operands = [graph.tensors[name].dtype for port, name in node.inputs.items() if not port.endswith("_scale")]
-    # FP8 tensor cores keep 14 bits of a sum, which is narrow in the same way.
+    # FP8 tensor cores keep 14 bits of a sum, so they need `allow_tf32` too.
     tf32 = graph.options.allow_tf32 and (DType.FLOAT in operands or all(dtype.is_fp8 for dtype in operands))
     if tf32 or (all(dtype.size <= 2 for dtype in operands) and not needs_short_chains(node, graph)):
-        order += roundoff * min(terms, 2**14) / 16  # tensor cores truncate as they add
-    return order + tf32 * _TF32_ROUNDOFF
+        error += roundoff * min(terms, 2**14) / 16  # tensor cores truncate as they add
+    return error + _TF32_ROUNDOFF if tf32 else error
 
 
 def _flips(tensor: Tensor, graph: Graph, always_rounded: Container[str]) -> float:
+    """The relative error of values near a rounding boundary, which a right evaluation may round the other way."""
     if tensor.dtype.is_fp8:
         return tensor.dtype.roundoff / 8
     may_differ = tensor.name in always_rounded and may_flip(graph.producers[tensor.name], graph)
@@ -70,7 +78,7 @@ def _flips(tensor: Tensor, graph: Graph, always_rounded: Container[str]) -> floa
 
 
 def _tolerances(graph: Graph) -> dict[str, Tolerance]:
-    """Each output answers for its own ancestors alone: a 16-bit tensor elsewhere excuses nothing in a FLOAT one."""
+    """Each output's tolerance, from its own ancestors: a 16-bit tensor elsewhere does not loosen a FLOAT output's."""
     always_rounded = precision_of(graph).rounded
     allowances = {id(node): _allowance(node, graph) for node in graph.nodes}
     tolerances = {}
@@ -89,11 +97,14 @@ def _tolerances(graph: Graph) -> dict[str, Tolerance]:
 def prepare_verification(
     graph: Graph, build: Callable[[Graph, Graph], tuple[Executable, Executable, bytes]]
 ) -> Verification:
-    """`build` compiles the two reference graphs with plain kernels, and the verifier's tools."""
+    """Everything that checking candidates for `graph` needs.
+
+    `build` compiles the two reference graphs with plain kernels, and the verifier's own kernels.
+    """
     tolerances = _tolerances(graph)
     arithmetic = 16 * max(tolerance.allowance for tolerance in tolerances.values())
-    read_again = (graph.tensors[name].dtype for name in graph.producers if graph.consumers[name])
-    coarsest = max((dtype.roundoff for dtype in read_again if not dtype.is_fp8), default=0)
+    intermediate_types = (graph.tensors[name].dtype for name in graph.producers if graph.consumers[name])
+    coarsest = max((dtype.roundoff for dtype in intermediate_types if not dtype.is_fp8), default=0)
     steps = NudgeSteps(operand=4 * coarsest + arithmetic, cast=arithmetic)
     exact, nudge = exact_graph(graph, steps)
     rounded_executable, exact_executable, tools = build(rounded_graph(graph), exact)

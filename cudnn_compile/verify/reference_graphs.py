@@ -1,4 +1,7 @@
-"""A graph as the verifier evaluates it: once at its declared types, and once in float64 with probes."""
+"""The two reference evaluations of a graph: one at its declared types, and one in float64.
+
+The float64 one can nudge the values that feed a jump or a pole, which shows the elements that rounding decides.
+"""
 
 from dataclasses import replace
 from math import prod
@@ -16,7 +19,7 @@ from cudnn_compile.passes.editing import Editor
 
 # Wide enough to make the declared type's rounding negligible, at half of DOUBLE's memory where it can be.
 _WIDER = {DType.HALF: DType.FLOAT, DType.BFLOAT16: DType.FLOAT, DType.FLOAT: DType.DOUBLE}
-_KEEPS_SIZE = {"ADD", "SUB", "MAX", "MIN", "IDENTITY", "NEG", "ABS", "RELU_FWD", "BINARY_SELECT"}
+_KEEPS_MAGNITUDE = {"ADD", "SUB", "MAX", "MIN", "IDENTITY", "NEG", "ABS", "RELU_FWD", "BINARY_SELECT"}
 
 
 class NudgeSteps(NamedTuple):
@@ -35,17 +38,17 @@ def rounded_graph(graph: Graph) -> Graph:
     return replace(graph, tensors={**graph.tensors, **packed}, options=Options())
 
 
-def _typical(node: Node, sizes: dict[str, float]) -> float:
-    """A rough size of the node's result, when its inputs are about 1: what its absolute error scales with."""
+def _typical_magnitude(node: Node, magnitudes: dict[str, float]) -> float:
+    """A rough magnitude of the node's result, when its inputs are about 1: what its absolute error scales with."""
     if node.op.pattern == "view":
-        return max(sizes.get(name, 1.0) for name in node.inputs.values())
+        return max(magnitudes.get(name, 1.0) for name in node.inputs.values())
     mode = node.op.mode if isinstance(node.op, Pointwise) else None
-    operands = [sizes.get(node.inputs[port], 1.0) for port in ("IN_0", "IN_1") if port in node.inputs]
+    operands = [magnitudes.get(node.inputs[port], 1.0) for port in ("IN_0", "IN_1") if port in node.inputs]
     if mode == "MUL":
         return prod(operands)
     if mode == "DIV":
         return operands[0] / (operands[1] or 1.0)
-    return max(operands) if mode in _KEEPS_SIZE else 1.0
+    return max(operands) if mode in _KEEPS_MAGNITUDE else 1.0
 
 
 def _converts_inexact(node: Node, dtype: DType, graph: Graph) -> bool:
@@ -63,12 +66,12 @@ class _Float64Graph(Editor):
     def __init__(self, graph: Graph, steps: NudgeSteps) -> None:
         super().__init__(graph)
         self.steps, self.always_rounded = steps, precision_of(graph).rounded
-        self.sizes = {t.name: min(abs(t.value), 1e30) for t in graph.having("constant") if t.value is not None}
+        self.magnitudes = {t.name: min(abs(t.value), 1e30) for t in graph.having("constant") if t.value is not None}
         model = next(iter(graph.tensors))
         self.direction = self.tensor_like(model, dim=(1,), stride=(1,), dtype=DType.DOUBLE, role="scalar")
 
-    def _nudge(self, node: Node, step: float, size: float, source: str, result: str) -> str:
-        return self.pointwise(node, Nudge(step, size), result, source, self.direction)
+    def _nudge(self, node: Node, step: float, magnitude: float, source: str, result: str) -> str:
+        return self.pointwise(node, Nudge(step, magnitude), result, source, self.direction)
 
     def _rounds(self, node: Node, name: str) -> bool:
         """Whether a 16-bit or FLOAT result is rounded here too. An RNG's type is part of its definition."""
@@ -76,12 +79,12 @@ class _Float64Graph(Editor):
         return wanted and self.graph.tensors[name].dtype in _WIDER
 
     def convert(self, node: Node) -> None:
-        graph, size = self.graph, min(_typical(node, self.sizes), 1e30)
-        self.sizes.update(dict.fromkeys(node.outputs.values(), size))
+        graph, magnitude = self.graph, min(_typical_magnitude(node, self.magnitudes), 1e30)
+        self.magnitudes.update(dict.fromkeys(node.outputs.values(), magnitude))
         operands = {}
         for number, port in enumerate(sensitive_ports(node, graph)):
             name, step = node.inputs[port], (-1) ** number * self.steps.operand  # two operands move apart
-            operands[port] = self._nudge(node, step, self.sizes[name], name, self.tensor_like(name))
+            operands[port] = self._nudge(node, step, self.magnitudes[name], name, self.tensor_like(name))
 
         results, nudge_steps = {}, {}
         for port, name in node.outputs.items():
@@ -98,11 +101,11 @@ class _Float64Graph(Editor):
             declared, rounds = graph.tensors[name], self._rounds(node, name)
             if port in nudge_steps:
                 converted = self.tensor_like(name) if rounds else name
-                results[port] = self._nudge(node, nudge_steps[port], size, results[port], converted)
+                results[port] = self._nudge(node, nudge_steps[port], magnitude, results[port], converted)
             if rounds:
                 self.pointwise(node, "IDENTITY", name, results[port])
-            is_window = isinstance(node.op, View) and declared.role == "virtual"
-            wider = self.tensors[node.inputs["X"]].dtype if is_window else _WIDER.get(declared.dtype, declared.dtype)
+            is_view = isinstance(node.op, View) and declared.role == "virtual"
+            wider = self.tensors[node.inputs["X"]].dtype if is_view else _WIDER.get(declared.dtype, declared.dtype)
             self.tensors[name] = replace(declared, dtype=wider)
 
 

@@ -1,4 +1,4 @@
-"""The source of the verifier's tools."""
+"""The source of the verifier's kernels."""
 
 from pathlib import Path
 from string import Template
@@ -8,7 +8,7 @@ from cudnn_compile.dtypes import DType
 
 
 def tools_source() -> str:
-    """A type's code is its position in `DType`."""
+    """tools.cu with its headers, and a `case` for each type. A type's code is its position in `DType`."""
     cases = " ".join(f"case {code}: action({dtype.cuda});" for code, dtype in enumerate(DType))
     tools = Template(Path(__file__).with_name("tools.cu").read_text(encoding="utf-8")).substitute(cases=cases)
     return with_headers(f'#include "types.cuh"\n{tools}')

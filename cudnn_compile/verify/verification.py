@@ -1,4 +1,4 @@
-"""What it takes to judge candidates for a graph, as plain data: its inputs, its references and its tolerances."""
+"""What checking a graph's candidates needs, as plain data: the inputs, the reference evaluations and tolerances."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,12 +11,15 @@ from cudnn_compile.plan.steps import Executable
 
 @dataclass(frozen=True)
 class InputData:
-    """What data suits an input. A `weight` is scaled down by `terms`; an `index` is drawn up to `terms`, and a
-    `length` from `least` to `terms`."""
+    """What data suits an input.
+
+    A `weight` is scaled down for a sum of `terms` products. An `index` is drawn up to `terms`, and a `length` from
+    `least` to `terms`.
+    """
 
     kind: Literal["data", "weight", "positive", "bits", "index", "length", "mask"] = "data"
     terms: int = 1
-    takes_specials: bool = True
+    takes_specials: bool = True  # whether it may be given NaN and infinities
     least: int = 0
 
 
@@ -25,23 +28,25 @@ class Tolerance:
     """The relative errors that one output may inherit from the nodes before it."""
 
     allowance: float  # what a right engine's arithmetic may add
-    roundoff: float  # of the coarsest float type
-    flips: float  # of values that round the other way, where the float64 evaluation rounds too
+    roundoff: float  # the unit roundoff of the coarsest float type
+    flips: float  # the error of values that round the other way, where the float64 evaluation rounds too
 
 
 @dataclass(frozen=True)
 class Verification:
-    tensors: tuple[Tensor, ...]
+    """The data, reference evaluations and tolerances of one graph. It is sent to the worker that has the GPU."""
+
+    tensors: tuple[Tensor, ...]  # the inputs, host scalars and outputs
     input_data: Mapping[str, InputData]
-    rounded: Executable
-    exact: Executable
-    exact_types: Mapping[str, DType]
+    rounded: Executable  # the reference evaluation at the declared types
+    exact: Executable  # the reference evaluation in float64
+    exact_types: Mapping[str, DType]  # the type in which `exact` stores each output
     nudge: str | None  # the host scalar of `exact` that moves its sensitive values
-    nudge_step: float
+    nudge_step: float  # how far it moves them, relative to their size
     tolerances: Mapping[str, Tolerance]
     has_sums: bool
     is_linear: bool  # products and views alone, which treat large values as they do small ones
-    tools: bytes  # the cubin of kernels.verification
+    tools: bytes  # the cubin of tools.cu
     has_softmax: bool = False
 
     def having(self, role: str) -> list[Tensor]:
@@ -50,5 +55,7 @@ class Verification:
 
 @dataclass(frozen=True)
 class Verdict:
+    """The outcome for one candidate: why it was rejected, or else its time, if it was timed."""
+
     time_us: float | None = None
     fault: str | None = None

@@ -12,78 +12,82 @@ from cudnn_compile.verify.tools import Tools, tools_for
 from cudnn_compile.verify.verification import Verdict, Verification
 from cudnn_compile.verify.verifier import Verifier
 from cudnn_compile.workers.pool import WorkerLostError, announce
-from cudnn_compile.workers.timer import Timer, race
+from cudnn_compile.workers.timer import Timer, median_times
 
-_HOPELESS = 3  # times the best
+_TOO_SLOW_RATIO = 3  # a candidate whose single run is this many times slower than the best is not timed further
 _LAUNCH_NOISE_US = 100  # what one uncaptured run may spend on the host
 
 
-class _Session:
+class _Candidates:
+    """One graph's candidates, by number: those that remain, and the verdicts on the others."""
+
     def __init__(self, verification: Verification, tools: Tools, candidates: Mapping[int, Executable]) -> None:
         self.verification, self.tools = verification, tools
         self.verdicts: dict[int, Verdict] = {}
-        self.standing: dict[int, Loaded] = {}
-        self.rough: dict[int, float] = dict.fromkeys(candidates, 0.0)
+        self.remaining: dict[int, Loaded] = {}
+        self.estimates_us: dict[int, float] = dict.fromkeys(candidates, 0.0)
         for number, candidate in candidates.items():
             with self.attempt(number):
-                self.standing[number] = Loaded(tools.context, candidate)
+                self.remaining[number] = Loaded(tools.context, candidate)
 
     def drop(self, number: int, fault: str | None, time_us: float | None = None) -> None:
         self.verdicts[number] = Verdict(time_us, fault)
-        self.standing.pop(number, None)
+        self.remaining.pop(number, None)
 
     @contextmanager
     def attempt(self, number: int) -> Iterator[None]:
-        """A failure costs the candidate its place or, if it spoiled the context, the worker its life."""
+        """Drops the candidate if the block fails. A sticky error, which corrupts the context, ends the worker."""
         announce(number)
         try:
             yield
         except DeviceError as error:
             try:
                 self.tools.context.synchronize()
-            except DeviceError as lasting:
-                raise WorkerLostError(f"it broke the CUDA context ({lasting})") from None
+            except DeviceError as sticky:
+                raise WorkerLostError(f"it broke the CUDA context ({sticky})") from None
             self.drop(number, f"it failed to run: {error}")
         announce(None)
 
     def verify(self) -> None:
         verifier = Verifier(self.verification, self.tools)
         for dataset in verifier.datasets:
-            if self.standing:
+            if self.remaining:
                 verifier.load(dataset)
-            for number, loaded in list(self.standing.items()):
+            for number, loaded in list(self.remaining.items()):
                 with self.attempt(number):
-                    fault, self.rough[number] = verifier.examine(loaded)
+                    fault, self.estimates_us[number] = verifier.check(loaded)
                     if fault:
                         self.drop(number, fault)
 
     def time(self) -> None:
-        best = min(self.rough[number] for number in self.standing)
-        for number in list(self.standing):
-            if self.rough[number] > _HOPELESS * best + _LAUNCH_NOISE_US:
-                self.drop(number, None, self.rough[number])  # right, but too slow to be worth timing well
-        workspace_bytes = max((each.executable.workspace.size for each in self.standing.values()), default=0)
+        best = min(self.estimates_us[number] for number in self.remaining)
+        for number in list(self.remaining):
+            if self.estimates_us[number] > _TOO_SLOW_RATIO * best + _LAUNCH_NOISE_US:
+                self.drop(number, None, self.estimates_us[number])  # right, but too slow to be worth timing well
+        workspace_bytes = max((each.executable.workspace.size for each in self.remaining.values()), default=0)
         timer = Timer(self.verification, self.tools, workspace_bytes)
-        entrants = {}
-        for number, loaded in list(self.standing.items()):
+        measures = {}
+        for number, loaded in list(self.remaining.items()):
             with self.attempt(number):
-                entrants[number] = timer.record(loaded, best)
+                measures[number] = timer.capture(loaded, best)
                 self.tools.context.synchronize()
-        entrants = {number: entrant for number, entrant in entrants.items() if number in self.standing}
-        if entrants:
-            self.verdicts.update({number: Verdict(took) for number, took in race(entrants, announce).items()})
+        measures = {number: measure for number, measure in measures.items() if number in self.remaining}
+        if measures:
+            self.verdicts.update(
+                {number: Verdict(time_us) for number, time_us in median_times(measures, announce).items()}
+            )
 
 
 def judge(
     ordinal: int, verification: Verification, candidates: Mapping[int, Executable], timed: bool
 ) -> dict[int, Verdict]:
-    """Each candidate is loaded from its serialized form, as a plan would load it."""
+    """Verifies the candidates and, if `timed`, times the right ones. Each is loaded as a plan would load it."""
     with driver.context(ordinal) as context:
         try:
-            session = _Session(verification, tools_for(context, verification.tools), candidates)
-            session.verify()
-            if timed and session.standing:
-                session.time()
+            batch = _Candidates(verification, tools_for(context, verification.tools), candidates)
+            batch.verify()
+            if timed and batch.remaining:
+                batch.time()
         except driver.OutOfMemoryError:
             needed = (
                 sum(t.nbytes * (2 if t.role == "output" else 1) for t in verification.tensors)
@@ -92,7 +96,7 @@ def judge(
         except DeviceError as error:
             raise WorkerLostError(str(error)) from None
         else:
-            return {number: session.verdicts.get(number, Verdict()) for number in candidates}
+            return {number: batch.verdicts.get(number, Verdict()) for number in candidates}
         raise UnsupportedError(
             f"verifying it takes at least {needed / 2**30:.1f} GiB of GPU memory, and {context.device.name} has "
             f"{driver.free_memory() / 2**30:.1f} GiB free of {context.device.memory / 2**30:.1f} GiB"
@@ -100,10 +104,11 @@ def judge(
 
 
 def time(ordinal: int, verification: Verification, whole: Executable, parts: Sequence[Executable]) -> list[float]:
-    """The whole runs first, so that each part finds real data in the workspace."""
+    """The microseconds of `whole`, then of each part. In that order, the parts find real data in the workspace."""
     with driver.context(ordinal) as context:
         timer, times = Timer(verification, tools_for(context, verification.tools), whole.workspace.size), []
         for each in (whole, *parts):
             loaded = Loaded(context, each)
-            times.append(race({0: timer.record(loaded, timer.record(loaded, inf)())}, announce)[0])
+            estimate_us = timer.capture(loaded, inf)()  # a replay of one call
+            times.append(median_times({0: timer.capture(loaded, estimate_us)}, announce)[0])
         return times

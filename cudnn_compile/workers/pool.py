@@ -20,7 +20,7 @@ _parent: Connection | None = None
 
 
 class WorkerLostError(DeviceError):
-    """A job crashed, hung or spoiled its CUDA context. `note` is what it last said it was doing."""
+    """A job crashed, hung or corrupted its CUDA context. `note` is what it last said it was doing."""
 
     def __init__(self, reason: str, note: object = None) -> None:
         super().__init__(reason)
@@ -28,16 +28,17 @@ class WorkerLostError(DeviceError):
 
 
 class StoppedError(Exception):
-    """The pool was closed under a job."""
+    """The pool was closed while a job was waiting or running."""
 
 
 def announce(note: object) -> None:
-    """From inside a job: says what it is about to do, and restarts its clock."""
+    """From inside a job: says what it is about to do, and restarts its timeout."""
     if _parent:
         _parent.send(("note", note))
 
 
 def serve(descriptor: int) -> None:
+    """A worker's main loop: runs the jobs that arrive on a connection, and sends back each result or error."""
     global _parent
     _parent = Connection(descriptor)
 
@@ -111,7 +112,7 @@ class Pool:
             with self._lock:
                 if self._closed:
                     raise StoppedError
-                while self._idle and self._idle[-1].process.poll() is not None:  # this job is not to blame
+                while self._idle and self._idle[-1].process.poll() is not None:  # it died while idle
                     self._idle.pop().stop()
                 worker = self._idle.pop() if self._idle else _Worker()
                 self._busy.add(worker)

@@ -1,4 +1,4 @@
-"""The processes that build and judge candidates. One set serves all the graphs of a command."""
+"""The worker pools that build, verify and time candidates. One set serves all the graphs of a command."""
 
 import os
 import threading
@@ -35,7 +35,7 @@ class WorkerPools:
 
     def __init__(self, device: Device, ordinal: int | None) -> None:
         self.device, self.ordinal = device, ordinal
-        self.judged = 0  # candidates so far, for a display of progress
+        self.judged = 0  # how many candidates have been verified, for the progress display
         self.once = Once()
         cores = len(os.sched_getaffinity(0))
         self._compilers = Pool(min(cores, 16))
@@ -66,9 +66,8 @@ class WorkerPools:
 
     def compile(self, schedule: Schedule) -> Schedule:
         """The schedule with cubins in place of source."""
-        sources = list(
-            {launch.source: None for launch in schedule.launches if isinstance(launch, KernelLaunch) and launch.source}
-        )
+        kernels = [launch for launch in schedule.launches if isinstance(launch, KernelLaunch)]
+        sources = list(dict.fromkeys(kernel.source for kernel in kernels if kernel.source))
         cubins = dict(zip(sources, in_parallel(self._cubin, sources), strict=True))
 
         def built(launch: Any) -> Any:
@@ -97,13 +96,15 @@ class WorkerPools:
         return compose(placed, ((part, schedule(part)) for part in map(anonymize, partition(placed, ambitious=False))))
 
     def verification(self, graph: Graph) -> Verification:
+        """The graph's input data, compiled reference evaluations and tolerances."""
+
         def build(rounded: Graph, exact: Graph) -> tuple[Executable, Executable, bytes]:
-            first, second, tools = together(
+            rounded_executable, exact_executable, tools = together(
                 lambda: executable(self.compile(self.plain(rounded))),
                 lambda: executable(self.compile(self.plain(exact))),
                 lambda: self._cubin(tools_source()),
             )
-            return first, second, tools
+            return rounded_executable, exact_executable, tools
 
         return self.once(("verification", repr(graph)), lambda: prepare_verification(graph, build))
 

@@ -24,11 +24,12 @@ def in_parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> li
 
 
 def together(*tasks: Callable[[], Any]) -> list[Any]:
+    """Calls each task in a thread of its own, and returns their results in order."""
     return in_parallel(call, tasks)
 
 
 class Once:
-    """Remembers results by key. A thread that asks for one in the making waits for it."""
+    """Remembers results by key. A thread that asks for one that is still being computed waits for it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -36,9 +37,9 @@ class Once:
 
     def __call__(self, key: Hashable, make: Callable[[], Result]) -> Result:
         with self._lock:
-            mine = key not in self._futures
+            is_first = key not in self._futures
             future: Future[Result] = self._futures.setdefault(key, Future())
-        if mine:
+        if is_first:
             try:
                 future.set_result(make())
             except BaseException as error:

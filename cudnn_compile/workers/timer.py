@@ -11,13 +11,13 @@ from cudnn_compile.verify.tools import Tools
 from cudnn_compile.verify.verification import Verification
 
 _MOST_COPIES = 12
-_REPLAY_US = 1000  # a replay has no more calls than fill this
+_REPLAY_US = 1000  # a replay holds only as many calls as it takes to run this long
 _ROUNDS = 7
-_BEHIND = 1.15  # a candidate this far behind after two rounds gets no more
+_DROP_RATIO = 1.15  # from the second round on, a candidate this many times slower than the best is timed no further
 
 
 class Timer:
-    """Calls rotate over copies of the tensors that together outweigh L2, and L2 is flushed before each replay."""
+    """Calls rotate over copies of the tensors that together exceed L2, and L2 is flushed before each replay."""
 
     def __init__(self, verification: Verification, tools: Tools, workspace_bytes: int) -> None:
         self._tools, self._scalars = tools, host_scalars(verification)
@@ -29,13 +29,16 @@ class Timer:
             for tensor in verification.having("input"):
                 tools.fill(copy[tensor.name].address, tensor, data_for(verification, tensor))
 
-    def record(self, candidate: Loaded, rough_us: float) -> Callable[[], float]:
+    def capture(self, candidate: Loaded, estimate_us: float) -> Callable[[], float]:
         """Captures calls of the candidate in a CUDA graph. The result replays it, and gives the time of one call."""
         stream = self._tools.stream
-        count = max(1, min(_MOST_COPIES, ceil(_REPLAY_US / max(rough_us, 1))))
+        count = max(1, min(_MOST_COPIES, ceil(_REPLAY_US / max(estimate_us, 1))))
         calls = [
             candidate.prepare(
-                {n: m.address for n, m in copy.items()}, self._scalars, self._workspace.address, stream.handle
+                {name: memory.address for name, memory in copy.items()},
+                self._scalars,
+                self._workspace.address,
+                stream.handle,
             )
             for copy in self._copies[:count]
         ]
@@ -43,22 +46,22 @@ class Timer:
         replay.launch(stream.handle)
 
         def measure() -> float:
-            self._tools.flush_cache()
+            self._tools.flush_l2()
             return stream.time(lambda: replay.launch(stream.handle)) / count
 
         return measure
 
 
-def race(entrants: dict[int, Callable[[], float]], starting: Callable[[int], None]) -> dict[int, float]:
-    """The median time of each, in rounds of alternating order, so that a drifting clock favours none."""
-    times: dict[int, list[float]] = {number: [] for number in entrants}
-    running = list(entrants)
-    for lap in range(_ROUNDS):
+def median_times(measures: dict[int, Callable[[], float]], on_start: Callable[[int], None]) -> dict[int, float]:
+    """Each candidate's median time. The rounds alternate in order, so that a drifting clock favours none."""
+    times: dict[int, list[float]] = {number: [] for number in measures}
+    running = list(measures)
+    for round_number in range(_ROUNDS):
         for number in running:
-            starting(number)
-            times[number].append(entrants[number]())
-        if lap:
+            on_start(number)
+            times[number].append(measures[number]())
+        if round_number > 0:
             best = min(min(times[number]) for number in running)
-            running = [number for number in running if min(times[number]) <= _BEHIND * best + 1]
+            running = [number for number in running if min(times[number]) <= _DROP_RATIO * best + 1]
         running.reverse()
     return {number: median(found) for number, found in times.items()}

@@ -1,4 +1,4 @@
-"""A region of a graph as cuDNN descriptors, in a form that cuDNN is right and fast at. One module an op family."""
+"""Lowers a region to cuDNN descriptors, in a form that cuDNN runs correctly and fast. One module per op family."""
 
 from cudnn_compile import ir
 from cudnn_compile.backends.cudnn.lowering.axes import Refused, Sides
@@ -14,7 +14,7 @@ __all__ = ["Lowered", "Refused", "forbidden", "lower"]
 
 import_submodules(__name__)
 
-# Far past any fusion that pays, and it bounds the time that cuDNN spends matching and compiling.
+# Far more than any useful fusion. It bounds the time that cuDNN spends matching and compiling.
 _MOST_NODES = 250
 
 

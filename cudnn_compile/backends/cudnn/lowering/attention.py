@@ -1,6 +1,6 @@
 """SDPA, in the two forms that cudnn-frontend gives cuDNN 9.19, since its engines match those and no others.
 
-Without a mask or a bias it is one operation. Otherwise it is spelled out, from the first product to the second.
+Without a mask or a bias it is one operation. Otherwise it is decomposed: two products, with the softmax between them.
 """
 
 from collections.abc import Mapping
@@ -14,26 +14,26 @@ from cudnn_compile.backends.cudnn.lowering.pointwise import Chain
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ops.attention import LENGTHS, GuardedSdpa, Sdpa, half_type, has_dense_rows
 
-_AS_THEY_ARE = ((0,), (1,), (2,), (3,))
+_UNCHANGED_AXES = ((0,), (1,), (2,), (3,))
 _INT = DType.INT32
-_SQUEEZED_BELOW = -(2.0**126)
+_COMPRESSED_BELOW = -(2.0**126)
 
 
-def _is_spelled_out(op: Sdpa, node: ir.Node) -> bool:
+def _is_decomposed(op: Sdpa, node: ir.Node) -> bool:
     return op.right_bound is not None or "Bias" in node.inputs
 
 
 def _may_overflow(bias_type: DType) -> bool:
-    """Whether a finite bias can be so low that cuDNN's engines take it for -inf: see `_Attention.squeeze`."""
-    return bias_type.largest > -_SQUEEZED_BELOW
+    """Whether a finite bias can be so low that cuDNN's engines take it for -inf: see `_Attention.compress_lowest`."""
+    return bias_type.largest > -_COMPRESSED_BELOW
 
 
 @choose_frames.register
 def _(op: Sdpa, sides: Sides) -> Frames:
     if len(sides.region.nodes) > 1:
         raise Refused("cuDNN's attention fuses with no other node")
-    frames = {port: Frame((1, 1, 1, *sides.at(port).dim)[-4:], _AS_THEY_ARE) for port in sides.of(sides.anchor)}
-    if _is_spelled_out(op, sides.anchor):
+    frames = {port: Frame((1, 1, 1, *sides.at(port).dim)[-4:], _UNCHANGED_AXES) for port in sides.of(sides.anchor)}
+    if _is_decomposed(op, sides.anchor):
         frames["K"] = Frame(sides.at("K").dim, ((0,), (1,), (3,), (2,)), (0, 1, 3, 2))
     return frames
 
@@ -66,33 +66,35 @@ def _(op: Sdpa, node: ir.Node, frames: Frames, builder: Builder) -> None:
     given = {port: builder.tensor(name, frames[port]) for port, name in names.items()}
     if op.attn_scale_value is not None:
         given["Attn_scale"] = builder.constant(frames["O"], op.attn_scale_value)
-    if _is_spelled_out(op, node):
+    if _is_decomposed(op, node):
         bias_type = tensors["Bias"].dtype if "Bias" in tensors else None
-        _Attention(builder, frames["O"], given).spell_out(op, tensors["O"].dtype, bias_type)
+        _Attention(builder, frames["O"], given).decompose(op, tensors["O"].dtype, bias_type)
     else:
         ports = {("SCALE" if port == "Attn_scale" else port.upper()) + "DESC": at for port, at in given.items()}
         builder.add("OPERATION_SDPA_FWD", {name: reference(at) for name, at in ports.items()})
 
 
 class _Attention:
-    """`given` has the descriptor at each port."""
+    """Adds the descriptors of decomposed attention. `given` has the tensor descriptor at each port."""
 
     def __init__(self, builder: Builder, frame: Frame, given: Mapping[str, int]) -> None:
         self.builder, self.frame, self.given = builder, frame, given
         self.dim = (*builder.dim(given["Q"])[:3], builder.dim(given["K"])[3])
 
-    def spell_out(self, op: Sdpa, dtype: DType, bias_type: DType | None) -> None:
+    def decompose(self, op: Sdpa, dtype: DType, bias_type: DType | None) -> None:
         given = self.given
         scores = self.multiply(given["Q"], given["K"], self.temporary(), "N")
         scores = self.apply("MUL", scores, given["Attn_scale"])
         if "Bias" in given:
             scores = self.apply("ADD", scores, given["Bias"])
             if bias_type and _may_overflow(bias_type):
-                scores = self.squeeze(scores)
+                scores = self.compress_lowest(scores)
         if "SEQ_LEN_Q" in given:
             indices = [self.index(scores, axis, _INT) for axis in (2, 3)]
-            inside = [self.test("CMP_LT", index, given[port]) for index, port in zip(indices, LENGTHS, strict=True)]
-            scores = self.hide(scores, self.test("LOGICAL_AND", *inside))
+            inside = [
+                self.predicate("CMP_LT", index, given[port]) for index, port in zip(indices, LENGTHS, strict=True)
+            ]
+            scores = self.mask(scores, self.predicate("LOGICAL_AND", *inside))
         if op.right_bound is not None:
             row, column = (self.index(scores, axis, DType.FLOAT) for axis in (2, 3))
             if op.is_bottom_right:
@@ -102,21 +104,21 @@ class _Attention:
             if op.right_bound:
                 bound = self.builder.constant(self.frame, op.right_bound, _INT)
                 row = self.apply("ADD", row, bound, dtype=_INT, compute=_INT)
-            scores = self.hide(scores, self.test("CMP_GE", row, column))
-        top = self.reduce("MAX", scores)
-        weights = self.apply("EXP", self.apply("SUB", scores, top))
-        total = self.reduce("ADD", weights)
+            scores = self.mask(scores, self.predicate("CMP_GE", row, column))
+        row_max = self.reduce("MAX", scores)
+        weights = self.apply("EXP", self.apply("SUB", scores, row_max))
+        row_sum = self.reduce("ADD", weights)
         chain = Chain(self.builder, self.frame)
-        chain.apply("ADD", [top, chain.apply("LOG", [total])], given.get("Stats"))
-        self.multiply(self.apply("DIV", weights, total, dtype=dtype), given["V"], given["O"], "K")
+        chain.apply("ADD", [row_max, chain.apply("LOG", [row_sum])], given.get("Stats"))
+        self.multiply(self.apply("DIV", weights, row_sum, dtype=dtype), given["V"], given["O"], "K")
 
-    def squeeze(self, scores: int) -> int:
+    def compress_lowest(self, scores: int) -> int:
         """Moves the lowest finite scores a little towards 0, in their order, and leaves -inf as it is.
 
         The engines multiply a score by log2(e), which turns those below -2.4e38 into -inf. A row that a mask hides
         with the type's lowest number would then give zeros, not the average of V.
         """
-        knee = {"RELU_LOWER_CLIP": ("DOUBLE", [_SQUEEZED_BELOW]), "RELU_LOWER_CLIP_SLOPE": ("DOUBLE", [0.25])}
+        knee = {"RELU_LOWER_CLIP": ("DOUBLE", [_COMPRESSED_BELOW]), "RELU_LOWER_CLIP_SLOPE": ("DOUBLE", [0.25])}
         return self.apply("RELU_FWD", scores, **knee)  # type: ignore[arg-type]
 
     def temporary(self, dtype: DType = DType.FLOAT) -> int:
@@ -131,10 +133,11 @@ class _Attention:
     def index(self, scores: int, axis: int, compute: DType) -> int:
         return self.apply("GEN_INDEX", scores, dtype=_INT, compute=compute, AXIS=("INT64", [axis]))
 
-    def test(self, mode: str, *operands: int) -> int:
+    def predicate(self, mode: str, *operands: int) -> int:
         return self.apply(mode, *operands, dtype=DType.BOOLEAN, compute=DType.BOOLEAN)
 
-    def hide(self, scores: int, visible: int) -> int:
+    def mask(self, scores: int, visible: int) -> int:
+        """The scores, with -inf wherever `visible` is false."""
         return self.apply("BINARY_SELECT", scores, self.builder.constant(self.frame, -inf), visible)
 
     def reduce(self, mode: str, operand: int) -> int:
@@ -146,7 +149,7 @@ class _Attention:
         return result
 
     def multiply(self, a: int, b: int, result: int, key_axis: str) -> int:
-        """The lengths limit the product's rows, and whichever of N and K counts the keys."""
+        """Adds a matmul. Sequence lengths limit its M and its `key_axis`: N or K, whichever counts the keys."""
         product = self.builder.add("MATMUL", {"COMP_TYPE": data_type(DType.FLOAT)})
         ports = {"ADESC": a, "BDESC": b, "CDESC": result, "DESC": product}
         if "SEQ_LEN_Q" in self.given:

@@ -26,7 +26,7 @@ class View:
     stride: Shape
 
 
-def _steps(tensor: ir.Tensor, shape: Shape) -> Shape:
+def _broadcast_strides(tensor: ir.Tensor, shape: Shape) -> Shape:
     """A tensor's strides over `shape`, 0 where it is broadcast. A virtual tensor is broadcast only by its dims."""
     aligned = (1,) * (len(shape) - len(tensor.dim)) + tensor.dim
     extra = len(aligned) - len(shape)
@@ -36,10 +36,10 @@ def _steps(tensor: ir.Tensor, shape: Shape) -> Shape:
 
 
 def can_merge(tensors: Iterable[ir.Tensor], shape: Shape, axes: Sequence[int]) -> bool:
-    """Whether every tensor walks these axes of `shape`, outermost first, as it would a single axis."""
+    """Whether these axes of `shape`, outermost first, can be merged into one axis in every tensor."""
     moving = [axis for axis in axes if shape[axis] > 1]
     for tensor in tensors:
-        steps = _steps(tensor, shape)
+        steps = _broadcast_strides(tensor, shape)
         for outer, inner in pairwise(moving):
             if steps[outer] != steps[inner] * (1 if tensor.role == "virtual" else shape[inner]):
                 return False
@@ -53,7 +53,7 @@ def leading_tensor(tensors: Iterable[ir.Tensor]) -> ir.Tensor:
 
 def memory_order(tensors: Iterable[ir.Tensor], shape: Shape, axes: Iterable[int]) -> Shape:
     """Those of `axes` that are longer than 1, outermost first in the leading tensor."""
-    steps = _steps(leading_tensor(tensors), shape)
+    steps = _broadcast_strides(leading_tensor(tensors), shape)
     return tuple(sorted((axis for axis in axes if shape[axis] > 1), key=lambda axis: (steps[axis] > 0, -steps[axis])))
 
 
@@ -77,7 +77,7 @@ class Frame:
     def view(self, tensor: ir.Tensor) -> View:
         if not all(can_merge([tensor], self.shape, group) for group in self.groups):
             raise Refused(f"the layout of {tensor.name!r} cannot be given in the {len(self.groups)} axes cuDNN takes")
-        steps = _steps(tensor, self.shape)
+        steps = _broadcast_strides(tensor, self.shape)
         stride = [next((steps[axis] for axis in reversed(group) if self.shape[axis] > 1), 0) for group in self.groups]
         dim = tuple(size if step else 1 for size, step in zip(self.dim, stride, strict=True))
         order = self.order or tuple(range(len(dim)))

@@ -1,4 +1,4 @@
-"""Collects descriptors as plain data."""
+"""Collects a region's cuDNN descriptors as plain data."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from cudnn_compile import ir
 from cudnn_compile.backends.cudnn.lowering.axes import Frame, Refused, View
 from cudnn_compile.dtypes import DType
 
-# An attribute's kind of value, in cuDNN's name, and the values.
+# An attribute's type, as cuDNN names it, and its values.
 Attribute = tuple[str, Sequence[Any]]
 
 _MOST_ELEMENTS = 2**31 - 1
@@ -54,7 +54,9 @@ class Builder:
 
     def add(self, kind: str, attributes: Mapping[str, Attribute], prefix: str | None = None) -> int:
         """Adds a descriptor. Its attributes' names start with `prefix`, which is by default its kind."""
-        named = {f"{prefix or kind}_{name}": [of, list(values)] for name, (of, values) in attributes.items()}
+        named = {
+            f"{prefix or kind}_{name}": [type_name, list(values)] for name, (type_name, values) in attributes.items()
+        }
         self._lowered.description.append({"type": kind, "attributes": named})
         return len(self._lowered.description) - 1
 
@@ -67,7 +69,8 @@ class Builder:
         """The fusion engines accept any strides, then load and store as if an axis after the batch had stride 1."""
         for port, name in (*node.inputs.items(), *node.outputs.items()):
             view = frames[port].view(self.region.tensors[name])
-            if min((step for size, step in zip(view.dim[1:], view.stride[1:], strict=True) if size > 1), default=1) > 1:
+            strides = [step for size, step in zip(view.dim[1:], view.stride[1:], strict=True) if size > 1]
+            if strides and min(strides) > 1:
                 raise Refused(f"cuDNN's fusion engines need an axis of stride 1 after the batch, which {name!r} lacks")
 
     def tensor(self, name: str, frame: Frame) -> int:
@@ -89,11 +92,11 @@ class Builder:
         return self._positions[name, view]
 
     def temporary(self, frame: Frame, dim: ir.Shape, dtype: DType) -> int:
-        """A virtual tensor that the region does not have. `dim` is in cuDNN's axes."""
+        """Adds a virtual tensor that is not one of the region's. `dim` is in cuDNN's axes."""
         return self._add_tensor(View(dim, ir.packed_strides(dim, frame.order or None)), dtype, "virtual")
 
     def constant(self, frame: Frame, value: float, dtype: DType = DType.FLOAT) -> int:
-        """A constant that the region does not have."""
+        """Adds a constant that is not one of the region's."""
         ones = (1,) * len(frame.groups)
         position = self._add_tensor(View(ones, ones), dtype, "constant")
         self._lowered.constants[_uid(position)] = _value_bytes(value, dtype)

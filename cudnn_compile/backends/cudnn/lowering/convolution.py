@@ -20,8 +20,10 @@ _OPERATIONS = {
 
 @choose_frames.register
 def _(op: Convolution, sides: Sides) -> Frames:
-    spatial = tuple((axis,) for axis in range(2, 2 + len(op.stride)))
-    groups = ((0,), (1,), *(((), *spatial) if len(spatial) == 1 else spatial))
+    spatial: tuple[Shape, ...] = tuple((axis,) for axis in range(2, 2 + len(op.stride)))
+    if len(spatial) == 1:  # a 1D convolution is given as a 2D one of height 1
+        spatial = ((), *spatial)
+    groups = ((0,), (1,), *spatial)
     channels_last = (0, *range(2, len(groups)), 1)
     order = () if any(_is_channels_first(sides, port) for port in sides.anchor.inputs) else channels_last
     (written,) = map(sides.at, sides.anchor.outputs)
@@ -31,7 +33,7 @@ def _(op: Convolution, sides: Sides) -> Frames:
 
 
 def _is_channels_first(sides: Sides, port: str) -> bool:
-    """False too where a tensor has both layouts, for lack of channels or of spatial extent."""
+    """Whether the channels lie outside a spatial axis. False if the layout is ambiguous: one channel, or one pixel."""
     shape = sides.at(port).dim
     axes = memory_order([leading_tensor(sides.tensors(port))], shape, range(1, len(shape)))
     return 1 in axes[:-1]

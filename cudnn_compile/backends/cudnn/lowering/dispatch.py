@@ -12,13 +12,13 @@ Frames = Mapping[str, Frame]
 
 @singledispatch
 def reform(op: ir.Operation, node: ir.Node, region: ir.Graph) -> ir.Graph:
-    """The region, whose anchor this is, as other nodes or types if that gets it faster engines."""
+    """Rewrites the region, whose anchor is `node`, into nodes or types that get it faster engines."""
     return region
 
 
 @singledispatch
 def choose_frames(op: ir.Operation, sides: Sides) -> Frames:
-    """How the axes are relabelled at each port of the region's anchor, whose op this is."""
+    """How the axes are relabelled at each port of the region's anchor. `op` is the anchor's."""
     raise Refused(f"cuDNN has no engine for {op.tag}")
 
 

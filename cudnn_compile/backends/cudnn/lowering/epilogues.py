@@ -18,7 +18,7 @@ def _(op: ConvFprop | ConvDgrad, node: ir.Node, region: ir.Graph) -> ir.Graph:
 
 
 def _with_conversion(node: ir.Node, region: ir.Graph) -> ir.Graph:
-    """Only the fusion engines write another type than they read, and they want a second node."""
+    """Moves a change of type into an IDENTITY node. Only the fusion engines convert, and they need two nodes."""
     ((port, name),) = node.outputs.items()
     result = region.tensors[name]
     if all(region.tensors[operand].dtype is result.dtype for operand in node.inputs.values()):
@@ -30,18 +30,21 @@ def _with_conversion(node: ir.Node, region: ir.Graph) -> ir.Graph:
 
 
 def _widened_from(name: str, region: ir.Graph) -> ir.Graph:
-    """The precompiled engines for a bias and an activation match FLOAT virtual tensors only."""
-    later = {name}
+    """Makes the 16-bit virtual tensors from `name` on FLOAT, unless they must be rounded.
+
+    The precompiled engines for a bias and an activation match FLOAT virtual tensors only.
+    """
+    downstream = {name}
     for node in region.nodes:
-        if not later.isdisjoint(node.inputs.values()):
-            later.update(node.outputs.values())
-    loose = {name for name in later if not region.producers[name].rounds_result}
-    narrow = (t for t in region.having("virtual") if t.name in loose and t.dtype.is_16bit)
+        if not downstream.isdisjoint(node.inputs.values()):
+            downstream.update(node.outputs.values())
+    unrounded = {name for name in downstream if not region.producers[name].rounds_result}
+    narrow = (t for t in region.having("virtual") if t.name in unrounded and t.dtype.is_16bit)
     return replace(region, tensors={**region.tensors, **{t.name: replace(t, dtype=DType.FLOAT) for t in narrow}})
 
 
-def _addition(name: str, region: ir.Graph) -> tuple[ir.Node, str] | None:
-    """The only reader of a virtual FLOAT, if it adds an input to it; and that input."""
+def _added_input(name: str, region: ir.Graph) -> tuple[ir.Node, str] | None:
+    """If a virtual FLOAT's only reader adds one of the region's inputs to it: that ADD node, and the input."""
     tensor, readers = region.tensors[name], region.consumers[name]
     if (tensor.role, tensor.dtype, len(readers)) == ("virtual", DType.FLOAT, 1) and readers[0].op == Pointwise("ADD"):
         others = (other for other in readers[0].inputs.values() if region.tensors[other].role == "input")
@@ -50,17 +53,18 @@ def _addition(name: str, region: ir.Graph) -> tuple[ir.Node, str] | None:
 
 
 def _residual_first(name: str, region: ir.Graph) -> ir.Graph:
-    """Those engines add a residual before the bias, and models add it after."""
-    if not (first := _addition(name, region)):
+    """Reorders `(y + bias) + residual`, as models write it, to add the residual first, as the fused engines do."""
+    if not (first := _added_input(name, region)):
         return region
-    middle = first[0].outputs["OUT_0"]
-    if first[0].rounds_result or not (second := _addition(middle, region)):
+    add_bias, bias = first
+    middle = add_bias.outputs["OUT_0"]
+    if add_bias.rounds_result or not (second := _added_input(middle, region)):
         return region
-    bias, residual = first[1], second[1]
+    add_residual, residual = second
     if not region.tensors[bias].size < region.tensors[residual].size == region.tensors[name].size:
         return region
     swapped = {
-        id(first[0]): replace(first[0], inputs={"IN_0": name, "IN_1": residual}),
-        id(second[0]): replace(second[0], inputs={"IN_0": middle, "IN_1": bias}),
+        id(add_bias): replace(add_bias, inputs={"IN_0": name, "IN_1": residual}),
+        id(add_residual): replace(add_residual, inputs={"IN_0": middle, "IN_1": bias}),
     }
     return replace(region, nodes=tuple(swapped.get(id(node), node) for node in region.nodes))

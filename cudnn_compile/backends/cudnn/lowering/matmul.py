@@ -12,7 +12,7 @@ from cudnn_compile.ir import Shape
 from cudnn_compile.ops.matmul import BlockScaledMatmul, Matmul
 
 _ROW_MAJOR, _COLUMN_MAJOR = (0, 1, 2), (0, 2, 1)
-_LONGEST_INT32_SUM = 2**31 // 2**14 - 1  # of products of two INT8 values
+_LONGEST_INT32_SUM = 2**31 // 2**14 - 1  # a sum of this many INT8 products cannot overflow INT32
 
 
 @choose_frames.register
@@ -28,22 +28,22 @@ def _(op: Matmul, sides: Sides) -> Frames:
     tensors = {side: sides.tensors(side) for side in shapes}
     batch = memory_order(tensors["C"], shapes["C"], range(rows))
 
-    def folds(axes: Shape) -> bool:
+    def folds_into_m(axes: Shape) -> bool:
         """Whether these batch axes can join M, making one tall product of many that share B."""
         shared = not any(tensor.strides_over(shapes["B"])[axis] for tensor in tensors["B"] for axis in axes)
         merge = all(can_merge(tensors[side], shapes[side], (*axes, rows)) for side in "AC")
         return shared and merge and not indexed_axes(sides.region, len(shapes["C"])) & {*axes, rows}
 
-    kept = next((count for count in range(len(batch)) if folds(batch[count:])), len(batch))
+    kept = next((count for count in range(len(batch)) if folds_into_m(batch[count:])), len(batch))
     frames = {}
     for side, shape in shapes.items():
         groups = (batch[:kept], (rows,) if side == "B" else (*batch[kept:], rows), (columns,))
-        frames[side] = Frame(shape, groups, _order(Frame(shape, groups), leading_tensor(tensors[side]), side))
+        frames[side] = Frame(shape, groups, _axis_order(Frame(shape, groups), leading_tensor(tensors[side]), side))
     return frames
 
 
-def _order(frame: Frame, tensor: ir.Tensor, side: str) -> Shape:
-    """The tensor's layout. A vector has both, and is given the one with K innermost, which every engine takes."""
+def _axis_order(frame: Frame, tensor: ir.Tensor, side: str) -> Shape:
+    """Row-major or column-major. A vector is both, and gets the one with K innermost, which every engine takes."""
     view = frame.view(tensor)
     if view.dim[1] > 1 and view.dim[2] > 1:
         return _COLUMN_MAJOR if view.stride[1] < view.stride[2] else _ROW_MAJOR

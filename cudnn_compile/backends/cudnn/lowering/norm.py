@@ -30,7 +30,7 @@ def _(op: Norm, sides: Sides) -> Frames:
     return sides.everywhere(frame)
 
 
-def _shared(
+def _common_attributes(
     op: Norm, node: ir.Node, frames: Frames, builder: Builder, names: Mapping[str, str]
 ) -> dict[str, Attribute]:
     if node.compute is DType.DOUBLE:
@@ -44,10 +44,15 @@ def _shared(
 
 @describe.register
 def _(op: NormForward, node: ir.Node, frames: Frames, builder: Builder) -> None:
-    attributes = {**_shared(op, node, frames, builder, _FORWARD_PORTS), "PHASE": ("NORM_FWD_PHASE", [op.forward_phase])}
+    attributes = {
+        **_common_attributes(op, node, frames, builder, _FORWARD_PORTS),
+        "PHASE": ("NORM_FWD_PHASE", [op.forward_phase]),
+    }
     builder.add("OPERATION_NORM_FORWARD", attributes, "OPERATION_NORM_FWD")
 
 
 @describe.register
 def _(op: NormBackward, node: ir.Node, frames: Frames, builder: Builder) -> None:
-    builder.add("OPERATION_NORM_BACKWARD", _shared(op, node, frames, builder, _BACKWARD_PORTS), "OPERATION_NORM_BWD")
+    builder.add(
+        "OPERATION_NORM_BACKWARD", _common_attributes(op, node, frames, builder, _BACKWARD_PORTS), "OPERATION_NORM_BWD"
+    )

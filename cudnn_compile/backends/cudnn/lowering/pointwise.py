@@ -16,7 +16,7 @@ from cudnn_compile.ops.shapes import broadcast
 from cudnn_compile.rounding import round_up
 
 _TILE = (1, 16, 32)  # the least that one block of the pointwise engine covers
-_MOST_BATCHES = 65535  # the first axis is the grid's last
+_MOST_BATCHES = 65535  # the first axis maps to gridDim.z
 _LARGEST_FLOAT = DType.FLOAT.largest
 _LARGEST_EXACT_INTEGER = 1 << DType.FLOAT.bits
 
@@ -24,8 +24,8 @@ _LARGEST_EXACT_INTEGER = 1 << DType.FLOAT.bits
 _NEWER_MODES = {"FLOOR_MOD": (9, 29)}
 
 # The mode that gives the same result with the operands exchanged.
-_EXCHANGED = {mode: mode for mode in ("ADD", "MUL", "MAX", "MIN", "CMP_EQ", "CMP_NEQ")}
-_EXCHANGED |= {"CMP_GT": "CMP_LT", "CMP_LT": "CMP_GT", "CMP_GE": "CMP_LE", "CMP_LE": "CMP_GE"}
+_SWAPPED_MODE = {mode: mode for mode in ("ADD", "MUL", "MAX", "MIN", "CMP_EQ", "CMP_NEQ")}
+_SWAPPED_MODE |= {"CMP_GT": "CMP_LT", "CMP_LT": "CMP_GT", "CMP_GE": "CMP_LE", "CMP_LE": "CMP_GE"}
 
 # Modes that cuDNN approximates well near 1, where the verifier's data lies, and badly on large arguments.
 _WRONG_WHEN_LARGE = {"SIN", "COS", "TAN", "TANH_BWD", "SIGMOID_BWD", "SOFTPLUS_FWD", "SWISH_BWD"}
@@ -54,22 +54,23 @@ def _(op: Pointwise, sides: Sides) -> Frames:
     """Exactly three axes: at rank 2 cuDNN miscomputes broadcasts, and at rank 4 it wants channels last."""
     tensors = sides.region.tensors.values()
     shape = max((tensor.dim for tensor in tensors), key=lambda dim: (prod(dim), len(dim)))
-    axes, apart = memory_order(tensors, shape, range(len(shape))), indexed_axes(sides.region, len(shape))
-    cuts = combinations_with_replacement(range(len(axes) + 1), 2)
-    frames = [
-        frame
-        for frame in (Frame(shape, (axes[:i], axes[i:j], axes[j:])) for i, j in cuts)
-        if apart.isdisjoint(frame.groups[0])
-        and all(
-            len(group) < 2 or (apart.isdisjoint(group) and can_merge(tensors, shape, group)) for group in frame.groups
-        )
-    ]
+    axes = memory_order(tensors, shape, range(len(shape)))
+    indexed = indexed_axes(sides.region, len(shape))
+
+    def is_mergeable(group: ir.Shape) -> bool:
+        return len(group) < 2 or (indexed.isdisjoint(group) and can_merge(tensors, shape, group))
+
+    frames = []
+    for i, j in combinations_with_replacement(range(len(axes) + 1), 2):  # every way to cut the axes into three runs
+        groups = axes[:i], axes[i:j], axes[j:]
+        if indexed.isdisjoint(groups[0]) and all(map(is_mergeable, groups)):
+            frames.append(Frame(shape, groups))
     if not frames:
         raise Refused("these layouts and broadcasts need more than the three axes that cuDNN's pointwise engine takes")
-    return sides.everywhere(min(frames, key=_waste))
+    return sides.everywhere(min(frames, key=_frame_cost))
 
 
-def _waste(frame: Frame) -> tuple[bool, int, int]:
+def _frame_cost(frame: Frame) -> tuple[bool, int, int]:
     """Ranks frames: by the elements that whole tiles cover, then by staying near the axes that the user wrote."""
     covered = prod(round_up(size, tile) for size, tile in zip(frame.dim, _TILE, strict=True))
     return frame.dim[0] > _MOST_BATCHES, covered, max(map(len, frame.groups))
@@ -87,10 +88,11 @@ class Chain:
         """Adds one operation and returns its result, which is by default a new virtual tensor."""
         builder = self._builder
         dims = [builder.dim(operand) for operand in operands]
-        if mode in _EXCHANGED and prod(dims[0]) < prod(dims[1]):  # fused patterns look for the broadcast operand second
-            mode, operands = _EXCHANGED[mode], operands[::-1]
-        alone = all(node.op.pattern == "elementwise" for node in builder.region.nodes)
-        for dim in map(builder.dim, operands if alone or mode.endswith("_BWD") else operands[:1]):
+        # Fused patterns look for the broadcast operand second.
+        if mode in _SWAPPED_MODE and prod(dims[0]) < prod(dims[1]):
+            mode, operands = _SWAPPED_MODE[mode], operands[::-1]
+        is_pointwise_region = all(node.op.pattern == "elementwise" for node in builder.region.nodes)
+        for dim in map(builder.dim, operands if is_pointwise_region or mode.endswith("_BWD") else operands[:1]):
             if dim[0] < self._frame.dim[0] and prod(dim) > 1:
                 raise Refused("cuDNN reads past the end of an operand that is broadcast along the batch axis")
         if result is None:
@@ -123,13 +125,13 @@ def _(op: Pointwise, node: ir.Node, frames: Frames, builder: Builder) -> None:
         chain.apply("MUL" if op.mode == "LOGICAL_AND" else "MAX", truths, result)
     elif op.mode == "BINARY_SELECT" and inputs[2].dtype is not DType.BOOLEAN:  # cuDNN would truncate it to an integer
         chain.apply(op.mode, [*operands[:2], chain.compare_with_zero("CMP_NEQ", operands[2])], result)
-    elif op.mode in ("MAX", "MIN"):  # cuDNN's return the other operand for a NaN, so it is put back
-        doubtful = [operand for operand, tensor in zip(operands, inputs, strict=True) if _may_be_nan(tensor)]
-        value = chain.apply(op.mode, operands, None if doubtful else result)
-        for count, operand in enumerate(doubtful, 1):
+    elif op.mode in ("MAX", "MIN"):  # cuDNN's MAX and MIN drop a NaN operand, so a select restores it
+        maybe_nan = [operand for operand, tensor in zip(operands, inputs, strict=True) if _may_be_nan(tensor)]
+        value = chain.apply(op.mode, operands, None if maybe_nan else result)
+        for count, operand in enumerate(maybe_nan, 1):
             is_number = chain.apply("CMP_EQ", [operand, operand])
             value = chain.apply(
-                "BINARY_SELECT", [value, operand, is_number], result if count == len(doubtful) else None
+                "BINARY_SELECT", [value, operand, is_number], result if count == len(maybe_nan) else None
             )
     else:
         chain.apply(op.mode, operands, result, _settings(op, node, region, frame))
@@ -162,8 +164,8 @@ def _check(op: Pointwise, node: ir.Node, region: ir.Graph, inputs: Sequence[ir.T
     if node.compute is DType.DOUBLE:
         raise Refused("cuDNN's pointwise operations compute in FLOAT, not DOUBLE")
     # EXP loses a bit for each doubling of its argument, which a 16-bit result does not show.
-    shows = op.mode == "EXP" and any(tensor.dtype.size > 2 for tensor in region.having("output"))
-    if op.mode in _WRONG_WHEN_LARGE or shows:
+    exp_error_shows = op.mode == "EXP" and any(tensor.dtype.size > 2 for tensor in region.having("output"))
+    if op.mode in _WRONG_WHEN_LARGE or exp_error_shows:
         raise Refused(f"cuDNN's {op.mode} is an approximation that fails on large arguments")
     if node.compute.is_float:
         return

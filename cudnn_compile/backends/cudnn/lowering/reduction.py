@@ -13,7 +13,7 @@ from cudnn_compile.ops.shapes import collapsed_axes
 
 @choose_frames.register
 def _(op: Reduction, sides: Sides) -> Frames:
-    # It has no AVG or NORM2. In a MIN or a MAX, an output that it failed to initialize could pass verification.
+    # cuDNN has no AVG or NORM2. In a MIN or a MAX, an output that it failed to initialize could pass verification.
     if op.mode != "ADD":
         raise Refused(f"cuDNN is given no {op.mode} reductions")
     if sides.region.consumers[sides.at("Y").name]:

@@ -1,4 +1,4 @@
-"""Conversions to FP8 saturate. cuDNN's overflow to NaN or infinity, so it is given values that are already in range."""
+"""Conversions to FP8 must saturate, but cuDNN's overflow to NaN or infinity. So values are clamped first."""
 
 from dataclasses import replace
 

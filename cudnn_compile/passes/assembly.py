@@ -14,7 +14,7 @@ _ALIGNMENT = 256
 
 def owners(graph: Graph, names: Iterable[str]) -> list[Tensor]:
     """For each tensor, the one whose memory it lies in: itself, unless it is a window."""
-    return [graph.tensors[graph.windows.get(name, (name,))[0]] for name in names]
+    return [graph.tensors[graph.windows[name][0] if name in graph.windows else name] for name in names]
 
 
 def compose(graph: Graph, parts: Iterable[tuple[Anonymous, Schedule]]) -> Schedule:
@@ -44,11 +44,14 @@ def clobbering_outputs(graph: Graph, schedule: Schedule) -> list[Tensor]:
     first_use = {name: i for i, names in reversed(list(enumerate(uses))) for name in names}
 
     def is_safe(output: str, alias: str) -> bool:
-        moment = first_use[output]
-        launch, wait = launches[moment], last_use.get(alias, -1) - moment
-        # A window on the alias would read other elements than the thread writes.
+        first_write, last_read = first_use[output], last_use.get(alias, -1)
+        if last_read != first_write:
+            return last_read < first_write
+        launch = launches[first_write]
         in_place = isinstance(launch, KernelLaunch) and (output, alias) in launch.in_place
-        return wait < 0 or (wait == 0 and in_place and uses[moment].count(alias) == launch.tensors.count(alias))
+        # A window on the alias would read other elements than the thread writes.
+        reads_window = uses[first_write].count(alias) != launch.tensors.count(alias)
+        return in_place and not reads_window
 
     return [tensor for tensor in graph.having("output") if tensor.alias and not is_safe(tensor.name, tensor.alias)]
 
@@ -69,13 +72,14 @@ def protect_aliases(graph: Graph, schedule: Schedule, solve: Callable[[Graph], t
 
 def lay_out(sizes: Mapping[str, int], uses: Iterable[Iterable[str]]) -> Workspace:
     """Places each buffer at the lowest offset that is free from its first use to its last."""
-    moments = [[name for name in names if name in sizes] for names in uses]
-    last = {name: moment for moment, names in enumerate(moments) for name in names}
+    buffers_by_launch = [[name for name in names if name in sizes] for names in uses]
+    last = {name: launch for launch, names in enumerate(buffers_by_launch) for name in names}
     offsets: dict[str, int] = {}
     live: dict[str, tuple[int, int]] = {}
     total = 0
-    for moment, names in enumerate(moments):
-        for name in sorted(dict.fromkeys(name for name in names if name not in offsets), key=lambda name: -sizes[name]):
+    for launch, names in enumerate(buffers_by_launch):
+        new = dict.fromkeys(name for name in names if name not in offsets)
+        for name in sorted(new, key=lambda name: -sizes[name]):
             start = 0
             for begin, end in sorted(live.values()):
                 if begin - start >= sizes[name]:
@@ -84,7 +88,7 @@ def lay_out(sizes: Mapping[str, int], uses: Iterable[Iterable[str]]) -> Workspac
             offsets[name], live[name] = start, (start, start + sizes[name])
             total = max(total, start + sizes[name])
         for name in names:
-            if last[name] == moment:
+            if last[name] == launch:
                 live.pop(name, None)
     return Workspace(total, offsets)
 

@@ -1,4 +1,4 @@
-"""Writing a graph anew, node by node."""
+"""Rewriting a graph, node by node."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,7 +13,10 @@ from cudnn_compile.ops.views import View
 
 
 class Editor:
-    """Starts with a graph's tensors and none of its nodes. An added node is named after the one that it serves."""
+    """Builds a new graph from an old one's tensors and none of its nodes.
+
+    A method that takes `served` adds nodes on behalf of that node of the old graph, and gives them its name.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -65,7 +68,10 @@ class Editor:
     def masked(
         self, served: Node, name: str, axis: int, limit: str, filler: str, into: str | None = None, kept: str = "CMP_LT"
     ) -> str:
-        """The tensor `name`, with `filler` wherever the index along `axis` fails the test `kept` against `limit`."""
+        """The tensor `name`, with `filler` wherever the index along `axis` fails the test `kept` against `limit`.
+
+        `axis` is negative, counting from the end. The result is `into`, or else a new tensor.
+        """
         tensor = self.tensors[name]
         dim = broadcast(tensor.dim, self.tensors[limit].dim) or ()
         order = range(len(dim)) if dim != tensor.dim else tensor.axis_order

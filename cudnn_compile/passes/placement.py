@@ -1,5 +1,8 @@
-"""Giving views their memory. A view is its source's buffer under other strides, and the parts of a concatenation are
-windows on its buffer. An element is copied only where no strides can put it in its place."""
+"""Gives views their memory.
+
+A view is its source's buffer under other strides, and the parts of a concatenation are windows on its buffer. An
+element is copied only where no strides can put it in its place.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -18,6 +21,7 @@ class _Place:
     offset: int = 0
 
     def through(self, view: View | None) -> "_Place | None":
+        """The place of a view of these elements. None if there is no view, or no strides describe it."""
         if view is None or (located := view.locate(self.dim, self.stride)) is None:
             return None
         return _Place(self.base, view.result_dim(self.dim), located[0], self.offset + located[1])
@@ -33,54 +37,59 @@ class _Place:
 class _Placer(Editor):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
-        self.wanted: dict[str, _Place] = {}  # where a later view would have a tensor written
+        self.requested: dict[str, _Place] = {}  # where a tensor must be written for a later view to need no copy
         self.places: dict[str, _Place] = {}
 
     def own(self, name: str) -> _Place:
+        """The tensor in its own buffer, with its declared strides."""
         return _Place(name, self.tensors[name].dim, self.tensors[name].stride)
 
     def target(self, name: str) -> _Place:
-        return self.wanted.get(name) or self.own(name)
+        """Where the tensor is to be written."""
+        return self.requested.get(name) or self.own(name)
 
     def place(self, name: str) -> _Place:
+        """Where the tensor's readers find it."""
         return self.places.get(name) or self.target(name)
 
-    def _shares(self, node: Node) -> dict[str, _Place | None]:
+    def _input_places(self, node: Node) -> dict[str, _Place | None]:
         """Where each input must lie for the node's result to be at its target."""
         dims = [self.tensors[name].dim for name in node.inputs.values()]
         assert isinstance(node.op, View | Concatenate)
         views = [node.op.inverse(dims[0])] if isinstance(node.op, View) else node.op.parts(dims)
         return dict(zip(node.inputs, map(self.target(node.outputs["Y"]).through, views), strict=True))
 
-    def wish(self, node: Node) -> None:
+    def request_in_place(self, node: Node) -> None:
         """Asks for the inputs to be written in place, unless a view of them as they are will do."""
         y = self.tensors[node.outputs["Y"]]
-        is_free = y.role == "virtual" and y.name not in self.wanted
+        is_free = y.role == "virtual" and y.name not in self.requested
         if isinstance(node.op, View) and is_free and self.own(node.inputs["X"]).through(node.op):
             return
-        for port, place in self._shares(node).items():
+        for port, place in self._input_places(node).items():
             part = self.tensors[node.inputs[port]]
             if place and part.role == "virtual" and part.dtype is y.dtype:
-                self.wanted.setdefault(part.name, place)
+                self.requested.setdefault(part.name, place)
 
     def _copy(self, node: Node, name: str, place: _Place) -> str:
         copy = self.copy(node, name, dtype=self.tensors[place.base].dtype)
         self.places[copy] = place
         return copy
 
-    def join(self, node: Node) -> None:
+    def place_inputs(self, node: Node) -> None:
+        """Keeps the node, and copies each input that does not already lie in its part of the result."""
         copies = {}
-        for port, place in self._shares(node).items():
+        for port, place in self._input_places(node).items():
             if place and not self.place(node.inputs[port]).is_at(place):
                 copies[port] = self._copy(node, node.inputs[port], place)
         self.keep(node, copies)
 
-    def look(self, view: View, node: Node) -> None:
+    def place_view(self, view: View, node: Node) -> None:
+        """Makes the view's result a window on its source, with a copy before or after where that is not enough."""
         x, y = self.tensors[node.inputs["X"]], self.tensors[node.outputs["Y"]]
         source, found = x.name, self.place(x.name).through(view)
         if found is None:
-            if self._shares(node)["X"]:
-                self.join(node)
+            if self._input_places(node)["X"]:
+                self.place_inputs(node)
                 return
             source = self.copy(node, x.name, stride=packed_strides(x.dim))
             found = self.own(source).through(view)
@@ -96,7 +105,7 @@ class _Placer(Editor):
 
     def result(self) -> Graph:
         windows = {}
-        for name, place in (self.wanted | self.places).items():
+        for name, place in (self.requested | self.places).items():
             if place.base != name:
                 base = self.tensors[place.base]
                 offset = place.offset * base.dtype.size
@@ -111,12 +120,12 @@ def place_views(graph: Graph) -> Graph:
     placer = _Placer(graph)
     for node in reversed(graph.nodes):
         if node.op.pattern == "view":
-            placer.wish(node)
+            placer.request_in_place(node)
     for node in graph.nodes:
         if isinstance(node.op, View):
-            placer.look(node.op, node)
+            placer.place_view(node.op, node)
         elif isinstance(node.op, Concatenate):
-            placer.join(node)
+            placer.place_inputs(node)
         else:
             placer.keep(node)
     return placer.result()

@@ -31,31 +31,31 @@ def sum_length(op: Operation, node: Node, graph: Graph) -> int:
 
 @singledispatch
 def multiplications(op: Operation, node: Node, graph: Graph) -> int:
-    """How many products a contraction cannot do without."""
+    """The fewest multiplications that a contraction needs."""
     return sum(graph.tensors[name].size for name in node.outputs.values()) * sum_length(op, node, graph)
 
 
 @singledispatch
 def lengths_in_use(op: Operation, node: Node, port: str, graph: Graph) -> tuple[int, int]:
-    """The least and the most that a port whose data is a `length` is verified and timed on."""
+    """The shortest and longest sequence lengths that a `length` port is verified and timed on."""
     raise NotImplementedError(op.tag)
 
 
 @singledispatch
 def softmax_roundoff(op: Operation, node: Node, graph: Graph) -> float:
-    """The relative error that weighing by exponentials may add, if the node does that."""
+    """The relative error that the node's softmax may add; 0 if it has none."""
     return 0.0
 
 
 @singledispatch
 def share_read(op: Operation, node: Node, graph: Graph, port: str) -> float:
-    """The share of an input's elements that the node cannot do without."""
+    """The share of an input's elements that the node must read."""
     return 1.0
 
 
 @singledispatch
 def statistic_dim(op: Operation, node: Node, graph: Graph) -> Shape | None:
-    """The dims of one value a row, for a node that sums along rows only. Others over the same rows may fuse with it."""
+    """The dims of a per-row result, for a node that sums along rows only. Nodes over the same rows may fuse."""
     return None
 
 

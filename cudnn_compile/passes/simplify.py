@@ -16,22 +16,22 @@ def simplify(graph: Graph) -> Graph:
     graph = _drop_dead(graph)
     precision = precision_of(graph)
     graph = fold_scales(_expand(with_fixed_values(graph, precision)), precision.rounded)
-    graph = _share_repeats(_drop_dead(graph))
+    graph = _merge_duplicates(_drop_dead(graph))
     if any(node.op.pattern == "view" for node in graph.nodes):
         for motion in (sink_views, hoist_views):
-            graph = _share_repeats(_drop_dead(motion(graph)))
+            graph = _merge_duplicates(_drop_dead(motion(graph)))
     return _mark_full_precision(graph)
 
 
 def _mark_full_precision(graph: Graph) -> Graph:
-    """Marks the contractions whose last bits show in an output, where the truncation of tensor cores would too."""
-    shown, nodes = {tensor.name for tensor in graph.having("output")}, []
+    """Marks the contractions that reach an output in 32 bits or more, where tensor cores' truncation would show."""
+    reaches_output, nodes = {tensor.name for tensor in graph.having("output")}, []
     for node in reversed(graph.nodes):
-        results = (graph.tensors[name].dtype for name in node.outputs.values() if name in shown)
-        is_shown = any(dtype.is_float and dtype.size >= 4 for dtype in results)
-        if is_shown:
-            shown.update(node.inputs.values())
-        nodes.append(replace(node, needs_full_precision=is_shown and node.op.pattern == "contraction"))
+        results = (graph.tensors[name].dtype for name in node.outputs.values() if name in reaches_output)
+        is_exposed = any(dtype.is_float and dtype.size >= 4 for dtype in results)
+        if is_exposed:
+            reaches_output.update(node.inputs.values())
+        nodes.append(replace(node, needs_full_precision=is_exposed and node.op.pattern == "contraction"))
     return replace(graph, nodes=tuple(reversed(nodes)))
 
 
@@ -40,8 +40,8 @@ def _drop_dead(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(node for node in graph.nodes if id(node) in live))
 
 
-def _share_repeats(graph: Graph) -> Graph:
-    """Drops a node that repeats an earlier one, unless it writes an output."""
+def _merge_duplicates(graph: Graph) -> Graph:
+    """Common-subexpression elimination: drops a node that repeats an earlier one, unless it writes an output."""
     editor = Editor(graph)
     same: dict[str, str] = {}
     seen: dict[str, Node] = {}

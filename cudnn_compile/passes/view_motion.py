@@ -24,7 +24,7 @@ Moves = Sequence[tuple[View, Shape]]  # views in order, each with the dims of it
 
 
 def _is_movable(node: Node) -> bool:
-    """Whether it is elementwise and, unlike GEN_INDEX and RNG, blind to an element's position."""
+    """Whether it is elementwise and, unlike GEN_INDEX and RNG, independent of an element's position."""
     return isinstance(node.op, Pointwise) and node.op.mode != "GEN_INDEX"
 
 
@@ -33,7 +33,7 @@ def _operand_views(moves: Moves, operand: Shape) -> list[View] | None:
     if max(operand) == 1 or not moves:
         return []
     full = (1,) * (len(moves[0][1]) - len(operand)) + operand
-    views: list[View] = [Reshape(full)] * (full != operand)
+    views: list[View] = [Reshape(full)] if full != operand else []
     for view, dim in moves:
         if (own := view.of_operand(dim, full)) is None:
             return None
@@ -59,7 +59,7 @@ class _Mover(Editor):
         operands = {}
         for port, name in node.inputs.items():
             for view in _operand_views(moves, self.tensors[name].dim) or ():
-                name = self._undone(view, name) or self.view(node, view, name)
+                name = self._existing_view(view, name) or self.view(node, view, name)
             operands[port] = name
         return operands
 
@@ -68,13 +68,14 @@ class _Mover(Editor):
         names = list(joining.inputs.values())
         return list(zip(joining.op.parts([self.tensors[name].dim for name in names]), names, strict=True))
 
-    def _undone(self, view: View, name: str) -> str | None:
+    def _existing_view(self, view: View, name: str) -> str | None:
         """The tensor that this view of `name` already is, if there is one."""
-        maker = self.producers.get(name)
-        if maker and isinstance(maker.op, View) and maker.op.inverse(self.tensors[maker.inputs["X"]].dim) == view:
-            return maker.inputs["X"]
-        if maker and isinstance(maker.op, Concatenate) and len(maker.inputs) <= _MOST_PARTS:
-            return dict(self.parts(maker)).get(view)
+        producer = self.producers.get(name)
+        if producer and isinstance(producer.op, View):
+            source = producer.inputs["X"]
+            return source if producer.op.inverse(self.tensors[source].dim) == view else None
+        if producer and isinstance(producer.op, Concatenate) and len(producer.inputs) <= _MOST_PARTS:
+            return dict(self.parts(producer)).get(view)
         return None
 
 
@@ -83,7 +84,8 @@ class _Sinker(_Mover):
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
-        self.age: dict[str, int] = defaultdict(int)  # the position of the last product or sum that a tensor needs
+        # For each tensor, the position of the last product or sum that it depends on.
+        self.last_heavy: dict[str, int] = defaultdict(int)
         self.transient: set[str] = set()  # what only elementwise nodes read, directly or through views
         for node in reversed(graph.nodes):
             for name in node.outputs.values():
@@ -97,8 +99,8 @@ class _Sinker(_Mover):
     def add(self, node: Node) -> None:
         super().add(node)
         is_heavy = node.op.pattern not in ("elementwise", "view")
-        age = len(self.nodes) if is_heavy else max((self.age[name] for name in node.inputs.values()), default=0)
-        self.age.update(dict.fromkeys(node.outputs.values(), age))
+        inherited = max((self.last_heavy[name] for name in node.inputs.values()), default=0)
+        self.last_heavy.update(dict.fromkeys(node.outputs.values(), len(self.nodes) if is_heavy else inherited))
 
     def _whole_operands(self, node: Node) -> list[str]:
         dim = self.tensors[node.outputs["OUT_0"]].dim
@@ -112,18 +114,23 @@ class _Sinker(_Mover):
         return name
 
     def sink(self, node: Node) -> None:
-        """Adds the node at the computed source of a chain of views, if that is its latest operand; then the views."""
+        """Adds the node above a chain of views that it reads, and then the views.
+
+        The chain must start at a computed tensor, and no other operand may depend on a later product or sum.
+        """
         for name in self._whole_operands(node):
             chain: list[Node] = []
             moves: list[tuple[View, Shape]] = []
-            while (maker := self.producers.get(name)) and isinstance(maker.op, View) and len(chain) < _LONGEST_CHAIN:
-                if (inverse := maker.op.inverse(self.tensors[maker.inputs["X"]].dim)) is None:
+            while (
+                (producer := self.producers.get(name)) and isinstance(producer.op, View) and len(chain) < _LONGEST_CHAIN
+            ):
+                if (inverse := producer.op.inverse(self.tensors[producer.inputs["X"]].dim)) is None:
                     break
-                chain.append(maker)
+                chain.append(producer)
                 moves.append((inverse, self.tensors[name].dim))
-                name = maker.inputs["X"]
-            is_latest = all(self.age[name] >= self.age[other] for other in node.inputs.values())
-            if chain and maker and not isinstance(maker.op, View) and is_latest and self.can_follow(node, moves):
+                name = producer.inputs["X"]
+            is_latest = all(self.last_heavy[name] >= self.last_heavy[other] for other in node.inputs.values())
+            if chain and producer and not isinstance(producer.op, View) and is_latest and self.can_follow(node, moves):
                 name = self._result_like(node, name)
                 self._split(replace(node, inputs=self.follow(node, moves), outputs={"OUT_0": name}))
                 for viewing in reversed(chain):
@@ -135,32 +142,38 @@ class _Sinker(_Mover):
     def _split(self, node: Node) -> None:
         """Adds the node once for each part of a concatenation that it reads, and joins the results."""
         for name in self._whole_operands(node):
-            maker = self.producers.get(name)
+            producer = self.producers.get(name)
             if (
-                maker
-                and isinstance(maker.op, Concatenate)
+                producer
+                and isinstance(producer.op, Concatenate)
                 and name in self.transient
-                and len(maker.inputs) <= _MOST_PARTS
+                and len(producer.inputs) <= _MOST_PARTS
             ):
                 results = {}
-                for port, (part, model) in zip(maker.inputs, self.parts(maker), strict=True):
+                for port, (part, model) in zip(producer.inputs, self.parts(producer), strict=True):
                     results[port] = self._result_like(node, model)
                     self.keep(node, self.follow(node, [(part, self.tensors[name].dim)]), {"OUT_0": results[port]})
-                self.keep(maker, results, {"Y": node.outputs["OUT_0"]})
+                self.keep(producer, results, {"Y": node.outputs["OUT_0"]})
                 return
         self.keep(node)
 
 
 def sink_views(graph: Graph) -> Graph:
-    """Like `hoist_views`, it leaves dead nodes behind."""
+    """Moves views and concatenations below their elementwise readers. It leaves dead nodes behind."""
     sinker = _Sinker(graph)
     for node in graph.nodes:
-        (sinker.sink if _is_movable(node) else sinker.keep)(node)
+        if _is_movable(node):
+            sinker.sink(node)
+        else:
+            sinker.keep(node)
     return sinker.result()
 
 
-def _viewers(name: str, readers: Mapping[str, list[Node]], mover: _Mover) -> list[tuple[Node, Moves]]:
-    """The tree of views of a tensor, each with the way to it, if nothing but elementwise nodes at its ends needs it."""
+def _view_tree(name: str, readers: Mapping[str, list[Node]], mover: _Mover) -> list[tuple[Node, Moves]]:
+    """The views of a tensor, direct or not, each with the moves that lead to it.
+
+    Empty unless the tensor is read only through views, and those only by elementwise nodes.
+    """
     found: list[tuple[Node, Moves]] = []
     waiting: list[tuple[str, Moves]] = [(name, ())]
     while waiting:
@@ -177,12 +190,12 @@ def _viewers(name: str, readers: Mapping[str, list[Node]], mover: _Mover) -> lis
 
 
 def hoist_views(graph: Graph) -> Graph:
-    """Computes each view of an elementwise result from views of its operands."""
+    """Computes each view of an elementwise result from views of its operands. It leaves dead nodes behind."""
     mover = _Mover(graph)
     readers: dict[str, list[Node]] = defaultdict(list)
     backwards: dict[int, Node] = {}
     for node in reversed(graph.nodes):
-        viewers = _viewers(node.outputs["OUT_0"], readers, mover) if _is_movable(node) else []
+        viewers = _view_tree(node.outputs["OUT_0"], readers, mover) if _is_movable(node) else []
         start = len(mover.nodes)
         if viewers and all(mover.can_follow(node, moves) for _, moves in viewers):
             for viewer, moves in viewers:

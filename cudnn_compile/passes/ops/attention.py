@@ -19,11 +19,12 @@ def _length(op: Sdpa, node: Node, graph: Graph) -> int:
 
 @multiplications.register
 def _multiplications(op: Sdpa, node: Node, graph: Graph) -> int:
-    """With every sequence at its full length."""
+    """Counts the unmasked pairs of a query and a key, with every sequence at its full length."""
     q, v = (graph.tensors[node.inputs[port]].dim for port in "QV")
     pairs = q[2] * v[2]
     if op.right_bound is not None:
-        first = op.right_bound + 1 + (v[2] - q[2]) * op.is_bottom_right  # the keys that the first query sees
+        shift = v[2] - q[2] if op.is_bottom_right else 0
+        first = op.right_bound + 1 + shift  # the keys that the first query sees
 
         def triangle(side: int) -> int:
             return max(side, 0) * (side + 1) // 2
@@ -48,9 +49,8 @@ def _roundoff(op: Sdpa, node: Node, graph: Graph) -> float:
     """The reference rounds its weights as tensor cores need, so most of that error is already expected."""
     tensors = {port: graph.tensors[name] for port, name in node.inputs.items()}
     narrow = half_type(tensors)
-    return 4 * sqrt(tensors["Q"].dim[3]) * min(node.compute.roundoff, DType.FLOAT.roundoff) + (
-        narrow.roundoff / 16 if narrow else 0
-    )
+    score_error = 4 * sqrt(tensors["Q"].dim[3]) * min(node.compute.roundoff, DType.FLOAT.roundoff)
+    return score_error + narrow.roundoff / 16 if narrow else score_error
 
 
 @expand.register
@@ -63,8 +63,8 @@ def _expand(op: Sdpa, node: Node, editor: Editor) -> None:
     if "Attn_scale" in inputs and (scale := editor.tensors[inputs["Attn_scale"]]).dtype is DType.FLOAT and scale.value:
         op = replace(op, attn_scale_value=scale.value)
         del inputs["Attn_scale"]
-    for port in (port for port in LENGTHS if port in inputs):
-        if editor.tensors[inputs[port]].dtype is DType.INT64:  # the conversion saturates, and a length is clamped
+    for port in LENGTHS:  # narrowing is safe: the conversion saturates, and a length is clamped
+        if port in inputs and editor.tensors[inputs[port]].dtype is DType.INT64:
             inputs[port] = editor.copy(node, inputs[port], dtype=DType.INT32)
     for port in (port for port in ("Bias", *LENGTHS) if port in inputs):
         tensor = editor.tensors[inputs[port]]
@@ -81,7 +81,7 @@ def _expand(op: Sdpa, node: Node, editor: Editor) -> None:
 
 @repackings.register
 def _repack(op: Sdpa, node: Node, region: Graph) -> Iterator[Editor]:
-    """Contiguous rows; or, with lengths, the form that cuDNN can be trusted with."""
+    """Copies tensors into contiguous rows; or, with sequence lengths, wraps the node as a GuardedSdpa."""
     tensors = {port: region.tensors[name] for port, name in (*node.inputs.items(), *node.outputs.items())}
     if not half_type(tensors) or node.compute is DType.DOUBLE or tensors["Q"].dim[3] % 8 or tensors["V"].dim[3] % 8:
         return
@@ -97,14 +97,18 @@ def _repack(op: Sdpa, node: Node, region: Graph) -> Iterator[Editor]:
     elif LENGTHS.keys() & tensors.keys() and not isinstance(op, GuardedSdpa):
         _guard(op, node, editor)
     elif o.dtype is half_type(tensors) and not has_dense_rows(o):
-        editor.keep(node, outputs={"O": (staged := editor.tensor_like(o.name, stride=packed_strides(o.dim)))})
+        staged = editor.tensor_like(o.name, stride=packed_strides(o.dim))
+        editor.keep(node, outputs={"O": staged})
         editor.pointwise(node, "IDENTITY", o.name, staged)
     if editor.nodes:
         yield editor
 
 
 def _guard(op: Sdpa, node: Node, editor: Editor) -> None:
-    """cuDNN multiplies whatever lies past V's length by 0, and may leave the rows that see no key unwritten."""
+    """Adds the node as a GuardedSdpa, with masks before and after it.
+
+    cuDNN multiplies whatever lies past V's length by 0, and may leave the rows that see no key unwritten.
+    """
     q = editor.tensors[node.inputs["Q"]]
 
     def number(value: int) -> str:

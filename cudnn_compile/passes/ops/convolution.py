@@ -29,7 +29,7 @@ def _share(op: Convolution, node: Node, graph: Graph, port: str) -> float:
     return prod(min(1.0, w.dim[axis] * y.dim[axis] / x.dim[axis]) for axis in axes)
 
 
-def _is_ready(tensor: Tensor) -> bool:
+def _is_packed_channels_last(tensor: Tensor) -> bool:
     wanted = zip(tensor.dim, tensor.stride, channels_last(tensor.dim), strict=True)
     return tensor.alignment >= 16 and all(size == 1 or have == want for size, have, want in wanted)
 
@@ -44,9 +44,9 @@ def _repack(op: Convolution, node: Node, region: Graph) -> Iterator[Editor]:
     copies = {
         port: editor.copy(node, tensor.name, dtype=common or tensor.dtype, stride=channels_last(tensor.dim))
         for port, tensor in operands.items()
-        if not _is_ready(tensor) or common not in (None, tensor.dtype)
+        if not _is_packed_channels_last(tensor) or common not in (None, tensor.dtype)
     }
-    if _is_ready(result):
+    if _is_packed_channels_last(result):
         editor.keep(node, copies)
     else:
         staged = editor.tensor_like(name, stride=channels_last(result.dim))

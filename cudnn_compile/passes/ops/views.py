@@ -13,7 +13,7 @@ def _in_memory(editor: Editor, node: Node, name: str) -> str:
 
 @expand.register
 def _view(op: View, node: Node, editor: Editor) -> None:
-    """Leaves views that convert nothing, and whose meaning no stride changes."""
+    """Makes the view independent of strides, and moves any change of type into an IDENTITY node."""
     x, y = editor.tensors[node.inputs["X"]], editor.tensors[node.outputs["Y"]]
     views = [op]
     if isinstance(op, Reshape) and op.reshape_mode == "VIEW_ONLY":
@@ -32,10 +32,8 @@ def _concatenate(op: Concatenate, node: Node, editor: Editor) -> None:
     dtype, parts = editor.tensors[node.outputs["Y"]].dtype, {}
     for port, name in node.inputs.items():
         part = editor.tensors[name]
-        converted = part.dtype is not dtype
-        parts[port] = (
-            editor.copy(node, name, dtype=dtype, stride=packed_like(part))
-            if converted
-            else _in_memory(editor, node, name)
-        )
+        if part.dtype is dtype:
+            parts[port] = _in_memory(editor, node, name)
+        else:
+            parts[port] = editor.copy(node, name, dtype=dtype, stride=packed_like(part))
     editor.keep(node, parts)

@@ -34,7 +34,7 @@ _SAFETENSORS_TYPES = {
     **{f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
 }
 # What the readers raise on bytes that are not what they should be. zipfile's RuntimeError is for an encrypted member.
-_DAMAGE = (
+_DAMAGED_FILE_ERRORS = (
     *(ValueError, EOFError, RuntimeError, SyntaxError, TypeError, tokenize.TokenError),
     *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, safetensors.SafetensorError),
 )
@@ -66,7 +66,7 @@ def read_inputs(paths: str | Path | Sequence[str | Path], graph: Graph) -> dict[
 
 
 def check_destination(path: Path, inputs: Iterable[Path] = ()) -> None:
-    """Of existing files, only one in the format that its name gives may be replaced."""
+    """Raises UsageError unless `path` can be written. An existing file must be in the format that its name gives."""
     check_output(path, f"a {check_format(path)} file", _is_data_file, inputs)
 
 
@@ -88,7 +88,7 @@ def _reading(path: Path) -> Iterator[None]:
         raise UsageError(f"{path}: {error}") from None
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror or error}") from None
-    except _DAMAGE as error:
+    except _DAMAGED_FILE_ERRORS as error:
         raise UsageError(f"{path} is damaged, or is not a {suffix} file: {error}") from None
 
 
@@ -99,7 +99,7 @@ def _is_data_file(path: Path) -> bool:
             return True
         with zipfile.ZipFile(path) as archive:
             return all(name.endswith(".npy") for name in archive.namelist())
-    except _DAMAGE:
+    except _DAMAGED_FILE_ERRORS:
         return False
 
 
@@ -134,8 +134,9 @@ def _read_npz(path: Path, tensors: list[Tensor]) -> Iterator[tuple[Tensor, Array
         for tensor in tensors:
             with archive.open(f"{tensor.name}.npy") as member:
                 # The header is checked first, so that the graph, not the file, bounds the memory.
-                first_version = npy.read_magic(member) == (1, 0)
-                shape, _, dtype = (npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0)(member)
+                is_version_1 = npy.read_magic(member) == (1, 0)
+                read_header = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
+                shape, _, dtype = read_header(member)
                 check_shape(tensor, shape)
                 if dtype.kind not in "biuf":
                     raise UsageError(

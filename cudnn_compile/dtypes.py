@@ -34,7 +34,7 @@ class DType(Enum):
         self.array_name = array_name  # in NumPy (with ml_dtypes) and PyTorch
         self.kind = kind
         self.size = size  # bytes
-        self.bits = bits  # of the significand, or of an integer's magnitude
+        self.bits = bits  # the bits of the significand, or of an integer's magnitude
         self.cuda = cuda  # the storage type in generated kernels
 
     def __repr__(self) -> str:

@@ -66,8 +66,8 @@ class Operation:
     """What a node does. Each subclass in `ops` is one tag, and its fields are the attributes."""
 
     tag: ClassVar[str]
-    # How it fuses: with anything of its shape, around its sums over rows, as a product with an epilogue, or by
-    # sharing memory.
+    # How it fuses. `elementwise`: with anything of its shape. `rows`: around its sums over rows. `contraction`: as a
+    # product with an epilogue. `view`: by sharing memory.
     pattern: ClassVar[Literal["elementwise", "rows", "contraction", "view"]] = "elementwise"
     # A contraction of several stages, as attention is. It fuses only with elementwise work on its first output.
     is_staged: ClassVar[bool] = False
@@ -100,7 +100,7 @@ class Options:
 class Graph:
     """A valid graph, or a region of one. `params` records the values that its dims were computed from.
 
-    Once views are placed, `windows` has each tensor that lies in another's memory: that one, and the offset in bytes.
+    Once views are placed, `windows` maps each tensor that lies in another's memory to that tensor and a byte offset.
     """
 
     name: str
@@ -111,6 +111,7 @@ class Graph:
     windows: Mapping[str, tuple[str, int]] = field(default_factory=dict)
 
     def having(self, *roles: Role) -> list[Tensor]:
+        """The tensors that have one of these roles."""
         return [t for t in self.tensors.values() if t.role in roles]
 
     def dims_at(self, node: Node) -> dict[str, Shape]:
@@ -124,7 +125,7 @@ class Graph:
 
     @property
     def contraction(self) -> Node | None:
-        """The first of them."""
+        """The first contraction, if there is one."""
         return self.contractions[0] if self.contractions else None
 
     @cached_property

@@ -45,7 +45,7 @@ def extract(graph: Graph, nodes: Sequence[Node], outputs: Container[str]) -> Gra
 
 @dataclass(frozen=True)
 class Anonymous:
-    """A region with numbers for names, so that equal regions have one `key`, and the way back."""
+    """A region with numbers for names, so that equal regions have one `key`. The maps give the original names."""
 
     region: Graph
     tensor_names: Mapping[str, str]
@@ -62,7 +62,7 @@ def anonymize(region: Graph) -> Anonymous:
     def ports(names: Mapping[str, str]) -> dict[str, str]:
         return {port: numbers[name] for port, name in sorted(names.items())}
 
-    def blank(tensor: Tensor) -> Tensor:
+    def canonical(tensor: Tensor) -> Tensor:
         stride = tuple(step if size > 1 else 1 for size, step in zip(tensor.dim, tensor.stride, strict=True))
         return replace(tensor, name=numbers[tensor.name], stride=stride, uid=None, alignment=min(tensor.alignment, 16))
 
@@ -70,7 +70,7 @@ def anonymize(region: Graph) -> Anonymous:
         replace(n, name=f"n{i}", inputs=ports(n.inputs), outputs=ports(n.outputs)) for i, n in enumerate(region.nodes)
     )
     return Anonymous(
-        Graph("", {numbers[name]: blank(tensor) for name, tensor in region.tensors.items()}, nodes, region.options),
+        Graph("", {numbers[name]: canonical(tensor) for name, tensor in region.tensors.items()}, nodes, region.options),
         {number: name for name, number in numbers.items()},
         {new.name: old.name for new, old in zip(nodes, region.nodes, strict=True)},
     )

@@ -1,4 +1,4 @@
-"""The node types: one module a family, with its ports, attributes, checks and inference."""
+"""The node types: one module per family, with its ports, attributes, checks and inference."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -12,6 +12,6 @@ def by_tag() -> Mapping[str, type[Op]]:
     """Every op that a module of this package declares. A class without a tag is a family's base."""
     import_submodules(__name__)
     classes = [Op]
-    for each in classes:
+    for each in classes:  # the list grows as it is walked, so this finds every descendant
         classes += each.__subclasses__()
     return dict(sorted((op.tag, op) for op in classes if "tag" in vars(op)))

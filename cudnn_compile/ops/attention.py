@@ -25,8 +25,8 @@ def half_type(tensors: Mapping[str, Tensor]) -> DType | None:
 def has_dense_rows(tensor: Tensor) -> bool:
     """Whether each row is contiguous and starts on a 16-byte boundary, as tensor cores need."""
     steps = [step for size, step in zip(tensor.dim[:-1], tensor.stride, strict=False) if size > 1]
-    whole_words = all(count and count * tensor.dtype.size % 16 == 0 for count in (*steps, tensor.dim[-1]))
-    return whole_words and tensor.stride[-1] == 1 and tensor.alignment >= 16
+    is_aligned = all(count and count * tensor.dtype.size % 16 == 0 for count in (*steps, tensor.dim[-1]))
+    return is_aligned and tensor.stride[-1] == 1 and tensor.alignment >= 16
 
 
 @dataclass(frozen=True)
@@ -136,13 +136,15 @@ class Sdpa(Op):
         if scale is not None and not 0 < scale < math.inf:
             use.fault(Code.INVALID_VALUE, key, f"the scale is {scale}, but must be above 0 and finite")
 
-    def _with_mask(self, use: Use, is_oblong: bool) -> "Sdpa":
-        bound, key = 0 if use.given.get("causal_mask") else self.right_bound, "diagonal_alignment"
+    def _with_mask(self, use: Use, lengths_differ: bool) -> "Sdpa":
+        """This op with `causal_mask` folded into `right_bound`, and with an alignment only if it has a mask."""
+        bound = 0 if use.given.get("causal_mask") else self.right_bound
+        key = "diagonal_alignment"
         if bound is None:
             if self.diagonal_alignment:
                 use.fault(Code.UNUSED_ATTRIBUTE, key, f"`{key}` has no effect without a mask", "set `right_bound: 0`")
             return replace(self, diagonal_alignment=None)
-        if not self.diagonal_alignment and (is_oblong or LENGTHS.keys() & use.inputs.keys()):
+        if not self.diagonal_alignment and (lengths_differ or LENGTHS.keys() & use.inputs.keys()):
             message = f"the numbers of queries and keys may differ, so its causal mask needs `{key}`"
             help = "BOTTOM_RIGHT suits queries that follow a KV cache; TOP_LEFT is PyTorch's `is_causal`"
             use.fault(Code.MISSING_KEY, None, message, help)
@@ -188,5 +190,8 @@ def _check_bias_and_lengths(use: Use, scores: Shape) -> None:
 
 @dataclass(frozen=True)
 class GuardedSdpa(Sdpa):
-    """SDPA with lengths, as cuDNN can be trusted with it: both are given, from 1 to the number of rows; K and V are
-    finite past their length; and the rows that should be zeros are overwritten afterwards."""
+    """SDPA with sequence lengths, under the conditions in which cuDNN computes it correctly.
+
+    Both lengths are given, from 1 to the number of rows. K and V are finite past their length. The rows that should be
+    zeros are overwritten afterwards.
+    """

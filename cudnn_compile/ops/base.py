@@ -19,7 +19,7 @@ class Port(NamedTuple):
     like: str | None = None  # the port that an input declared without dims takes its dims and layout from
     # The random data that it is verified on. A `weight` is scaled down, so that the node's sums stay near 1.
     data: Literal["weight", "positive", "bits", "length", "mask"] | None = None
-    meets_padding: bool = False  # engines differ, and may, on whether a NaN in it is multiplied by padding
+    meets_padding: bool = False  # whether a NaN in it is multiplied by zero padding is left to the engine
     by_value: bool = False  # a contraction reads a constant or a host scalar here without a copy in memory
     repeats: bool = False  # the first of any number of ports, named 0, 1, 2 and so on
 
@@ -43,7 +43,10 @@ class Result(NamedTuple):
 
 @dataclass
 class Use:
-    """One node of a file. `report(code, at, message, help)` points at a port or an attribute, or else at the node."""
+    """One node of a file, as its op's checks and inference see it.
+
+    `report(code, at, message, help)` points at a port or an attribute, or at the node if `at` is None.
+    """
 
     names: Mapping[str, str]  # the tensor at each connected port
     given: Mapping[str, Any]  # the attributes that the file sets, shorthands included
@@ -90,7 +93,7 @@ class Op(Operation):
     input_ports: ClassVar[tuple[Port, ...]]
     output_ports: ClassVar[tuple[Port, ...]]
     shorthands: ClassVar[Mapping[str, object]] = {}
-    # The attributes in cudnn-frontend's JSON that cannot be honoured, each with the values that turn it off.
+    # The attributes in cudnn-frontend's JSON that are not supported, each with the values that turn it off.
     frontend_unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
     # The ports whose inputs and outputs default to `io_data_type` in that JSON, whatever their `default_type`.
     frontend_io_typed: ClassVar[tuple[str, ...]] = ()

@@ -23,7 +23,9 @@ class Roles(NamedTuple):
     y: str
 
 
-class _Shown(NamedTuple):
+class _Operand(NamedTuple):
+    """The dims at a port. As a string, it is how messages name the tensor."""
+
     port: str
     dim: Shape
     text: str
@@ -78,7 +80,7 @@ class Convolution(Op):
         if self.needed_dim and result.dim is not None:
             dims[written] = result.dim
         x, w, *given = (
-            _Shown(port, dims[port], f"{port} `{use.names[port]}` {list(dims[port])}")
+            _Operand(port, dims[port], f"{port} `{use.names[port]}` {list(dims[port])}")
             for port in self.roles
             if port in dims
         )
@@ -94,14 +96,14 @@ class Convolution(Op):
             stride=self.stride or ones,
             dilation=self.dilation or ones,
         )
-        lengths = op._lengths(x.dim, w.dim)
+        lengths = op._output_size(x.dim, w.dim)
         for y in given:
             _check_result(use, x, w, y)
         _check_groups(use, x, w)
         if given and lengths != given[0].dim[2:]:
-            op._explain_lengths(use, x, w, *given)
+            op._report_wrong_output_size(use, x, w, *given)
         elif min(lengths) < 1:
-            use.fault(Code.SHAPE_MISMATCH, w.port, op._outcome(x, w))
+            use.fault(Code.SHAPE_MISMATCH, w.port, op._describe_output_size(x, w))
         warn_of_float_operand(use, *(port.name for port in self.input_ports))
         if w.dim[1] > 1:
             _warn_of_repack(use)
@@ -116,20 +118,20 @@ class Convolution(Op):
         """The longest spatial axis of X with its padding: no filter reaches further from X than that."""
         return max(map(sum, zip(x[2:], self.pre_padding, self.post_padding, strict=True)))
 
-    def _lengths(self, x: Shape, w: Shape) -> Shape:
+    def _output_size(self, x: Shape, w: Shape) -> Shape:
         axes = zip(x[2:], self.pre_padding, self.post_padding, self.reaches(w), self.stride, strict=True)
         return tuple((size + pre + post - reach) // stride + 1 for size, pre, post, reach, stride in axes)
 
-    def _outcome(self, x: _Shown, w: _Shown) -> str:
-        lengths = list(self._lengths(x.dim, w.dim))
+    def _describe_output_size(self, x: _Operand, w: _Operand) -> str:
+        lengths = list(self._output_size(x.dim, w.dim))
         return (
             f"{x} and {w} with padding {list(self.pre_padding)} and {list(self.post_padding)}, "
             f"stride {list(self.stride)} and dilation {list(self.dilation)} give "
             + (str(lengths) if min(lengths) > 0 else "nothing: the filter is larger than the padded input")
         )
 
-    def _explain_lengths(self, use: Use, x: _Shown, w: _Shown, y: _Shown) -> None:
-        lengths, fitting_pre, fitting_post = self._lengths(x.dim, w.dim), [], []
+    def _report_wrong_output_size(self, use: Use, x: _Operand, w: _Operand, y: _Operand) -> None:
+        lengths, fitting_pre, fitting_post = self._output_size(x.dim, w.dim), [], []
         for axis, (pre, post) in enumerate(zip(self.pre_padding, self.post_padding, strict=True)):
             if lengths[axis] != y.dim[2 + axis]:
                 needed = (y.dim[2 + axis] - 1) * self.stride[axis] + self.reaches(w.dim)[axis] - x.dim[2 + axis]
@@ -141,7 +143,7 @@ class Convolution(Op):
             fitting_post.append(post)
         fits = min(fitting_pre + fitting_post) >= 0
         help = f"`pre_padding: {fitting_pre}` and `post_padding: {fitting_post}` would make DY fit" if fits else None
-        message = f"{y} has spatial size {list(y.dim[2:])}, but {self._outcome(x, w)}"
+        message = f"{y} has spatial size {list(y.dim[2:])}, but {self._describe_output_size(x, w)}"
         use.fault(Code.SHAPE_MISMATCH, y.port, message, help)
 
 
@@ -198,7 +200,7 @@ class ConvWgrad(Convolution):
         return prod(dims["DY"]) // dims["DY"][1]
 
 
-def _check_ranks(use: Use, x: _Shown, *others: _Shown) -> None:
+def _check_ranks(use: Use, x: _Operand, *others: _Operand) -> None:
     rank = len(x.dim)
     if not 3 <= rank <= 5:
         use.fault(Code.SHAPE_MISMATCH, x.port, f"{x} must be [N, C] and one to three spatial axes")
@@ -212,7 +214,7 @@ def _check_ranks(use: Use, x: _Shown, *others: _Shown) -> None:
             use.fault(Code.SHAPE_MISMATCH, key, message)
 
 
-def _check_result(use: Use, x: _Shown, w: _Shown, y: _Shown) -> None:
+def _check_result(use: Use, x: _Operand, w: _Operand, y: _Operand) -> None:
     if x.dim[0] != y.dim[0]:
         message = f"{x} and {y} disagree on the batch size: {x.dim[0]} against {y.dim[0]}"
         use.fault(Code.SHAPE_MISMATCH, y.port, message)
@@ -220,7 +222,7 @@ def _check_result(use: Use, x: _Shown, w: _Shown, y: _Shown) -> None:
         use.fault(Code.SHAPE_MISMATCH, y.port, f"{y} has {y.dim[1]} channels, but {w} has {w.dim[0]} filters")
 
 
-def _check_groups(use: Use, x: _Shown, w: _Shown) -> None:
+def _check_groups(use: Use, x: _Operand, w: _Operand) -> None:
     groups, left_over = divmod(x.dim[1], w.dim[1])
     if left_over:
         message = f"{w} takes {w.dim[1]} channels a group, which does not divide the {x.dim[1]} of {x}"

@@ -14,7 +14,10 @@ _NO_LARGER_THAN_AN_OPERAND = {"IDENTITY", "MAX", "MIN", "MOD", "FLOOR_MOD", "CEI
 
 def largest_held(tensor: Tensor) -> float:
     """The largest magnitude of an integer tensor of which only the type, or a constant's value, is known."""
-    return abs(tensor.value) if tensor.value is not None else tensor.dtype.largest + (tensor.dtype.kind == "int")
+    if tensor.value is not None:
+        return abs(tensor.value)
+    is_signed = tensor.dtype.kind == "int"  # its lowest value is one further from 0 than its largest
+    return tensor.dtype.largest + 1 if is_signed else tensor.dtype.largest
 
 
 def selects(op: Operation) -> bool:

@@ -18,7 +18,10 @@ _OVERRIDES = {
 
 
 def warn_of_float_operand(use: Use, first: str, second: str) -> None:
-    """A FLOAT takes tensor cores six times as long, or TF32, so beside a 16-bit operand it is probably an oversight."""
+    """Warns of a FLOAT operand beside a 16-bit one, which is probably an oversight.
+
+    On tensor cores a FLOAT operand takes six times as long, or else needs TF32.
+    """
     for port, other in ((first, second), (second, first)):
         wide, narrow = use.inputs[port], use.inputs[other]
         if wide.dtype is DType.FLOAT and narrow.dtype.is_16bit and not use.options.allow_tf32:

@@ -1,7 +1,8 @@
 """The pointwise modes, one row each. A mode's cuDNN name is `CUDNN_POINTWISE_` and its key.
 
 `cuda` is a format string over the operands `a`, `b`, `c` and the node's attributes; the functions that it calls are
-in `kernels/templates/math.cuh`. `numpy` takes `m`, which is `reference.functions`, the node's op and the operands.
+in `backends/generated/include/math.cuh`. `numpy` takes the module `reference.functions` as `m`, then the node's op
+and the operands.
 """
 
 from collections.abc import Callable
@@ -33,7 +34,7 @@ def _real(arity: int, meaning: str, cuda: str, numpy: Callable[..., Any], *sensi
     return Mode(arity, meaning, cuda, numpy, sensitive=sensitive)
 
 
-def _test(arity: int, meaning: str, cuda: str, numpy: Callable[..., Any], *sensitive: int) -> Mode:
+def _predicate(arity: int, meaning: str, cuda: str, numpy: Callable[..., Any], *sensitive: int) -> Mode:
     return Mode(arity, meaning, cuda, numpy, integer=True, boolean=True, sensitive=sensitive)
 
 
@@ -138,15 +139,15 @@ MODES: dict[str, Mode] = {
         lambda m, op, a, b: a * m.swish_slope(op.swish_beta * b),
         ("swish_beta",),
     ),
-    "CMP_EQ": _test(2, "a == b", "{a} == {b}", lambda m, op, a, b: a == b, 0, 1),
-    "CMP_NEQ": _test(2, "a != b", "{a} != {b}", lambda m, op, a, b: a != b, 0, 1),
-    "CMP_GT": _test(2, "a > b", "{a} > {b}", lambda m, op, a, b: a > b, 0, 1),
-    "CMP_GE": _test(2, "a >= b", "{a} >= {b}", lambda m, op, a, b: a >= b, 0, 1),
-    "CMP_LT": _test(2, "a < b", "{a} < {b}", lambda m, op, a, b: a < b, 0, 1),
-    "CMP_LE": _test(2, "a <= b", "{a} <= {b}", lambda m, op, a, b: a <= b, 0, 1),
-    "LOGICAL_AND": _test(2, "neither is 0", "{a} != 0 && {b} != 0", lambda m, op, a, b: (a != 0) & (b != 0)),
-    "LOGICAL_OR": _test(2, "either is not 0", "{a} != 0 || {b} != 0", lambda m, op, a, b: (a != 0) | (b != 0)),
-    "LOGICAL_NOT": _test(1, "a == 0", "{a} == 0", lambda m, op, a: a == 0),
+    "CMP_EQ": _predicate(2, "a == b", "{a} == {b}", lambda m, op, a, b: a == b, 0, 1),
+    "CMP_NEQ": _predicate(2, "a != b", "{a} != {b}", lambda m, op, a, b: a != b, 0, 1),
+    "CMP_GT": _predicate(2, "a > b", "{a} > {b}", lambda m, op, a, b: a > b, 0, 1),
+    "CMP_GE": _predicate(2, "a >= b", "{a} >= {b}", lambda m, op, a, b: a >= b, 0, 1),
+    "CMP_LT": _predicate(2, "a < b", "{a} < {b}", lambda m, op, a, b: a < b, 0, 1),
+    "CMP_LE": _predicate(2, "a <= b", "{a} <= {b}", lambda m, op, a, b: a <= b, 0, 1),
+    "LOGICAL_AND": _predicate(2, "neither is 0", "{a} != 0 && {b} != 0", lambda m, op, a, b: (a != 0) & (b != 0)),
+    "LOGICAL_OR": _predicate(2, "either is not 0", "{a} != 0 || {b} != 0", lambda m, op, a, b: (a != 0) | (b != 0)),
+    "LOGICAL_NOT": _predicate(1, "a == 0", "{a} == 0", lambda m, op, a: a == 0),
     "BINARY_SELECT": _exact(
         3, "a where c is not 0, else b", "{c} != 0 ? {a} : {b}", lambda m, op, a, b, c: m.where(c != 0, a, b)
     ),

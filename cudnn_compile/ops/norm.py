@@ -15,16 +15,16 @@ _STATISTICS = ("MEAN", "INV_VARIANCE")
 _X = Port("X", "The tensor to normalize.")
 _SCALE = Port(
     "SCALE",
-    "Of X's rank. The axes where it is not 1 are normalized, and have X's sizes. "
+    "Has X's rank. The axes where it is not 1 are normalized, and have X's sizes. "
     "Without it, they are the axes where the statistics are 1, or else all but the first.",
     optional=True,
 )
 _EPSILON = Port("EPSILON", "One element.", data="positive")
-_BIAS = Port("BIAS", "Of SCALE's dims.", optional=True)
-_Y = Port("Y", "Of X's dims and layout.")
+_BIAS = Port("BIAS", "Has SCALE's dims.", optional=True)
+_Y = Port("Y", "Has X's dims and layout.")
 _DY = Port("DY", "The gradient of Y. Declared without dims, it takes X's dims and layout.", like="X")
-_DX = Port("DX", "Of X's dims and layout.")
-_DSCALE = Port("DSCALE", "Of SCALE's dims and layout. Naming it asks for it.", optional=True)
+_DX = Port("DX", "Has X's dims and layout.")
+_DSCALE = Port("DSCALE", "Has SCALE's dims and layout. It is computed only if connected.", optional=True)
 _DBIAS = _DSCALE._replace(name="DBIAS")
 
 
@@ -38,7 +38,10 @@ def normalized_axes(dims: Mapping[str, Shape]) -> Shape:
     if "SCALE" in dims:
         return tuple(axis for axis, size in enumerate(dims["SCALE"]) if size != 1)
     x = dims["X"]
-    return collapsed_axes(x, next((dims[port] for port in _STATISTICS if port in dims), (x[0], *(1 for _ in x[1:]))))
+    for port in _STATISTICS:
+        if port in dims:
+            return collapsed_axes(x, dims[port])
+    return tuple(axis for axis in range(1, len(x)) if x[axis] > 1)
 
 
 def _statistic_dim(use: Use) -> Shape | None:
@@ -47,18 +50,19 @@ def _statistic_dim(use: Use) -> Shape | None:
     dims |= {port: tensor.dim for port, tensor in use.inputs.items()}
     x = dims["X"]
     last_axis = f"`dim: {[1] * (len(x) - 1) + [x[-1]]}` normalizes the last axis"
-    telling = next((port for port in ("SCALE", *_STATISTICS) if port in dims), None)
-    if telling is None:
+    # The port whose dims say which axes are normalized.
+    axes_port = next((port for port in ("SCALE", *_STATISTICS) if port in dims), None)
+    if axes_port is None:
         if len(normalized_axes(dims)) > 1 or len(x) == 1:
             message = f"without SCALE, it is unclear which axes of {use.show('X')} to normalize"
             help = f"a SCALE of ones with {last_axis}; in TRAINING, so can the `dim` of INV_VARIANCE"
             use.fault(Code.MISSING_PORT, "inputs", message, help)
-    elif len(dims[telling]) != len(x):
-        message = f"{telling} `{use.names[telling]}` {list(dims[telling])} must have the rank of {use.show('X')}"
+    elif len(dims[axes_port]) != len(x):
+        message = f"{axes_port} `{use.names[axes_port]}` {list(dims[axes_port])} must have the rank of {use.show('X')}"
         help = f"{last_axis}; each axis that is not 1 is normalized"
-        use.fault(Code.SHAPE_MISMATCH, telling, message, help if telling == "SCALE" else None)
+        use.fault(Code.SHAPE_MISMATCH, axes_port, message, help if axes_port == "SCALE" else None)
         return None
-    elif telling == "SCALE" and not _scale_fits(use, normalized_axes(dims)):
+    elif axes_port == "SCALE" and not _scale_fits(use, normalized_axes(dims)):
         return None
     return collapsed(x, normalized_axes(dims))
 
@@ -82,7 +86,7 @@ class Norm(Op):
 
     pattern = "rows"
     frontend_io_typed = _STATISTICS
-    centred: ClassVar[bool] = False  # whether the mean is taken off first
+    centred: ClassVar[bool] = False  # whether the mean is subtracted first
 
     def terms(self, dims: Mapping[str, Shape]) -> int:
         """The length of the longest sum: along a row, or down a column for the gradient of SCALE."""
@@ -90,7 +94,9 @@ class Norm(Op):
         return max(columns, prod(dims["X"]) // columns) if dims.keys() & {"DSCALE", "DBIAS"} else columns
 
     def check(self, use: Use) -> None:
-        for port in ("BIAS", "DSCALE", "DBIAS") if "SCALE" not in use.names else ():
+        if "SCALE" in use.names:
+            return
+        for port in ("BIAS", "DSCALE", "DBIAS"):
             if port in use.names:
                 message = f"{port} `{use.names[port]}` needs SCALE"
                 use.fault(Code.MISSING_PORT, "inputs", message, "connect a SCALE of ones")
@@ -102,7 +108,9 @@ class NormForward(Norm):
 
     def check(self, use: Use) -> None:
         super().check(use)
-        for port in _STATISTICS if self.forward_phase == "INFERENCE" else ():
+        if self.forward_phase != "INFERENCE":
+            return
+        for port in _STATISTICS:
             if port in use.names:
                 message = f"{port} `{use.names[port]}` is not written in INFERENCE"
                 use.fault(Code.UNKNOWN_PORT, port, message, "set `forward_phase: TRAINING`")
@@ -133,10 +141,11 @@ class NormBackward(Norm):
         use.expect_dim("DY", x.dim, f"like X `{x.name}`")
         if (statistic := _statistic_dim(use)) is None:
             return None
-        for port in (port for port in _STATISTICS if port in use.inputs):
-            use.expect_dim(port, statistic, f"which is {use.show('X')} with 1 on the normalized axes")
-        models = {"DX": x, **dict.fromkeys(("DSCALE", "DBIAS"), use.inputs.get("SCALE"))}
-        return self, {port: Result(t.dim, packed_like(t), float_only=True) for port, t in models.items() if t}
+        for port in _STATISTICS:
+            if port in use.inputs:
+                use.expect_dim(port, statistic, f"which is {use.show('X')} with 1 on the normalized axes")
+        layouts = {"DX": x, **dict.fromkeys(("DSCALE", "DBIAS"), use.inputs.get("SCALE"))}
+        return self, {port: Result(t.dim, packed_like(t), float_only=True) for port, t in layouts.items() if t}
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ class Pointwise(Op):
         mode = MODES[self.mode]
         for index, port in enumerate(port.name for port in self.input_ports):
             if (port in use.names) != (index < mode.arity):
-                takes = f"{self.mode} takes {mode.arity} input{'s' * (mode.arity > 1)}"
+                takes = f"{self.mode} takes {mode.arity} {'inputs' if mode.arity > 1 else 'input'}"
                 if port in use.names:
                     use.fault(Code.UNKNOWN_PORT, port, f"{takes}, so it has no {port} for `{use.names[port]}`")
                 else:
@@ -54,8 +54,8 @@ class Pointwise(Op):
                 if math.isnan(value) or (math.isinf(value) and not is_clip) or (key, value) == ("softplus_beta", 0):
                     use.fault(Code.INVALID_VALUE, key, f"`{key}` cannot be {value}")
             elif key != "mode":
-                takers = ", ".join(name for name, other in MODES.items() if key in other.attributes)
-                use.fault(Code.UNUSED_ATTRIBUTE, key, f"`{key}` has no effect on {self.mode}", f"it is for {takers}")
+                modes = ", ".join(name for name, other in MODES.items() if key in other.attributes)
+                use.fault(Code.UNUSED_ATTRIBUTE, key, f"`{key}` has no effect on {self.mode}", f"it is for {modes}")
         if "relu_lower_clip" in mode.attributes and self.relu_lower_clip > self.relu_upper_clip:
             message = f"`relu_lower_clip` {self.relu_lower_clip} is above `relu_upper_clip` {self.relu_upper_clip}"
             use.fault(Code.INVALID_VALUE, "relu_lower_clip", message)
@@ -79,6 +79,7 @@ class Pointwise(Op):
         return op, {"OUT_0": Result(dim, stride, op._own_type(use, dim))}
 
     def _own_type(self, use: Use, dim: Shape) -> DType | None:
+        """The result's type where the mode decides it. None leaves it to the graph's defaults."""
         if self.axis is not None:
             return DType.INT32 if dim[self.axis] <= 2**31 else DType.INT64
         copies = self.mode in ("IDENTITY", "BINARY_SELECT")

@@ -1,8 +1,8 @@
-"""Which computed floats hold their type's rounding, so that a tensor has one value however the graph is cut.
+"""Which computed floats must be rounded to their type, so that a tensor has one value however the graph is cut.
 
-A kernel keeps a HALF or BFLOAT16 result in a FLOAT register, and the compiler folds a FLOAT product into the sum that
-reads it. Either way a reader sees more bits than the type has, while a reader in another step sees the stored value.
-docs/numbers.md gives the rules that prevent that.
+A kernel keeps a HALF or BFLOAT16 result in a FLOAT register, and NVRTC contracts a FLOAT product and the sum that reads
+it into an FMA. Either way a reader sees more bits than the type has, while a reader in another step sees the stored
+value. docs/numbers.md gives the rules that prevent that.
 """
 
 from collections import Counter, defaultdict
@@ -26,8 +26,8 @@ class Precision:
     fixed: frozenset[str]  # plans round these to the type they are carried in; a superset of the other two
 
 
-class _Groups:
-    """Disjoint sets of names."""
+class _DisjointSets:
+    """Union-find over names."""
 
     def __init__(self) -> None:
         self._parents: dict[str, str] = {}
@@ -59,7 +59,7 @@ class _Analysis:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.values = _Groups()
+        self.values = _DisjointSets()
         for node in graph.nodes:
             if node.op.pattern == "view":
                 self.values.join([*node.outputs.values(), *self._viewed(node)])
@@ -85,10 +85,10 @@ class _Analysis:
         to_integer = any(not self.graph.tensors[name].dtype.is_float for name in node.outputs.values())
         return to_integer or mode in _STEP_FUNCTIONS or (mode is not None and MODES[mode].boolean)
 
-    def _feeding(self, is_wanted: Callable[[Node], bool]) -> tuple[set[str], _Groups]:
-        """The floats that such nodes compute from, back to the nearest products, and which of them are connected."""
+    def _feeding(self, is_wanted: Callable[[Node], bool]) -> tuple[set[str], _DisjointSets]:
+        """The floats that feed the wanted nodes, back to the nearest contractions, and which are connected."""
         found: set[str] = set()
-        connected = _Groups()
+        connected = _DisjointSets()
         for node in reversed(self.graph.nodes):
             fed = [name for name in node.outputs.values() if name in found]
             if node.op.pattern != "contraction" and _mode(node) != "GEN_INDEX" and (fed or is_wanted(node)):
@@ -123,12 +123,12 @@ class _Analysis:
         sides = defaultdict(set)
         for value in compared:
             sides[connected.root(value)].add(value)
-        levelled = {value for side in sides.values() if not pinned.isdisjoint(side) for value in side}
+        rounded_alike = {value for side in sides.values() if not pinned.isdisjoint(side) for value in side}
 
-        decisive = self._feeding(self._is_discontinuous)[0]
-        rounded = levelled | {value for value in declared if readers[value]}
+        decisive, _ = self._feeding(self._is_discontinuous)
+        rounded = rounded_alike | {value for value in declared if readers[value]}
         shared = {value for value, count in readers.items() if count > 1}
-        unpinned = self._tensors_of(decisive - levelled - pinned)
+        unpinned = self._tensors_of(decisive - rounded_alike - pinned)
         return Precision(
             rounded=self._tensors_of(rounded),
             widened=frozenset(name for name in unpinned if graph.tensors[name].dtype.is_16bit),

@@ -38,7 +38,7 @@ class Reduction(Op):
             tensors["Y"]["layout"] = "channels_last"
 
     def terms(self, dims: Mapping[str, Shape]) -> int:
-        """How many elements are combined with rounding."""
+        """How many elements are combined into each result; 1 for the modes that only select, and so never round."""
         return 1 if self.mode in ("MIN", "MAX", "AMAX") else prod(dims["X"]) // prod(dims["Y"])
 
     def exact_operands(self, use: Use) -> Sequence[Tensor] | None:

@@ -6,8 +6,8 @@ from cudnn_compile.ir import Graph, Node, Operation
 from cudnn_compile.ops.modes import MODES
 from cudnn_compile.ops.pointwise import Pointwise
 
-# Of a 16-bit type's roundoff: the error of values that round the other way where the float64 evaluation rounds too.
-# It is about twice that of rounding, which is what an output is allowed where that evaluation does not round.
+# The error of values that round the other way, where the float64 evaluation rounds too, as a share of a 16-bit type's
+# roundoff. It is about twice the error of rounding: what an output is allowed where that evaluation does not round.
 ROUNDING_FLIPS = 0.8
 
 
@@ -39,5 +39,5 @@ def may_flip(node: Node, graph: Graph) -> bool:
 
 
 def needs_short_chains(node: Node, graph: Graph) -> bool:
-    """Whether a product must not leave a long sum to tensor cores, whose error grows with its length: they truncate."""
+    """Whether a product must keep its tensor-core accumulations short: they truncate, so the error grows with K."""
     return node.needs_full_precision and not graph.options.allow_tf32

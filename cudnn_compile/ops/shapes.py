@@ -15,7 +15,7 @@ def broadcast(*dims: Sequence[int]) -> Shape | None:
     """The shape that NumPy broadcasts `dims` to, if there is one."""
     result = []
     for sizes in zip_longest(*map(reversed, dims), fillvalue=1):
-        if len({1, *sizes}) > 2:
+        if len(set(sizes) - {1}) > 1:
             return None
         result.append(max(sizes))
     return tuple(reversed(result))
@@ -28,7 +28,7 @@ def collapsed(dim: Shape, axes: Sequence[int]) -> Shape:
 
 def collapsed_axes(dim: Shape, smaller: Shape) -> Shape:
     """The axes on which `smaller`, of the same rank, is 1 and `dim` is not."""
-    return tuple(axis for axis, (whole, size) in enumerate(zip(dim, smaller, strict=True)) if size == 1 < whole)
+    return tuple(axis for axis, (whole, size) in enumerate(zip(dim, smaller, strict=True)) if size == 1 and whole > 1)
 
 
 def channels_last(dim: Shape) -> Shape:

@@ -76,7 +76,7 @@ class Reshape(View):
     @classmethod
     def from_frontend(cls, node: dict[Any, Any], tensors: Mapping[str, dict[Any, Any]]) -> None:
         node.setdefault("reshape_mode", "VIEW_ONLY")
-        if "stride" not in node and "stride" not in tensors.get("Y", ("stride",)):
+        if "stride" not in node and "Y" in tensors and "stride" not in tensors["Y"]:
             tensors["Y"]["layout"] = "channels_last"
 
     def check(self, use: Use) -> None:
@@ -91,7 +91,8 @@ class Reshape(View):
 
     def infer(self, use: Use) -> Inference | None:
         x, given = use.inputs["X"], self.dim or use.outputs["Y"].dim or ()
-        dim = tuple(x.size // -prod(given) if size == -1 else size for size in given)
+        known = prod(size for size in given if size != -1)
+        dim = tuple(x.size // known if size == -1 else size for size in given)
         if prod(dim) != x.size:
             message = f"{use.show('X')} has {x.size} elements, which do not make up {list(given)}"
             use.fault(Code.SHAPE_MISMATCH, "dim" if self.dim else "Y", message)
@@ -125,7 +126,9 @@ class Reshape(View):
     def of_operand(self, dim: Shape, operand: Shape) -> View | None:
         steps = tuple(step if size > 1 else 0 for size, step in zip(operand, packed_strides(operand), strict=True))
         located = self.locate(dim, steps)
-        return located and Reshape(tuple(size if step else 1 for size, step in zip(self.dim, located[0], strict=True)))
+        if located is None:
+            return None
+        return Reshape(tuple(size if step else 1 for size, step in zip(self.dim, located[0], strict=True)))
 
 
 @dataclass(frozen=True)
@@ -195,7 +198,9 @@ class Slice(View):
         if len(steps) > len(dim) or min(steps, default=1) < 1:
             message = f"`slice_strides` is {list(steps)}, but needs at most {len(dim)} steps, each 1 or more"
             use.fault(Code.INVALID_VALUE, "slice_strides", message)
-        return None if use.failed else Slice(self.slices, steps + (1,) * (len(dim) - len(steps)))._inferred(use)
+        if use.failed:
+            return None
+        return Slice(self.slices, steps + (1,) * (len(dim) - len(steps)))._inferred(use)
 
     @property
     def ranges(self) -> list[range]:

@@ -1,4 +1,4 @@
-"""What a graph means, in NumPy: one module an op family."""
+"""What a graph means, in NumPy: one module per op family."""
 
 from cudnn_compile.discovery import import_submodules
 from cudnn_compile.reference.conversion import to_storage

@@ -20,7 +20,7 @@ from cudnn_compile.reference.conversion import Array, to_storage
 from cudnn_compile.reference.evaluation import summed_terms
 
 _FUNCTION_ROUNDOFFS = 3  # a GPU's functions are within a few units in the last place
-_FP8_FLIPS = 0.1  # of FP8's roundoff: about one value in 200 may fall on the other side of a rounding boundary
+_FP8_FLIPS = 0.1  # a share of FP8's roundoff: about one value in 200 may round the other way
 _FAR = 4  # an element is far off at this many times the error that rounding explains
 
 
@@ -28,9 +28,9 @@ _FAR = 4  # an element is far off at this many times the error that rounding exp
 class _Slack:
     """Relative errors that a tensor inherits from the nodes before it."""
 
-    arithmetic: float = 0.0  # of the compute types
-    chance: float = 0.0  # of rounding tensors too small to average out, and of values that round the other way
-    roundoff: float = 0.0  # of the coarsest type
+    arithmetic: float = 0.0  # the error of arithmetic in the compute types
+    chance: float = 0.0  # rounding errors that a small tensor does not average out, and values rounded the other way
+    roundoff: float = 0.0  # the unit roundoff of the coarsest type
 
 
 def wrong_outputs(
@@ -64,7 +64,10 @@ def _slacks(graph: Graph) -> dict[str, _Slack]:
         arithmetic = min(node.compute.roundoff, DType.FLOAT.roundoff) * roundoffs
         for name in node.outputs.values():
             dtype, size = graph.tensors[name].dtype, graph.tensors[name].size
-            flips = ROUNDING_FLIPS if name in always_rounded and may_flip(node, graph) else _FP8_FLIPS * dtype.is_fp8
+            if name in always_rounded and may_flip(node, graph):
+                flips = ROUNDING_FLIPS
+            else:
+                flips = _FP8_FLIPS if dtype.is_fp8 else 0.0
             chance = dtype.roundoff * (2 / sqrt(size) + flips)
             slacks[name] = _Slack(
                 hypot(arithmetic, max(slack.arithmetic for slack in before)),

@@ -26,14 +26,16 @@ def _attention(op: Sdpa, ports: Ports) -> dict[str, Array]:
         own_k, own_v = (each[batch, head * each.shape[1] // heads, :keys] for each in (k, v))
         scores = q[batch, head, :queries] @ own_k.T * scale + bias[batch, head, :queries, :keys]
         if op.right_bound is not None:
-            diagonal = min(op.right_bound + (keys - queries) * op.is_bottom_right, keys)
+            shift = keys - queries if op.is_bottom_right else 0
+            diagonal = min(op.right_bound + shift, keys)
             scores = np.where(np.tri(queries, keys, diagonal, bool), scores, -np.inf)
-        top = scores.max(axis=1, keepdims=True, initial=-np.inf)
-        weights = np.exp(scores - np.where(top == -np.inf, 0, top))
-        total = weights.sum(axis=1, keepdims=True)
-        weights = to_storage(weights, narrow).astype(ports.compute) if narrow else weights
-        o[batch, head, :queries] = np.where(total == 0, 0, weights @ own_v / total)
-        stats[batch, head, :queries] = top + np.log(total)
+        row_max = scores.max(axis=1, keepdims=True, initial=-np.inf)
+        weights = np.exp(scores - np.where(row_max == -np.inf, 0, row_max))
+        row_sum = weights.sum(axis=1, keepdims=True)
+        if narrow:
+            weights = to_storage(weights, narrow).astype(ports.compute)
+        o[batch, head, :queries] = np.where(row_sum == 0, 0, weights @ own_v / row_sum)
+        stats[batch, head, :queries] = row_max + np.log(row_sum)
     return {"O": o, "Stats": stats}
 
 
@@ -44,5 +46,5 @@ def _lengths(ports: Ports, port: str, batches: int) -> Array:
 
 @summed_terms.register
 def _terms(op: Sdpa, dims: Mapping[str, Shape]) -> int:
-    """An error in a score becomes a relative one in the result, and a score is some tens of times its rounding."""
+    """The keys, plus the scores' share: a score's error, tens of roundoffs, is a relative one in the result."""
     return dims["K"][2] + 16 * dims["K"][3]

@@ -69,10 +69,10 @@ def trace(graph: Graph, inputs: Mapping[str, ArrayLike], *, rounded: bool = Fals
         values[tensor.name] = _given(tensor, inputs)
         yield tensor, values[tensor.name]
     for node in graph.nodes:
-        read, outputs = ({p: graph.tensors[name] for p, name in side.items()} for side in (node.inputs, node.outputs))
-        ports = Ports(
-            {port: values[name] for port, name in node.inputs.items()}, read, outputs, _compute(node, rounded)
-        )
+        operands = {port: values[name] for port, name in node.inputs.items()}
+        read = {port: graph.tensors[name] for port, name in node.inputs.items()}
+        outputs = {port: graph.tensors[name] for port, name in node.outputs.items()}
+        ports = Ports(operands, read, outputs, _compute(node, rounded))
         with np.errstate(all="ignore"):
             results = apply(node.op, ports)
         for name in set(node.inputs.values()):
@@ -109,5 +109,6 @@ def _given(tensor: Tensor, inputs: Mapping[str, ArrayLike]) -> Array:
 
 def check_shape(tensor: Tensor, shape: Shape) -> None:
     """Raises unless data of this shape is `tensor`'s. A single element may come at any rank."""
-    if shape != tensor.dim and {*shape, *tensor.dim} - {1}:
+    is_single = all(size == 1 for size in (*shape, *tensor.dim))
+    if shape != tensor.dim and not is_single:
         raise UsageError(f"{tensor.name!r} has shape {list(shape)}, but the graph declares {list(tensor.dim)}")

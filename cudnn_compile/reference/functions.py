@@ -21,7 +21,7 @@ def _is_integer(a: Array) -> bool:
 
 
 def saturated(wrapped: Array, estimate: Array) -> Array:
-    """An int64 result, with the nearest end of its range wherever it wrapped around. `estimate` is it in float64."""
+    """An int64 result, clamped to its range where it wrapped around. `estimate` is the same result in float64."""
     limits = np.iinfo(np.int64)
     fits = abs(estimate - wrapped) < 2.0**62
     return where(fits, wrapped, where(estimate < 0, limits.min, limits.max))

@@ -31,7 +31,8 @@ def _forward(op: NormForward, ports: Ports) -> dict[str, Array]:
 def _backward(op: NormBackward, ports: Ports) -> dict[str, Array]:
     dy, inverse = ports["DY"], ports["INV_VARIANCE"]
     others = tuple(axis for axis in range(dy.ndim) if axis not in normalized_axes(ports.dims))
-    normalized, scaled = (ports["X"] - ports["MEAN"] if op.centred else ports["X"]) * inverse, _scaled(dy, ports)
+    x = ports["X"] - ports["MEAN"] if op.centred else ports["X"]
+    normalized, scaled = x * inverse, _scaled(dy, ports)
     rest = scaled - normalized * _mean(scaled * normalized, ports)
     return {
         "DX": inverse * (rest - _mean(scaled, ports) if op.centred else rest),

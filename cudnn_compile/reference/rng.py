@@ -22,8 +22,8 @@ def philox(counter: Sequence[Array | int], key: Sequence[int]) -> Array:
     """Philox4x32-10 of four counter words, which broadcast. The result's last axis holds the four output words."""
     words: list[Array] = [np.asarray(word, np.uint64) for word in counter]
     c0, c1, c2, c3 = words
-    for turn in range(10):
-        k0, k1 = ((word + turn * step) & _WORD for word, step in zip(key, _KEY_STEPS, strict=True))
+    for round_number in range(10):
+        k0, k1 = ((word + round_number * step) & _WORD for word, step in zip(key, _KEY_STEPS, strict=True))
         first, second = c0 * _MULTIPLIERS[0], c2 * _MULTIPLIERS[1]
         c0, c1, c2, c3 = (second >> 32) ^ c1 ^ k0, second & _WORD, (first >> 32) ^ c3 ^ k1, first & _WORD
     return np.stack((c0, c1, c2, c3), -1).astype("<u4")

@@ -25,4 +25,6 @@ def types_at(op: Op, use: Use, untyped: Mapping[str, int | float], compute: DTyp
     )
     beside_double = any(tensor.dtype is DType.DOUBLE for tensor in use.inputs.values() if tensor.name not in names)
     real = DType.DOUBLE if beside_double or compute is DType.DOUBLE else DType.FLOAT
-    return {port: (stays_integer and integer_types[use.names[port]]) or real for port in untyped}
+    if not stays_integer:
+        return dict.fromkeys(untyped, real)
+    return {port: integer_types[use.names[port]] or real for port in untyped}

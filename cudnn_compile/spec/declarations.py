@@ -64,8 +64,12 @@ class NodeEntry(Entry):
         """The place of a port or an attribute."""
         if key is None:
             return self.where
-        side = ("inputs",) if key in self.inputs else ("outputs",) if key in self.outputs else ()
-        return (*self.where, *side, self.spelled.get(key, key))
+        spelled = self.spelled.get(key, key)
+        if key in self.inputs:
+            return (*self.where, "inputs", spelled)
+        if key in self.outputs:
+            return (*self.where, "outputs", spelled)
+        return (*self.where, spelled)
 
 
 @dataclass
@@ -122,8 +126,8 @@ def _report(entry: Entry, model: type[Model], data: Mapping[Any, Any], detail: A
         absent = [name for name in model.model_fields if name not in data]
         meant = spelling.intended(str(key), absent)
         help = did_you_mean(meant, f"the keys are {', '.join(model.model_fields)}")
-        is_real = spelling.is_among(key, spelling.UNSUPPORTED_KEYS)
-        problem = f"{describe(key)} is not supported" if is_real else f"unknown key {describe(key)}"
+        is_unsupported = spelling.is_among(key, spelling.UNSUPPORTED_KEYS)
+        problem = f"{describe(key)} is not supported" if is_unsupported else f"unknown key {describe(key)}"
         faults.add(Code.UNKNOWN_KEY, (*entry.where, key), f"{entry.subject}: {problem}", help, on_key=True)
         # A guess that is too loose for a hint is still a reason not to report that key as missing.
         if guess := meant or faults.nearest(str(key), absent):
@@ -188,7 +192,9 @@ def _declare_node(index: int, data: Any, name: str, faults: Faults) -> NodeEntry
     if is_numbered and isinstance(data.get("inputs"), list | tuple):
         data = {**data, "inputs": dict(enumerate(data["inputs"]))}
     _validate(node, node_model(op.tag) if op else NodeModel, data, faults)
-    ports = _numbered_ports(node, faults) if is_numbered else op.input_ports if op else None
+    ports = op.input_ports if op else None
+    if is_numbered:
+        ports = _numbered_ports(node, faults)
     node.inputs = _connect(node, "inputs", ports, faults)
     node.outputs = _connect(node, "outputs", op.output_ports if op else None, faults)
     return node
@@ -249,8 +255,9 @@ def _connect(node: NodeEntry, side: str, ports: tuple[Port, ...] | None, faults:
     for key in unknown:
         free = [port for port in known.values() if port not in connected]
         help = did_you_mean(spelling.intended(str(key), free), f"its {side} are {', '.join(known.values())}")
-        is_real = spelling.is_among(key, spelling.UNSUPPORTED_PORTS)
-        message = f"{node.subject}: {describe(key)} is not {'supported as ' * is_real}one of its {side}"
+        is_unsupported = spelling.is_among(key, spelling.UNSUPPORTED_PORTS)
+        problem = "is not supported as one" if is_unsupported else "is not one"
+        message = f"{node.subject}: {describe(key)} {problem} of its {side}"
         faults.add(Code.UNKNOWN_PORT, (*node.where, side, key), message, help, on_key=True)
         node.doubted |= {side}
     missing = [port.name for port in ports or () if not port.optional and port.name not in connected]

@@ -1,4 +1,4 @@
-"""Faults as the checks find them: tied to a place in the document, not yet to a line."""
+"""Faults as the checks find them. Each has a path into the document, which `source` turns into a line and column."""
 
 import difflib
 from collections.abc import Collection, Mapping
@@ -20,7 +20,7 @@ class Fault(NamedTuple):
 
 
 class Refusal(ValueError):
-    """A value that cannot be used, raised where its place is not known."""
+    """A value that cannot be used. The caller, which knows where the value is, turns this into a fault."""
 
     def __init__(self, code: Code, message: str, help: str | None = None) -> None:
         super().__init__(message)

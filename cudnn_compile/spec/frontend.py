@@ -15,12 +15,12 @@ from cudnn_compile.spec import frontend_forms
 from cudnn_compile.spec.faults import Faults, Where, describe
 from cudnn_compile.spec.models import attributes
 
-_LABELS = ("json_version", "cudnn_backend_version", "cudnn_frontend_version", "gid", "context")
+_METADATA_KEYS = ("json_version", "cudnn_backend_version", "cudnn_frontend_version", "gid", "context")
 _RENAMED_TAGS = {"SDPA_FWD": "SDPA"}  # until release 1.18
 _UNSET: tuple[object, ...] = (None, [], "", "NOT_SET")
-_Switches = Mapping[str, tuple[object, ...]]
-# The features that cannot be honoured, each with the values that turn it off.
-_UNSUPPORTED: _Switches = {
+_OffValues = Mapping[str, tuple[object, ...]]
+# The features that are not supported, each with the values that turn it off.
+_UNSUPPORTED: _OffValues = {
     "sm_count": (-1, 0),
     "is_dynamic_shape_enabled": (False, "false"),
     "is_override_shape_enabled": (False, "false"),
@@ -30,7 +30,7 @@ _UNSUPPORTED: _Switches = {
     "ragged_offset_multiplier": (1,),
 }
 _STRUCT_FORMATS = {"INT64": ">q", "INT32": ">i", "HALF": ">e", "FLOAT": ">f", "DOUBLE": ">d", "BFLOAT16": ">f"}
-# The scalar types in the order of the frontend's variant, from each release on: 10800 is 1.8.0.
+# The scalar types in the order of the frontend's `std::variant`, from each release on: 10800 is 1.8.0.
 _VARIANTS = {
     0: ("INT32", "HALF", "FLOAT", "BFLOAT16"),
     10800: ("INT64", "INT32", "HALF", "FLOAT", "BFLOAT16"),
@@ -40,20 +40,23 @@ _HEX_FLOAT = re.compile(r"[0-9A-Fa-f]{8}")
 
 
 def translate(dump: Mapping[Any, Any], moved: dict[Where, Where], faults: Faults) -> dict[Any, Any] | None:
-    """Records in `moved` where the keys came from. None, after a fault, if the document's outline is unknown."""
+    """The graph document for a dump. None, after a fault, if its structure is unknown.
+
+    It records in `moved` where each key came from, so that diagnostics point into the original file.
+    """
     if (document := frontend_forms.outline(dump, moved, faults)) is None:
         return None
-    context = _honoured(document.get("context", {}), ("context",), "graph", faults)
+    context = _supported_keys(document.get("context", {}), ("context",), "graph", faults)
     context.pop("name", None)  # often a default that many graphs share, so the file's stem names the plan
     moved.update({(key,): ("context", key) for key in context})
     moved["outputs",] = ("tensors",)
-    tensors = _Tensors(document.get("tensors", {}), _variant(document), moved, faults)
+    tensors = _Tensors(document.get("tensors", {}), _scalar_types(document), moved, faults)
     taken: set[str] = set()
     nodes = [
         _node(node, index, tensors, context.get("io_data_type"), taken) for index, node in enumerate(document["nodes"])
     ]
     tensors.check_unnamed()
-    rest = {key: value for key, value in document.items() if key not in _LABELS}
+    rest = {key: value for key, value in document.items() if key not in _METADATA_KEYS}
     return rest | context | {"tensors": tensors.entries, "nodes": nodes, "outputs": tensors.outputs(nodes)}
 
 
@@ -61,8 +64,8 @@ def _is_in(value: object, options: tuple[object, ...]) -> bool:
     return isinstance(value, str | int | list | None) and value in options
 
 
-def _honoured(
-    data: Mapping[Any, Any], where: Where, subject: str, faults: Faults, unsupported: _Switches = _UNSUPPORTED
+def _supported_keys(
+    data: Mapping[Any, Any], where: Where, subject: str, faults: Faults, unsupported: _OffValues = _UNSUPPORTED
 ) -> dict[Any, Any]:
     """`data` without its unset keys and its unsupported ones, which are reported if they are turned on."""
     kept = {key: value for key, value in data.items() if not _is_in(value, _UNSET)}
@@ -79,11 +82,14 @@ def _float(value: object) -> object:
         return value
     (exact,) = struct.unpack(">f", bits := bytes.fromhex(value))
     if abs(exact) < 3e38:  # a shortened value may not overflow
-        return next(x for digits in range(9) if struct.pack(">f", x := float(f"{exact:.{digits}e}")) == bits)
+        for digits in range(9):
+            shortened = float(f"{exact:.{digits}e}")
+            if struct.pack(">f", shortened) == bits:
+                return shortened
     return exact
 
 
-def _variant(document: Mapping[Any, Any]) -> Sequence[str | None]:
+def _scalar_types(document: Mapping[Any, Any]) -> Sequence[str | None]:
     """The type of a scalar at each `index`. If the release is not known, only the tensor's `data_type` tells it."""
     release = document.get("cudnn_frontend_version")
     if isinstance(release, int) and release > 0:
@@ -95,7 +101,9 @@ def _scalar(stored: Any, variant: Sequence[str | None]) -> tuple[str | None, obj
     """The type and value of `{index, value}` or of `{type, raw}`."""
     if "raw" not in stored:
         return dict(enumerate(variant))[stored["index"]], _float(stored["value"])
-    dtype, raw = stored["type"], stored["raw"] + "0000" * (stored["type"] == "BFLOAT16")
+    dtype, raw = stored["type"], stored["raw"]
+    if dtype == "BFLOAT16":  # it is the high half of a FLOAT
+        raw += "0000"
     (value,) = struct.unpack(_STRUCT_FORMATS[dtype], bytes.fromhex(raw))
     return dtype, _float(raw) if dtype == "FLOAT" else value
 
@@ -128,7 +136,7 @@ class _Tensors:
 
     def _entry(self, name: str, data: Mapping[Any, Any]) -> dict[Any, Any]:
         where, subject = ("tensors", name), f"tensor {describe(name)}"
-        entry = _honoured(data, where, subject, self.faults)
+        entry = _supported_keys(data, where, subject, self.faults)
         entry.pop("name", None)
         if _is_in(entry.pop("uid_assigned", True), (False, "false")):
             entry.pop("uid", None)
@@ -190,7 +198,7 @@ def _node(data: Any, index: int, tensors: _Tensors, io_type: object, taken: set[
             names |= {port: name for port, name in node[side].items() if isinstance(name, str)}
     if isinstance(tag := node.get("tag"), str) and (tag := _RENAMED_TAGS.get(tag, tag.upper())) in ops.by_tag():
         node["tag"], op = tag, ops.by_tag()[tag]
-        node = _honoured(node, ("nodes", index), f"a {tag} node", tensors.faults, op.frontend_unsupported)
+        node = _supported_keys(node, ("nodes", index), f"a {tag} node", tensors.faults, op.frontend_unsupported)
         entries = {port: entry for port, name in names.items() if isinstance(entry := tensors.entries.get(name), dict)}
         op.from_frontend(node, entries)
         for port in op.frontend_io_typed:

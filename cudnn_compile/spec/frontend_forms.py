@@ -1,4 +1,4 @@
-"""Recognizes cudnn-frontend's JSON, and gives each release's one outline: `context`, `tensors` and `nodes`.
+"""Recognizes cudnn-frontend's JSON, and brings every release's into one outline: `context`, `tensors` and `nodes`.
 
 Releases before 1.6 write no `json_version`. Those before 1.5 also write no `context` and no `tensors`: a node's ports
 are a list of pairs, each with its whole tensor.
@@ -19,14 +19,17 @@ _HOW_TO_LOWER = (
 
 
 def is_dump(document: Mapping[Any, Any]) -> bool:
-    """A graph file has `outputs`, and the frontend writes none."""
+    """Whether cudnn-frontend wrote this document. A graph file has `outputs`, and the frontend writes none."""
     if "json_version" in document:
         return True
     return "outputs" not in document and ("context" in document or _has_inline_tensors(document))
 
 
 def outline(document: Mapping[Any, Any], moved: dict[Where, Where], faults: Faults) -> Mapping[Any, Any] | None:
-    """None, after a fault, if it cannot be read. Records in `moved` where each inline tensor came from."""
+    """The document with its tensors under `tensors`. None, after a fault, if it cannot be read.
+
+    It records in `moved` where each inline tensor came from.
+    """
     if describe(version := document.get("json_version", "1.0")) not in ("`1.0`", "`2.0`"):
         message = f"`json_version` is {describe(version)}; versions 1.0 and 2.0 are supported"
         faults.add(Code.UNSUPPORTED_FEATURE, ("json_version",), message)

@@ -159,8 +159,9 @@ class GraphFile:
             limit = f"{limits.SWEEP_POINTS:,} points, or {limits.SWEEP_NODES:,} nodes or tensors over all points"
             faults.add(Code.LIMIT, ("sweep",), f"the sweep is over the limit of {limit}")
             return {}
-        for name in sorted(sweep.keys() - self._used_params) if not faults else ():
-            faults.add(Code.UNUSED_PARAMETER, ("sweep", name), f"`sweep` varies `{name}`, which no expression uses")
+        if not faults:
+            for name in sorted(sweep.keys() - self._used_params):
+                faults.add(Code.UNUSED_PARAMETER, ("sweep", name), f"`sweep` varies `{name}`, which no expression uses")
         return sweep
 
     def _is_wholly_wired(self) -> bool:

@@ -34,7 +34,7 @@ def _substituted(old: Any, expression: Expression, value: int | float) -> Any:
 
 
 class Resolver:
-    """One pass over the nodes. A tensor that a fault leaves unknown is None, and its readers are passed over.
+    """One pass over the nodes. A tensor that a fault leaves unknown is None, and its readers are skipped.
 
     A type that a fault leaves unknown is guessed, and its `data_type` doubted, so that shapes are still checked.
     """
@@ -103,7 +103,7 @@ class Resolver:
             self.entries[name] = Entry(where, f"tensor `{name}`", {}, frozenset(doubted))
         return self.entries[name]
 
-    def _once(self, code: Code, key: str, where: Where, message: str, help: str) -> None:
+    def _report_once(self, code: Code, key: str, where: Where, message: str, help: str) -> None:
         """Reports a fault of the top-level `key` at the first place that it matters."""
         if key not in self.reported and key not in self.graph.top.doubted:
             self.reported.add(key)
@@ -113,7 +113,7 @@ class Resolver:
         declared: DType | None = entry.values.get("data_type")
         if declared is None and default is None and "data_type" not in entry.doubted:
             help = "set `io_data_type` at the top of the file"
-            self._once(Code.MISSING_TYPE, "io_data_type", entry.where, f"{entry.subject} has no data type", help)
+            self._report_once(Code.MISSING_TYPE, "io_data_type", entry.where, f"{entry.subject} has no data type", help)
             entry.doubted |= {"data_type"}
         return declared or default or DType.FLOAT
 
@@ -136,14 +136,18 @@ class Resolver:
 
     def _input(self, name: str, entry: Entry) -> Tensor | None:
         given = entry.values
-        role: Role = "constant" if "value" in given else "scalar" if given.get("is_pass_by_value") else "input"
+        role: Role = "input"
+        if "value" in given:
+            role = "constant"
+        elif given.get("is_pass_by_value"):
+            role = "scalar"
         dim, stride = given.get("dim", None if role == "input" else (1,)), None
         if "dim" in entry.doubted or (dim is None and entry.doubted & {"value", "is_pass_by_value"}):
             return None
         if dim is None:
-            if (lender := self._lender(name, entry)) is None:
+            if (source := self._dims_source(name, entry)) is None:
                 return None
-            dim, stride = lender.dim, packed_like(lender)
+            dim, stride = source.dim, packed_like(source)
         default = self.port_types.get(name) or (self.io if role == "input" else DType.FLOAT)
         if role != "input" and default and default.is_float and "data_type" not in given:
             default = DType.DOUBLE if role == "constant" or name in self.read_in_double else default
@@ -175,14 +179,14 @@ class Resolver:
         typed = {port: self._constant_as(node.inputs[port], dtype) for port, dtype in types.items()}
         return replace(use, inputs={**use.inputs, **typed})
 
-    def _lender(self, name: str, entry: Entry) -> Tensor | None:
+    def _dims_source(self, name: str, entry: Entry) -> Tensor | None:
         """The tensor that an input without dims takes them from. If there is none, that is a fault."""
-        lender = self.wiring.lenders.get(name, name)
-        if lender != name and lender in self.tensors:
-            return self.tensors[lender]
-        if lender not in self.wiring.lenders and lender not in self.wiring.writers and lender != name:
-            return self._read(lender, entry.where)
-        is_reported = name not in self.graph.tensors and name not in self.wiring.lenders
+        source = self.wiring.dims_sources.get(name, name)
+        if source != name and source in self.tensors:
+            return self.tensors[source]
+        if source not in self.wiring.dims_sources and source not in self.wiring.writers and source != name:
+            return self._read(source, entry.where)
+        is_reported = name not in self.graph.tensors and name not in self.wiring.dims_sources
         if self.graph.all_writers_known and not is_reported and name not in self.wiring.outputs:
             message = f"{entry.subject} is an input, since no node writes it, but has no `dim`"
             help = "give it a `dim`; a scalar has a `value` or `is_pass_by_value: true`"
@@ -265,7 +269,7 @@ class Resolver:
         if key in node.values:
             self.faults.add(Code.TYPE_MISMATCH, node.at(key), message, help)
         else:
-            self._once(Code.TYPE_MISMATCH, key, (key,), message, help)
+            self._report_once(Code.TYPE_MISMATCH, key, (key,), message, help)
 
 
 def _integer_result(op: Op, use: Use) -> DType | None:

@@ -50,7 +50,8 @@ def read(path: Path) -> tuple[SourceText, list[Diagnostic]]:
         message = f"byte 0x{error.object[error.start]:02x} is not {error.encoding.upper()}"
         source.text = before
         builder.stop(Code.ENCODING, _end_of(before), message, "save the file as UTF-8")
-    (_parse_json if path.suffix.lower() == ".json" else _parse_yaml)(source.text, builder)
+    parse = _parse_json if path.suffix.lower() == ".json" else _parse_yaml
+    parse(source.text, builder)
     return source, builder.diagnostics
 
 
@@ -206,7 +207,7 @@ def _parse_json(text: str, builder: _Builder) -> None:
     """The standard parser judges the syntax, but keeps no positions, so the tokens are then walked."""
     try:
         if text.strip():
-            json.loads(text, parse_int=len, object_pairs_hook=len)
+            json.loads(text, parse_int=len, object_pairs_hook=len)  # `len` is a cheap hook: the result is unused
     except json.JSONDecodeError as error:
         builder.stop(Code.SYNTAX, _end_of(text[: error.pos]), f"invalid JSON: {error.msg}")
     except RecursionError:

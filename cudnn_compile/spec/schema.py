@@ -50,7 +50,7 @@ def _object(model: type[Model]) -> Schema:
     properties = {}
     for key, each in schema["properties"].items():
         kinds = [kind for kind in each.get("anyOf", ()) if kind != {"type": "null"}]
-        properties[key] = {"description": each["description"]} | ({"anyOf": kinds} if kinds[1:] else dict(*kinds))
+        properties[key] = {"description": each["description"]} | ({"anyOf": kinds} if len(kinds) > 1 else dict(*kinds))
     closed = {"additionalProperties": False, "required": list(model.required), "properties": properties}
     return {"description": schema["description"], "type": "object"} | closed
 
@@ -66,7 +66,8 @@ def _node(op: type[Op]) -> Schema:
     keys = schema["properties"]
     for side, ports in (("inputs", op.input_ports), ("outputs", op.output_ports)):
         keys[side] |= _ports(ports)
-        schema["required"] += [side] * any(not port.optional for port in ports)
+        if any(not port.optional for port in ports):
+            schema["required"].append(side)
     for name, attribute in attributes(op.tag).items():
         default = attribute.default
         if default not in (None, (), dataclasses.MISSING, math.inf):
@@ -76,6 +77,10 @@ def _node(op: type[Op]) -> Schema:
     return schema
 
 
+def _port_description(port: Port) -> str:
+    return f"Optional. {port.description}" if port.optional else port.description
+
+
 def _ports(ports: tuple[Port, ...]) -> Schema:
     name = TypeAdapter(Name).json_schema()
     if any(port.repeats for port in ports):
@@ -83,7 +88,7 @@ def _ports(ports: tuple[Port, ...]) -> Schema:
         return {"type": ["array", "object"], "items": name, **numbered}
     return {
         "type": "object",
-        "properties": {port.name: {"description": "Optional. " * port.optional + port.description} for port in ports},
+        "properties": {port.name: {"description": _port_description(port)} for port in ports},
         "patternProperties": {any_case(port.name for port in ports): name},
         "additionalProperties": False,
     }

@@ -1,7 +1,7 @@
 """Hints for a word that is not one of the format's own: a tag, a port, a key or a choice.
 
 Many different operations have nearly one name, such as LOG and LOG2, or CONV_FPROP and CONV_BPROP. A user who took a
-hint from one to the other would get a valid graph with other mathematics. So a hint only mends a slip of the fingers,
+hint from one to the other would get a valid graph with other mathematics. So a hint only corrects a typo,
 or gives our name for the same thing.
 """
 
@@ -24,7 +24,7 @@ def _all_of(names: str) -> frozenset[str]:
     return frozenset(map(_letters, names.split()))
 
 
-# What cudnn-frontend or PyTorch has, and this format has not.
+# What cudnn-frontend or PyTorch has, and this format lacks.
 UNSUPPORTED_KEYS = _all_of(
     "left_bound sliding_window sliding_window_length window_size alibi_mask dropout_probability dropout_p score_mod "
     "softcap stats_use_log2 max_seq_len_kv max_total_seq_len_q max_total_seq_len_kv in_place_index output_padding "
@@ -91,11 +91,11 @@ def intended(word: str, names: Collection[str]) -> str | None:
             return name
     if letters in _UNSUPPORTED:
         return None
-    close = [name for name in names if _is_slip(word, name)]
+    close = [name for name in names if _is_typo(word, name)]
     return close[0] if len(close) == 1 else None
 
 
-def _is_slip(word: str, name: str) -> bool:
+def _is_typo(word: str, name: str) -> bool:
     """Whether they differ by a plural, by two swapped letters, or by one letter inside a long part of the name."""
     typed, right = _letters(word), _letters(name)
     if typed == f"{right}s" or right == f"{typed}s":
@@ -112,7 +112,10 @@ def _is_slip(word: str, name: str) -> bool:
 
 
 def _is_inside_long_part(name: str, at: int) -> bool:
-    """`at` counts letters. The first of a part does not count: it is often all that tells two names apart."""
+    """Whether letter number `at` lies inside a long one of the name's `_`-separated parts.
+
+    A part's first letter does not count: it is often all that tells two names apart.
+    """
     *parts, last = name.split("_")
     for part in parts:
         if at < len(part):

@@ -45,7 +45,10 @@ def check_entry(entry: Entry, faults: Faults) -> None:
 
 
 def build(name: str, entry: Entry, role: Role, dim: Shape, stride: Shape, dtype: DType, faults: Faults) -> Tensor:
-    """`stride` is the default. A faulty key gives way to its default, so that the tensor's readers can be checked."""
+    """The tensor, with `stride` as its default strides.
+
+    A faulty key gives way to its default, so that the tensor's readers can still be checked.
+    """
     given = entry.values
     if "stride" in given and len(given["stride"]) != len(dim):
         message = f"`stride` {list(given['stride'])} does not have one step for each axis of {list(dim)}"

@@ -42,7 +42,7 @@ TYPE_SPELLINGS: Mapping[DType, tuple[str, ...]] = {
     DType.BOOLEAN: ("bool",),
 }
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_WITH_POINT = re.compile(r"-?[0-9]+(\.0*|(\.[0-9]*)?[eE]\+?[0-9]+)")  # 32.0 and 1e9
+_WHOLE_AS_FLOAT = re.compile(r"-?[0-9]+(\.0*|(\.[0-9]*)?[eE]\+?[0-9]+)")  # 32.0 and 1e9
 _WHOLE = re.compile(r"[-+]?[0-9_]+")
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
@@ -83,7 +83,7 @@ def _read_parameter_name(value: Any) -> str:
 
 
 def _read_integer(value: Any) -> int | Expression:
-    if isinstance(value, str) and _WITH_POINT.fullmatch(value):
+    if isinstance(value, str) and _WHOLE_AS_FLOAT.fullmatch(value):
         value = float(value)
     if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
         return int(value)

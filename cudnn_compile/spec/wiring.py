@@ -16,19 +16,19 @@ class Wiring:
     order: Sequence[NodeEntry]
     writers: Mapping[str, int]
     outputs: Mapping[str, int]  # the index of each in `outputs`
-    lenders: Mapping[str, str]  # for an input that may go without dims, the tensor that it takes them from
+    dims_sources: Mapping[str, str]  # for an input that may go without dims, the tensor that it takes them from
 
 
 def wire(graph: Declarations, faults: Faults) -> Wiring:
     writers = _writers(graph.nodes, faults)
     outputs = _outputs(graph, writers, faults)
-    lenders = {
+    dims_sources = {
         node.inputs[port.name]: node.inputs[port.like]
         for node in graph.nodes
         for port in (node.op.input_ports if node.op else ())
         if port.name in node.inputs and port.like and port.like in node.inputs
     }
-    wiring = Wiring(_order(graph.nodes, writers, faults), writers, outputs, lenders)
+    wiring = Wiring(_order(graph.nodes, writers, faults), writers, outputs, dims_sources)
     if graph.all_writers_known and "tensors" not in graph.top.doubted:
         _check_defined(graph, wiring, faults)
     return wiring
@@ -61,7 +61,7 @@ def _outputs(graph: Declarations, writers: Mapping[str, int], faults: Faults) ->
 
 def _check_defined(graph: Declarations, wiring: Wiring, faults: Faults) -> None:
     defined = dict.fromkeys([*graph.tensors, *wiring.writers])
-    excused = {*wiring.lenders, *wiring.outputs}
+    excused = {*wiring.dims_sources, *wiring.outputs}
     for node in graph.nodes:
         for port, name in node.inputs.items():
             if name not in defined and name not in excused:
@@ -72,6 +72,7 @@ def _check_defined(graph: Declarations, wiring: Wiring, faults: Faults) -> None:
 
 
 def _order(nodes: Sequence[NodeEntry], writers: Mapping[str, int], faults: Faults) -> list[NodeEntry]:
+    """A topological sort that keeps the file's order where it can. Nodes that a cycle blocks come last."""
     needs = [[writers[name] for name in node.inputs.values() if name in writers] for node in nodes]
     waiting = [len(needed) for needed in needs]
     followers: list[list[int]] = [[] for _ in nodes]
@@ -105,7 +106,9 @@ def _report_cycles(
         if index in walk:
             cycle = walk[walk.index(index) :]
             reads = [next((p, t) for p, t in nodes[i].inputs.items() if writers.get(t) == stuck[i]) for i in cycle]
-            names = [f"`{name}`" for _, name in reads[:8]] + ["..."] * (len(reads) > 8)
+            names = [f"`{name}`" for _, name in reads[:8]]
+            if len(reads) > 8:
+                names.append("...")
             message = f"{nodes[index].subject} is on a cycle: {' needs '.join([*names, names[0]])}"
             help = "give each result a name of its own; `alias` lets an output share an input's memory"
             faults.add(Code.CYCLE, nodes[index].at(reads[0][0]), message, help)

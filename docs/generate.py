@@ -99,12 +99,12 @@ def diagnostics() -> str:
     return page(
         "Diagnostics",
         "`validate` reports every fault of every file, and is silent about what only follows from another fault. A "
-        "code keeps its meaning in every release. A hint mends a spelling, and never names another operation. "
+        "code keeps its meaning in every release. A hint corrects a spelling, and never names another operation. "
         "[Validating in CI](ci.md) has the output formats.",
         "## Errors",
         codes("error"),
         "## Warnings",
-        "A warning marks what is legal and probably unmeant. It fails `validate` only with `--strict`.",
+        "A warning marks what is legal and probably unintended. It fails `validate` only with `--strict`.",
         codes("warning"),
         "## Notes",
         "`validate --target` says in notes how a graph would be cut. They never fail it.",

@@ -96,7 +96,7 @@ def test_every_step_of_an_untuned_plan_says_what_became_of_cudnn(name, for_h100)
 
 
 def test_an_untuned_plan_takes_cudnn_where_nothing_was_measured(for_h100):
-    convolution, product = (spec.load(SUITE / f"{name}.yaml") for name in ("wgrad_3x3", "matmul_square"))
+    convolution, product = (spec.load(SUITE / f"{name}.yaml") for name in ("wgrad_3x3", "matmul_bias_gelu"))
     with building.open_pools("a100") as for_a100:
         assert [step.kind for step in build(convolution, for_a100).steps] == ["cudnn"]
         (step,) = build(product, for_a100).steps

@@ -19,7 +19,7 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _CONTEXT = 100  # characters on each side of the marker: a minified file is one line
 _CONSEQUENCES = {
     "error": "The graph cannot be compiled.",
-    "warning": "The graph can be compiled, but this is probably unmeant.",
+    "warning": "The graph can be compiled, but this is probably unintended.",
     "note": "This is not a fault.",
 }
 

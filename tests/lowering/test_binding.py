@@ -22,7 +22,7 @@ from cudnn_compile.ops.modes import MODES
 from cudnn_compile.passes.partition import cuts
 from cudnn_compile.passes.simplify import simplify
 from tests.attention_graphs import FUSED
-from tests.lowering.graphs import LOWERED_MODES, SUITE, graph, matmul, one_mode, pointwise
+from tests.lowering.graphs import LOWERED_MODES, SUITE, graph, matmul, norm, one_mode, pointwise
 from tools import generate_cudnn_enums
 
 PRECOMPILED = ["wgrad_3x3", "wgrad_depthwise", "wgrad_stem", "scale_bias_relu_wgrad"]
@@ -155,6 +155,13 @@ def first_plan(lowered, properties, build):
 @pytest.mark.parametrize("name", COMPILED + NORMS)
 def test_suite_graphs_get_a_runtime_compiled_engine(name, h100, with_null_driver):
     engine, _ = with_null_driver(first_plan, description(name), h100, False)
+    assert "RUNTIME_COMPILATION" in engine.notes
+
+
+def test_a_norm_of_a_16_bit_sum_gets_a_fused_engine(h100, with_null_driver):
+    tensors = {"x": [64, 512], "r": [64, 512], "scale": [1, 512], "eps": {"value": 1e-5}}
+    region = graph(tensors, pointwise("ADD", "xr", "h"), norm("h"), io="BFLOAT16")
+    engine, _ = with_null_driver(first_plan, lowering.lower(region).description, h100, False)
     assert "RUNTIME_COMPILATION" in engine.notes
 
 

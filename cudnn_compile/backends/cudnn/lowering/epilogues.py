@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from cudnn_compile import ir
 from cudnn_compile.backends.cudnn.lowering.dispatch import reform
+from cudnn_compile.backends.cudnn.lowering.widening import widened
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ops.convolution import ConvDgrad, ConvFprop
 from cudnn_compile.ops.pointwise import Pointwise
@@ -38,9 +39,7 @@ def _widened_from(name: str, region: ir.Graph) -> ir.Graph:
     for node in region.nodes:
         if not downstream.isdisjoint(node.inputs.values()):
             downstream.update(node.outputs.values())
-    unrounded = {name for name in downstream if not region.producers[name].rounds_result}
-    narrow = (t for t in region.having("virtual") if t.name in unrounded and t.dtype.is_16bit)
-    return replace(region, tensors={**region.tensors, **{t.name: replace(t, dtype=DType.FLOAT) for t in narrow}})
+    return widened(region, downstream)
 
 
 def _added_input(name: str, region: ir.Graph) -> tuple[ir.Node, str] | None:

@@ -6,13 +6,20 @@ from math import prod
 from cudnn_compile import ir
 from cudnn_compile.backends.cudnn.lowering.axes import Frame, Refused, Sides, memory_order
 from cudnn_compile.backends.cudnn.lowering.builder import Attribute, Builder
-from cudnn_compile.backends.cudnn.lowering.dispatch import Frames, choose_frames, describe
+from cudnn_compile.backends.cudnn.lowering.dispatch import Frames, choose_frames, describe, reform
+from cudnn_compile.backends.cudnn.lowering.widening import widened
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ops.norm import Norm, NormBackward, NormForward, normalized_axes
 
 _SHARED_PORTS = {"X": "XDESC", "SCALE": "SCALE_DESC", "MEAN": "MEAN_DESC", "INV_VARIANCE": "INV_VARIANCE_DESC"}
 _FORWARD_PORTS = {**_SHARED_PORTS, "BIAS": "BIAS_DESC", "EPSILON": "EPSILON_DESC", "Y": "YDESC"}
 _BACKWARD_PORTS = {**_SHARED_PORTS, "DY": "DYDESC", "DX": "DXDESC", "DSCALE": "DSCALE_DESC", "DBIAS": "DBIAS_DESC"}
+
+
+@reform.register
+def _(op: NormForward, node: ir.Node, region: ir.Graph) -> ir.Graph:
+    """cuDNN refuses a virtual X of 16 bits."""
+    return widened(region, [node.inputs["X"]])
 
 
 @choose_frames.register

@@ -135,6 +135,17 @@ class _MmaKernel:
         second_launch = 4e6 if tiling.slices > 1 else 0
         return tiles_each * (self._first.k / tiling.slices * per_term + 200 * bm * bn) + second_launch
 
+    def slowdown(self) -> float:
+        first, features = self._first, self.work.device.features
+        slowdown = 2.0 if "tma" in features else 1.4  # from Hopper on, mma.sync cannot reach the full rate
+        if first.a.tensor.dtype.size == first.b.tensor.dtype.size == 1:
+            slowdown *= 3.5 if "fp8_mma" in features else 1.7  # it widens both, and the floor may have FP8's rate
+        if not all(loader.in_chunks for loader in self.loaders):
+            slowdown *= 2.5
+            if first.batches > 1:  # the groups of a depthwise convolution fill one column of each tile
+                slowdown *= max(1, 4 / min(first.a.lines, first.b.lines))
+        return slowdown
+
     def tilings(self) -> list[_Tiling]:
         return sorted(filter(None, (self._tiling(*shape) for shape in _SHAPES)), key=self._cost)[:_TRIED]
 
@@ -208,8 +219,6 @@ def _mma(region: Graph, device: Device) -> Iterator[Generated]:
     first = branches[0][0]
     if dtype := work.tensor_core_type(first.a.tensor, first.b.tensor):
         kernel = _MmaKernel(work, branches, dtype)
-        slowdown = 2.0 if "tma" in device.features else 1.4  # from Hopper on, mma.sync cannot reach the full rate
-        if not all(loader.in_chunks for loader in kernel.loaders):
-            slowdown *= 2.5
+        slowdown = kernel.slowdown()
         for tiling in kernel.tilings():
             yield replace(kernel.generate(tiling), slowdown=slowdown)

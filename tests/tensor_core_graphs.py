@@ -99,6 +99,7 @@ CASES = {
     "FP8 in blocks": (lambda: scaled_by_block(70, 256, 256), "hopper mma"),
     "FP8 in blocks, few rows": (lambda: scaled_by_block(5, 64, 384, columns=1), "hopper mma"),
     "FP8 in short blocks": (lambda: scaled_by_block(40, 32, 96, columns=16, terms=32), "mma"),
+    "blocks of columns alone": (lambda: scaled_by_block(40, 32, 24, columns=16, terms=24, types=(None, "INT8")), "mma"),
     "INT8 with scales": (lambda: scaled_by_row_and_column(20, 40, 80, ("INT8", "INT8")), "mma thin"),
     "INT8 weights": (lambda: biased(70, 130, 136, types=(None, "INT8")), "hopper mma"),
     "INT8 weights, few rows": (lambda: biased(3, 67, 272, types=(None, "INT8"), io="HALF"), "hopper mma thin"),

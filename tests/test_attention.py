@@ -174,3 +174,11 @@ def test_an_epilogue_is_in_attentions_step(engine, queries, keys, pools):
     content = plans.build(whole, pools, engines=[engine])
     assert [len(step.nodes) for step in content.steps] == [3, 1] and content.steps[0].engine.startswith(engine)
     assert run_plan(content, whole, edge_inputs(whole)) == {}
+
+
+def test_a_residual_after_attention_is_added_in_place(pools):
+    ports = {"inputs": dict.fromkeys("QKV", "x"), "outputs": {"O": "O"}}
+    nodes = {"tag": "SDPA", "attn_scale_value": 0.3, **ports}, pointwise("ADD", ["O", "r"])
+    whole = graph({"x": [1, 1, 32, 16], "r": [1, 1, 32, 16], "y": {"alias": "r"}}, *nodes, io="HALF", max_workspace=0)
+    content = plans.build(whole, pools)
+    assert len(content.steps) == 1 and run_plan(content, whole, random_inputs(whole, 0)) == {}

@@ -46,6 +46,21 @@ CASES = {
         ),
         [1, 0, 1],
     ),
+    "a small node that another region repeats": (
+        graph(
+            {"a": [4, 16], "w": [16, 16], "v": [16, 16], "x": [8, 16], "big": [2, 4, 16]},
+            matmul("a", "w", "g"),
+            reduction("ADD", [0], "x", "r"),
+            pointwise("ADD", "gr", "n"),
+            pointwise("MUL", ["n", "big"], "e"),
+            reduction("ADD", [0], "e", "z"),
+            matmul("a", "v", "u"),
+            pointwise("MUL", "nu"),
+            outputs="yz",
+            io="HALF",
+        ),
+        [0, 2, 0],
+    ),
     "a gated pair and a single": (layer(GATE, matmul("x", "w8", "o"), UP, GATED, outputs="yo"), [1, 2]),
 }
 

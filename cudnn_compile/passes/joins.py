@@ -1,7 +1,8 @@
 """Regions that are one step together: sibling products, and a norm with the thin products after it."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Hashable, Iterable
+from functools import partial
 
 from cudnn_compile.ir import Graph
 from cudnn_compile.ir.regions import extract
@@ -21,7 +22,13 @@ def _memory(graph: Graph, names: Iterable[str]) -> set[str]:
     return {tensor.name for tensor in owners(graph, names)}
 
 
-def _union(graph: Graph, first: Graph, second: Graph) -> Graph | None:
+def _repeated_nodes(regions: list[Graph]) -> set[int]:
+    """The ids of the small nodes that several regions each compute. What those read must stay in memory."""
+    counts = Counter(id(node) for region in regions for node in region.nodes)
+    return {node for node, count in counts.items() if count > 1}
+
+
+def _union(graph: Graph, repeated: Container[int], first: Graph, second: Graph) -> Graph | None:
     """The two as one region. None if `second` reads what `first` writes through a view: that is another thread's."""
     written = _names(first, "output")
     if _memory(graph, written) & _memory(graph, _names(second, "input") - written):
@@ -30,22 +37,23 @@ def _union(graph: Graph, first: Graph, second: Graph) -> Graph | None:
     private = {
         name
         for name in written & second.tensors.keys()
-        if graph.tensors[name].role == "virtual" and all(id(user) in nodes for user in graph.consumers[name])
+        if graph.tensors[name].role == "virtual"
+        and all(id(user) in nodes and id(user) not in repeated for user in graph.consumers[name])
     }
     return extract(graph, list(nodes.values()), (written | _names(second, "output")) - private)
 
 
-def _as_sides(graph: Graph, first: Graph, second: Graph) -> Graph | None:
+def _as_sides(graph: Graph, repeated: Container[int], first: Graph, second: Graph) -> Graph | None:
     """Products that meet in an epilogue, as in a gated MLP: none of their results is then stored."""
-    both = _union(graph, first, second) if _names(first, "output") & _names(second, "input") else None
+    both = _union(graph, repeated, first, second) if _names(first, "output") & _names(second, "input") else None
     if both is None or len(both.contractions) > _MOST_SIDES or len(branches_of(both)) > 1:
         return None
     return both if have_one_layout(both) else None
 
 
-def _as_branches(graph: Graph, first: Graph, second: Graph) -> Graph | None:
+def _as_branches(graph: Graph, repeated: Container[int], first: Graph, second: Graph) -> Graph | None:
     """Products that only share a launch, as Q, K and V do. All the branches of a kernel have as many sides."""
-    both = None if _names(first, "output") & _names(second, "input") else _union(graph, first, second)
+    both = None if _names(first, "output") & _names(second, "input") else _union(graph, repeated, first, second)
     if both is None or len(both.contractions) > _MOST_PRODUCTS:
         return None
     return both if len({len(branch.contractions) for branch in branches_of(both)}) == 1 else None
@@ -68,7 +76,7 @@ def _around(graph: Graph, first: Graph, between: list[Graph], second: Graph) -> 
 
 
 def _join_kin(
-    graph: Graph, regions: list[Graph], join: Callable[[Graph, Graph, Graph], Graph | None], most_nodes: int
+    graph: Graph, regions: list[Graph], join: Callable[[Graph, Graph], Graph | None], most_nodes: int
 ) -> list[Graph]:
     """Joins each region with the earlier siblings that `join` accepts, whatever lies between them."""
     joined: list[Graph] = []
@@ -76,7 +84,7 @@ def _join_kin(
     for region in regions:
         key = kinship(region)
         for earlier in reversed(kin[key][-_MOST_PRODUCTS:] if key else []):
-            both = join(graph, earlier, region)
+            both = join(earlier, region)
             if both is None or len(both.nodes) > most_nodes:
                 continue
             place = next(i for i in reversed(range(len(joined))) if joined[i] is earlier)
@@ -96,10 +104,13 @@ def _join_kin(
 
 
 def join_siblings(graph: Graph, regions: list[Graph], most_nodes: int) -> list[Graph]:
-    return _join_kin(graph, _join_kin(graph, regions, _as_sides, most_nodes), _as_branches, most_nodes)
+    repeated = _repeated_nodes(regions)
+    for join in (_as_sides, _as_branches):
+        regions = _join_kin(graph, regions, partial(join, graph, repeated), most_nodes)
+    return regions
 
 
-def _as_prologue(graph: Graph, first: Graph, second: Graph) -> Graph | None:
+def _as_prologue(graph: Graph, repeated: Container[int], first: Graph, second: Graph) -> Graph | None:
     """The work that makes a small A, and the products that stream their weights past it."""
     node = second.contraction
     if first.contraction or not (node and streams_its_weights(node, second) and node.inputs["A"] in first.producers):
@@ -107,14 +118,15 @@ def _as_prologue(graph: Graph, first: Graph, second: Graph) -> Graph | None:
     # Every block reads the prologue's inputs, so writing over one of them would take a copy, and save no launch.
     if any(graph.tensors[name].alias in first.tensors for name in (*first.producers, *second.producers)):
         return None
-    both = _union(graph, first, second)
+    both = _union(graph, repeated, first, second)
     return both if both and len(recomputable_prologue(both)) == len(both.nodes) - len(second.nodes) else None
 
 
 def join_prologues(graph: Graph, regions: list[Graph], most_nodes: int) -> list[Graph]:
     joined: list[Graph] = []
+    repeated = _repeated_nodes(regions)
     for region in regions:
-        if joined and (both := _as_prologue(graph, joined[-1], region)) and len(both.nodes) <= most_nodes:
+        if joined and (both := _as_prologue(graph, repeated, joined[-1], region)) and len(both.nodes) <= most_nodes:
             joined[-1] = both
         else:
             joined.append(region)

@@ -33,11 +33,10 @@ def settle_near_ties(plan: WholePlan, parts: list[Part]) -> list[Part]:
     current, *verdicts = plan.search.pools.judge(plan.graph, executables, timed=True)
     if current.time_us is None:
         return parts
-    limit = plan.graph.options.max_workspace
     to_beat = dict.fromkeys(regions, current.time_us * (1 - _NOISE))
     changes = {}
-    for (key, runner_up), verdict, built in zip(variants, verdicts, executables[1:], strict=True):
-        fits = limit is None or built.workspace.size <= executables[0].workspace.size
-        if fits and verdict.time_us is not None and not verdict.fault and verdict.time_us < to_beat[key]:
+    for (key, runner_up), verdict in zip(variants, verdicts, strict=True):
+        if verdict.time_us is not None and not verdict.fault and verdict.time_us < to_beat[key]:
             changes[key], to_beat[key] = runner_up, verdict.time_us
-    return _with_changes(parts, changes)
+    changed, limit = _with_changes(parts, changes), plan.graph.options.max_workspace
+    return changed if limit is None or executable(plan.schedule(changed)).workspace.size <= limit else parts

@@ -123,8 +123,9 @@ class KernelSource:
 
     def read(self, access: Access) -> str:
         """The element, in the type that registers hold."""
-        element = f"widen(*({self.address(access)}))"
-        return element if access.inside == ALWAYS else f"({access.inside} ? {element} : 0)"
+        if access.inside == ALWAYS:
+            return f"widen(*({self.address(access)}))"
+        return f"widen(load_if({access.inside}, {self.address(access)}))"
 
     def tensor_map(self, tensor: Tensor, tiling: TensorMap) -> str:
         """The name of the parameter that holds this TMA descriptor."""

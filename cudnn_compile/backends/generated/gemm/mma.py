@@ -23,7 +23,7 @@ from cudnn_compile.ir import Graph
 from cudnn_compile.ops.convolution import Convolution
 from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.plan.steps import KernelLaunch
-from cudnn_compile.rounding import ceil_div, even_share
+from cudnn_compile.rounding import ceil_div, even_share, round_up
 
 # A block's rows and columns, and its warps along each.
 _SHAPES = (
@@ -92,9 +92,11 @@ class _MmaKernel:
     def _chain(self) -> int:
         """The terms after which sums are promoted to FLOAT totals, or 0 for never."""
         first = self._first
-        blocks = [operand.scale.terms for operand in (first.a, first.b) if operand.scale]
-        longest = self.work.longest_chain(first.k)
-        return gcd(*blocks, *([longest] if longest < first.k else []))
+        lengths = [operand.scale.terms for operand in (first.a, first.b) if operand.scale]
+        if (longest := self.work.longest_chain(first.k)) < first.k:
+            lengths.append(longest)
+        # A scale for all of K may have any length, but a chain is whole steps.
+        return gcd(*(length if length < first.k else round_up(length, 64) for length in lengths))
 
     def _scheduler(self, tiling: _Tiling) -> Scheduler:
         first, steps = self._first, ceil_div(self._first.k, tiling.bk)

@@ -85,10 +85,9 @@ class Loader:
                 f"{each} {held}[i] = {inside} ? load<{_CHUNK}>({source.address(access)}) : {pack}{{}};",
                 f"{each} *(Pack<T, {_CHUNK}>*){target} = {{{{{pairs}}}}};",
             )
-        element = f"*({source.address(access)})"
         widening = f"float values[{_CHUNK}]; FOR(e, {_CHUNK}) values[e] = widen({held}[i][e]);"
         return LoaderCode(
             f"{stored} {held}[{count}][{_CHUNK}];",
-            f"{each} FOR(e, {_CHUNK}) {held}[i][e] = {inside} ? {element} : {stored}{{}};",
+            f"{each} FOR(e, {_CHUNK}) {held}[i][e] = load_if({inside}, {source.address(access)});",
             f"{each} {{ {widening} store((T*){target}, values); }}",
         )

@@ -92,6 +92,8 @@ template <class T, int V> struct alignas(sizeof(T) * V < 16 ? sizeof(T) * V : 16
 };
 
 template <int V, class T> INLINE Pack<T, V> load(const T* from) { return *(const Pack<T, V>*)from; }
+// The element or 0. With the address worked out either way, this is a predicated load, and several overlap.
+template <class T> INLINE T load_if(bool inside, const T* from) { return inside ? *from : T{}; }
 template <int V, class T> INLINE Pack<T, V> load_once(const T* from) {
   u32 words[4];
   load_words_once(words, from);

@@ -75,8 +75,7 @@ def _schedule(graph: Graph, placed: Graph, regions: list[Graph], search: Search)
     # A lone region's winner has already been verified as the whole plan, unless it is to run in place.
     whole = pools.ordinal is not None and (len(regions) > 1 or any(t.alias for t in graph.having("output")))
     parts, _ = together(lambda: in_parallel(search.solve, regions), lambda: whole and pools.verification(graph))
-    if whole and len(regions) > 1:
-        parts = settle_near_ties(plan, parts)
+    parts = settle_near_ties(plan, parts)
     schedule, searched = plan.verified(parts) if whole else (plan.schedule(parts), True)
     size, limit = executable(schedule).workspace.size, graph.options.max_workspace
     if limit is not None and size > limit:

@@ -4,14 +4,17 @@ from dataclasses import replace
 
 import pytest
 
-from cudnn_compile import spec
+from cudnn_compile import DeviceError, spec
 from cudnn_compile.backends.cudnn.backend import CudnnBackend
 from cudnn_compile.backends.generated import backend, families
 from cudnn_compile.backends.generated.backend import GeneratedBackend
 from cudnn_compile.backends.interface import Offer, Priority
+from cudnn_compile.passes.simplify import simplify
 from cudnn_compile.pipeline import building
 from cudnn_compile.tune.settings import family_of
+from cudnn_compile.verify.tools import Tools
 from cudnn_compile.verify.verification import Verdict
+from cudnn_compile.workers import bench
 from cudnn_compile.workers.threads import Once
 from tests.lowering.graphs import SUITE, graph, matmul, pointwise
 from tests.plans import bias_relu, build
@@ -33,6 +36,7 @@ def timed_by(pools, monkeypatch, clock):
         return [Verdict(clock([launch.entry for launch in each.launches])) for each in executables]
 
     monkeypatch.setattr(pools, "judge", judge)
+    monkeypatch.setattr(pools, "compare", lambda graph, plans, _: [v.time_us for v in judge(graph, plans, True)])
 
 
 @pytest.fixture
@@ -76,6 +80,32 @@ def test_a_near_tie_is_settled_inside_the_plan(alone_us, kinds, fresh, monkeypat
     steps = build(whole, fresh, "default").steps
     assert [step.kind for step in steps] == kinds
     assert any(trial.lost == "it was slower inside the plan" for trial in steps[1].trials) == (kinds[1] == "cudnn")
+
+
+def test_whole_plans_are_timed_with_another_kernel_between_calls(pools, monkeypatch):
+    content, separators = build(bias_relu(), pools), []
+    separate = Tools.separate
+    monkeypatch.setattr(Tools, "separate", lambda tools: separators.append(separate(tools)))
+    times = bench.compare(0, pools.verification(simplify(bias_relu())), [content.executable] * 2, 250)
+    assert len(times) == 2 and min(times) > 0 and len(separators) == 2 * 4
+
+
+@pytest.mark.usefixtures("stand_in_for_cudnn")
+def test_a_pinned_engine_runs_the_whole_region_if_it_can(fresh, monkeypatch):
+    """Even though a cut in which it runs a part has a lower estimate."""
+    timed_by(fresh, monkeypatch, lambda entries: None)
+    whole = graph({"a": [40, 7], "b": [7, 24]}, matmul(result="c"), pointwise("RELU_FWD", "c"), io="HALF")
+    assert [(step.kind, len(step.nodes)) for step in build(whole, fresh, engines=["cudnn"]).steps] == [("cudnn", 2)]
+
+
+def test_an_engine_that_does_not_build_without_its_gpu_leaves_the_step_unfinished(libraries, monkeypatch):
+    def fail(description, engine):
+        raise DeviceError("no kernel image is available")
+
+    with building.open_pools("a100") as for_a100:
+        monkeypatch.setattr(for_a100, "cudnn_plan", fail)
+        (step,) = build(spec.load(SUITE / "wgrad_3x3.yaml"), for_a100).steps
+    assert (family_of(step.engine), step.finished) == ("mma", False)
 
 
 def test_the_family_on_the_architecture_page_needs_only_its_own_file(fresh, monkeypatch):

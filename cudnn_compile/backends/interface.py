@@ -7,7 +7,6 @@ from typing import Protocol
 
 from cudnn_compile.cuda import cudnn
 from cudnn_compile.devices import Device
-from cudnn_compile.diagnostics import DeviceError
 from cudnn_compile.ir import Graph
 from cudnn_compile.plan.steps import Schedule, Trial
 
@@ -22,10 +21,6 @@ class Toolchain(Protocol):
     def cudnn_engines(self, description: cudnn.Description) -> tuple[list[cudnn.Engine], str | None]: ...
 
     def cudnn_plan(self, description: cudnn.Description, engine: cudnn.Engine) -> tuple[str, int]: ...
-
-
-class NeedsDriverError(DeviceError):
-    """A candidate can be built only where there is a CUDA driver."""
 
 
 class Priority(IntEnum):

@@ -15,7 +15,7 @@ from cudnn_compile.workers.pools import WorkerPools
 
 Built = Schedule | Trial  # or why it could not be
 
-_TIE = 1.005  # closer than this, the timer cannot tell two candidates apart
+TIE = 1.005  # closer than this, the timer cannot tell two candidates apart
 _NEAR_TIE = 1.03  # closer than this, the steps around them may decide
 _MOST_FINALISTS = 3
 _BULKY_HANDICAP = 1.03
@@ -37,7 +37,7 @@ def _finalists(entries: list[_Entry]) -> list[_Entry]:
     if not entries:
         return []
     entries = sorted(entries, key=lambda entry: entry.score)
-    tied = [entry for entry in entries if entry.score <= _TIE * entries[0].score]
+    tied = [entry for entry in entries if entry.score <= TIE * entries[0].score]
     winner = min(tied, key=lambda entry: _preference(entry.schedule))
     near = [winner, *(each for each in entries if each is not winner and each.score < _NEAR_TIE * entries[0].score)]
     families = [tuple(family_of(step.engine) for step in entry.schedule.steps) for entry in near]

@@ -3,11 +3,12 @@
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from functools import partial
 from math import inf
 from typing import Protocol
 
-from cudnn_compile.backends.interface import Backend, Candidate, NeedsDriverError, Offer, Priority
+from cudnn_compile.backends.interface import Backend, Candidate, Offer, Priority
 from cudnn_compile.backends.registry import BACKENDS
 from cudnn_compile.diagnostics import DeviceError, UnsupportedError
 from cudnn_compile.ir import Graph
@@ -32,11 +33,19 @@ class Results(Protocol):
     def save(self, region: str, finalists: tuple[Schedule, ...]) -> None: ...
 
 
+class _Pinned(IntEnum):
+    """How much of a region a pinned engine would run."""
+
+    WHOLE = 0
+    PART = 1
+    NONE = 2
+
+
 @dataclass(frozen=True, order=True)
 class _Way:
     """A way to run a region, in the order in which an untuned plan tries them."""
 
-    is_unpinned: bool
+    pinned: _Pinned
     estimated_us: float
     number: int
     how: Candidate | Cut = field(compare=False)
@@ -82,7 +91,7 @@ class Search:
         is_untuned = self.settings.effort == "heuristic" or self.pools.ordinal is None
         offers = self._offers(region) if is_untuned else self._measure(contest)
         contest.note(*(trial for offer in offers for trial in offer.refusals))
-        is_finished = contest.has_winner or self._take_first(contest, offers)
+        deferred = set() if contest.has_winner else self._take_first(contest, offers)
         if not contest.has_winner and not self.settings.excludes("generated", "plain"):
             contest.enter([self.pools.compile(self.pools.plain(region))])  # as the verifier evaluates it, in steps
         for backend, offer in zip(BACKENDS, offers, strict=True):
@@ -90,7 +99,7 @@ class Search:
                 why = "another engine is pinned, or" if self.settings.engines else "the winner"
                 contest.note(Trial(backend.name, lost=f"it was not tried: {why} is usually faster on this GPU"))
         winner, *others = contest.finalists()
-        if not is_finished:
+        if deferred - {step.kind for step in winner.steps}:  # the winner only stands in, until the plan meets its GPU
             winner = replace(winner, steps=(replace(winner.steps[0], finished=False), *winner.steps[1:]))
         return winner, *others
 
@@ -153,13 +162,14 @@ class Search:
     def _ways(self, region: Graph, offers: Sequence[Offer]) -> Iterator[_Way]:
         """The most promising first. A cut's parts are looked at only once it could be the next."""
         candidates = (candidate for offer in offers for candidate in offer.candidates)
-        waiting = [
-            _Way(not self.settings.pins(candidate.backend, candidate.family), candidate.estimated_us, number, candidate)
-            for number, candidate in enumerate(candidates)
-        ]
+        waiting = []
+        for number, candidate in enumerate(candidates):
+            pinned = _Pinned.WHOLE if self.settings.pins(candidate.backend, candidate.family) else _Pinned.NONE
+            waiting.append(_Way(pinned, candidate.estimated_us, number, candidate))
         for number, cut in enumerate(self._cuts(region), len(waiting)):
             least = sum(expected_us(part, self.pools.device, 1) for part in cut.parts)
-            waiting.append(_Way(not self.settings.engines, least, number, cut, is_lower_bound=True))
+            pinned = _Pinned.PART if self.settings.engines else _Pinned.NONE
+            waiting.append(_Way(pinned, least, number, cut, is_lower_bound=True))
         heapq.heapify(waiting)
         while waiting:
             way = heapq.heappop(waiting)
@@ -168,8 +178,8 @@ class Search:
                 continue
             parts = in_parallel(self._best_way, way.how.parts)
             estimate = sum(part.estimated_us if part else inf for part in parts)
-            is_unpinned = all(part is None or part.is_unpinned for part in parts)
-            heapq.heappush(waiting, _Way(is_unpinned, estimate, way.number, way.how))
+            pinned = _Pinned.PART if any(part and part.pinned < _Pinned.NONE for part in parts) else _Pinned.NONE
+            heapq.heappush(waiting, _Way(pinned, estimate, way.number, way.how))
 
     def _best_way(self, region: Graph) -> _Way | None:
         part = anonymize(region)
@@ -178,24 +188,22 @@ class Search:
             lambda: next(self._ways(part.region, self._offers(part.region)), None),
         )
 
-    def _take_first(self, contest: Contest, offers: Sequence[Offer]) -> bool:
-        """Takes the first right way. False if a better one needs a driver: the winner then only stands in for it."""
-        is_finished, postponed = True, []
+    def _take_first(self, contest: Contest, offers: Sequence[Offer]) -> set[str]:
+        """Takes the first right way. Returns the backends whose better ways could not be built without their GPU."""
+        deferred, postponed = set[str](), []
         for way in self._ways(contest.region, offers):
-            if isinstance(way.how, Cut) and not is_finished:  # it counts on the same missing driver
+            if isinstance(way.how, Cut) and deferred:  # its estimate counts on the same backends
                 postponed.append(way.how)
             elif isinstance(way.how, Cut):
                 contest.enter([self._solve_cut(way.how)])
             elif not contest.has_tried(way.how.engine):
-                try:
-                    built: Built = way.how.build()
-                except DeviceError as error:
-                    is_finished &= not isinstance(error, NeedsDriverError)
-                    built = Trial(way.how.engine, lost=str(error))
+                built = _build(way.how)
+                if isinstance(built, Trial) and self.pools.ordinal is None:
+                    deferred.add(way.how.backend)
                 contest.enter([built])
             if contest.has_winner:
-                return is_finished
+                return deferred
         for cut in postponed:
             if not contest.has_winner:
                 contest.enter([self._solve_cut(cut)])
-        return is_finished
+        return deferred

@@ -120,6 +120,10 @@ class Tools:
         words = self._l2_filler.size // 16
         self._launch("count_changed", words, self._l2_filler.address, words, 0, self._findings.address)
 
+    def separate(self) -> None:
+        """Launches a kernel that does nothing, and that no later one can overlap."""
+        self._launch("count_changed", 0, self._l2_filler.address, 0, 0, self._findings.address)
+
     def compare(
         self,
         address: int,

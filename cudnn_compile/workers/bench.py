@@ -112,3 +112,12 @@ def time(ordinal: int, verification: Verification, whole: Executable, parts: Seq
             estimate_us = timer.capture(loaded, inf)()  # a replay of one call
             times.append(median_times({0: timer.capture(loaded, estimate_us)}, announce)[0])
         return times
+
+
+def compare(ordinal: int, verification: Verification, plans: Sequence[Executable], estimate_us: float) -> list[float]:
+    """The microseconds of each of these whole plans, when it runs between other programs' kernels."""
+    with driver.context(ordinal) as context:
+        timer = Timer(verification, tools_for(context, verification.tools), max(each.workspace.size for each in plans))
+        loaded = [Loaded(context, each) for each in plans]
+        measures = {number: timer.capture(each, estimate_us, separated=True) for number, each in enumerate(loaded)}
+        return list(median_times(measures, announce).values())

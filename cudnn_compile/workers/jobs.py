@@ -61,3 +61,9 @@ def time(ordinal: int, verification: Verification, whole: Executable, parts: Seq
     from cudnn_compile.workers import bench
 
     return bench.time(ordinal, verification, whole, parts)
+
+
+def compare(ordinal: int, verification: Verification, plans: Sequence[Executable], estimate_us: float) -> list[float]:
+    from cudnn_compile.workers import bench
+
+    return bench.compare(ordinal, verification, plans, estimate_us)

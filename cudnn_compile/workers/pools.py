@@ -130,3 +130,8 @@ class WorkerPools:
     def time(self, graph: Graph, whole: Executable, parts: Sequence[Executable]) -> list[float]:
         """The microseconds of `whole`, then of each of `parts`, which share its workspace."""
         return self._bench.run(jobs.time, self.ordinal, self.verification(graph), whole, parts, timeout=_RUN_SECONDS)
+
+    def compare(self, graph: Graph, plans: Sequence[Executable], estimate_us: float) -> list[float]:
+        """The microseconds of each of these plans of the graph, timed in turns. Their steps must have been verified."""
+        verification = self.verification(graph)
+        return self._bench.run(jobs.compare, self.ordinal, verification, plans, estimate_us, timeout=_RUN_SECONDS)

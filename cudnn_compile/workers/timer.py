@@ -29,8 +29,11 @@ class Timer:
             for tensor in verification.having("input"):
                 tools.fill(copy[tensor.name].address, tensor, data_for(verification, tensor))
 
-    def capture(self, candidate: Loaded, estimate_us: float) -> Callable[[], float]:
-        """Captures calls of the candidate in a CUDA graph. The result replays it, and gives the time of one call."""
+    def capture(self, candidate: Loaded, estimate_us: float, *, separated: bool = False) -> Callable[[], float]:
+        """Captures calls of the candidate in a CUDA graph. The result replays it, and gives the time of one call.
+
+        Calls overlap, as a plan's steps do, unless they are `separated` by another kernel, whose time then counts too.
+        """
         stream = self._tools.stream
         count = max(1, min(_MOST_COPIES, ceil(_REPLAY_US / max(estimate_us, 1))))
         calls = [
@@ -42,7 +45,14 @@ class Timer:
             )
             for copy in self._copies[:count]
         ]
-        replay = stream.capture(lambda: [calls[i % len(calls)]() for i in range(count)])
+
+        def launch_all() -> None:
+            for turn in range(count):
+                calls[turn % len(calls)]()
+                if separated:
+                    self._tools.separate()
+
+        replay = stream.capture(launch_all)
         replay.launch(stream.handle)
 
         def measure() -> float:

@@ -6,7 +6,7 @@ from functools import partial
 
 from cudnn_compile.backends.cudnn import lowering
 from cudnn_compile.backends.cudnn.estimates import estimated_us
-from cudnn_compile.backends.interface import Candidate, NeedsDriverError, Offer, Priority, Toolchain
+from cudnn_compile.backends.interface import Candidate, Offer, Priority, Toolchain
 from cudnn_compile.cuda import cudnn
 from cudnn_compile.diagnostics import DeviceError
 from cudnn_compile.ir import Graph
@@ -83,7 +83,7 @@ def _priorities(engines: Sequence[cudnn.Engine]) -> Iterator[Priority]:
 
 
 def _await_driver() -> Schedule:
-    raise NeedsDriverError(cudnn.NEEDS_DRIVER)
+    raise DeviceError(cudnn.NEEDS_DRIVER)
 
 
 def _build(region: Graph, lowered: lowering.Lowered, toolchain: Toolchain, engine: cudnn.Engine) -> Schedule:

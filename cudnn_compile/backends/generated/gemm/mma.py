@@ -22,6 +22,7 @@ from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph
 from cudnn_compile.ops.convolution import Convolution
 from cudnn_compile.ops.matmul import Matmul
+from cudnn_compile.passes.cost import LAUNCH_US, floor_us
 from cudnn_compile.plan.steps import KernelLaunch
 from cudnn_compile.rounding import ceil_div, even_share, round_up
 
@@ -140,6 +141,8 @@ class _MmaKernel:
     def slowdown(self) -> float:
         first, features = self._first, self.work.device.features
         slowdown = 2.0 if "tma" in features else 1.4  # from Hopper on, mma.sync cannot reach the full rate
+        if floor_us(self.work.region, self.work.device) < LAUNCH_US:  # but so little work does not need it
+            slowdown = 1.4
         if first.a.tensor.dtype.size == first.b.tensor.dtype.size == 1:
             slowdown *= 3.5 if "fp8_mma" in features else 1.7  # it widens both, and the floor may have FP8's rate
         if not all(loader.in_chunks for loader in self.loaders):

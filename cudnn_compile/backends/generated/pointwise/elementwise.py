@@ -22,6 +22,7 @@ class Blocks(NamedTuple):
     program: Program
     number: int
     code: str
+    is_transposing: bool = False
 
 
 def widest_vector(program: Program, axes: Axes, *, whole: bool = True) -> int:
@@ -56,11 +57,14 @@ def in_place_pairs_of_all(programs: Sequence[Program]) -> list[tuple[str, str]]:
 def map_kernel(source: KernelSource, parts: Sequence[Blocks], threads: int) -> KernelLaunch:
     """One launch, in which each part has its own range of the blocks."""
     programs = [part.program for part in parts]
+    # Without a number of blocks, the compiler saves registers by keeping only half a transpose's loads in flight.
+    launch_bounds = f"{threads}, 2" if any(part.is_transposing for part in parts) else threads
     return source.launch(
         "pointwise/map",
         programs,
         grid=sum(part.number for part in parts),
         block=threads,
+        launch_bounds=launch_bounds,
         in_place=in_place_pairs_of_all(programs),
         body=in_ranges("blockIdx.x", "block", [(part.number, part.code) for part in parts]),
     )
@@ -106,4 +110,4 @@ def transposing_blocks(source: KernelSource, program: Program, crossing: int) ->
     column = block % patches_across * wide + (vector_number(count) * lanes + thread % lanes) * width
     position = [(down, row), (across, column.clamped(columns))]
     tile = ThreadTile(source, program.domain, position, count, width, column.within(columns))
-    return Blocks(program, blocks, f"if ({row.within(rows)}) {{\n{tile.run(program.stores)}\n}}")
+    return Blocks(program, blocks, f"if ({row.within(rows)}) {{\n{tile.run(program.stores)}\n}}", is_transposing=True)

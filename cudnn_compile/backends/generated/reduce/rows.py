@@ -8,7 +8,7 @@ from cudnn_compile.backends.generated.codegen.index import Index, flag, variable
 from cudnn_compile.backends.generated.codegen.program import Program
 from cudnn_compile.backends.generated.codegen.source import KernelSource, filled
 from cudnn_compile.backends.generated.codegen.tile import Names, Position, ThreadTile, vector_number
-from cudnn_compile.backends.generated.codegen.values import Axes, Store, Sum, Value, sums_by_turn
+from cudnn_compile.backends.generated.codegen.values import Axes, Load, Store, Sum, Value, in_order, sums_by_turn
 from cudnn_compile.backends.generated.pointwise.elementwise import in_place_pairs
 from cudnn_compile.backends.generated.reduce.row_shape import RowShape, in_slices, split_axes
 from cudnn_compile.ir import Tensor
@@ -138,7 +138,8 @@ class RowWriter:
         declaration = f"{total.ctype} {name}[{shape.count}][{shape.width}] = {{}};"
         return declaration, self._accumulate({total: known[total]}), tile.store([Store(tensor, total)])
 
-    def _store_per_row(self, stores: list[Store]) -> str:
+    def _per_row(self, stores: list[Store]) -> tuple[str, str]:
+        """The loads for these stores, which go before the sums so as to overlap with theirs; and the stores."""
         shape, domain = self.shape, self.program.domain
         position: Position = [(self.outer, self.row * shape.abreast)]
         if shape.slices > 1:
@@ -146,7 +147,10 @@ class RowWriter:
             position.insert(0, ((-len(domain),), variable("slice", shape.slices)))
         tile = ThreadTile(self.source, domain, position, width=shape.abreast, known=self._known())
         stores = [replace(store, tensor=in_slices(store.tensor, shape.slices)) for store in stores]
-        return f"if (part == 0 && real_row) {{\n{tile.run(stores)}\n}}"
+        loads = tile.fetch(
+            value for value in in_order((s.value for s in stores), tile.known) if isinstance(value, Load)
+        )
+        return loads, f"if (part == 0 && real_row) {{\n{tile.run(stores)}\n}}"
 
     def code(self) -> RowCode:
         shape, before, body, after = self.shape, [], [], []
@@ -171,7 +175,8 @@ class RowWriter:
         if whole:
             body.append(self._over_the_row((writer if self.fits_in_registers else self._tile(self.row)).run(whole)))
         if per_row := [store for store in stores if store not in whole]:
-            body.append(self._store_per_row(per_row))
+            loads, storing = self._per_row(per_row)
+            body = [loads, *body, storing]
 
         reuses_sums = self.passes > 1 or len(self.sums) * shape.abreast > 1
         blocks, blocks_per_row = self.slots // shape.group, shape.count if shape.spread else shape.slices

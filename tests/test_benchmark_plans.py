@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -57,6 +58,13 @@ def test_an_untuned_plan_is_finished_and_stays_untuned(machine, tmp_path):
     ready = finish_plans([untuned, damaged], tmp_path, pytest.fail)
     finished = plan_file.read(ready[untuned])
     assert (finished.verified, finished.tuned, ready[damaged]) == (True, False, damaged)
+
+
+def test_an_earlier_releases_obsolete_plan_can_be_timed(tmp_path):
+    stored = plan_file.read(Path(__file__).parent / "data/format-2/obsolete/rounding_remainder.plan")
+    plan_file.write(replace(stored, verified=True), old := tmp_path / "old.plan")
+    copy = plan_file.read(finish_plans([old], tmp_path, pytest.fail)[old])
+    assert stored.obsolete and not copy.obsolete and copy.steps == stored.steps
 
 
 def timed_by_name(first, second, seconds, back_to_back):

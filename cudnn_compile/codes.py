@@ -44,7 +44,7 @@ class Code(Enum):
     )
     UNKNOWN_PARAMETER = (
         "error",
-        "An expression or the sweep names something that `params` lacks.",
+        "An expression or the sweep names something that `params` lacks, or a block has no use for a parameter.",
         "Correct the name, or add it under `params` with a default.",
     )
     UNKNOWN_TAG = (
@@ -52,9 +52,19 @@ class Code(Enum):
         "A node's tag is not a supported node type.",
         "Correct its spelling, or build the operation from supported nodes.",
     )
+    UNKNOWN_BLOCK = (
+        "error",
+        "A node names a block that `blocks` lacks.",
+        "Correct the name, or add the block under `blocks`.",
+    )
+    RECURSIVE_BLOCK = (
+        "error",
+        "A block uses itself, directly or through other blocks.",
+        "Use `repeat` for copies in a row.",
+    )
     UNKNOWN_PORT = (
         "error",
-        "A node has a port that its tag, mode or phase does not take.",
+        "A node has a port that its tag, mode, phase or block does not take.",
         "Correct its spelling, or disconnect it.",
     )
     MISSING_PORT = (
@@ -127,7 +137,12 @@ class Code(Enum):
     )
     UNUSED_TENSOR = ("warning", "No node reads or writes a declared tensor.", "Connect it, or remove it.")
     UNUSED_NODE = ("warning", "No output depends on a node.", "List its result under `outputs`, or remove the node.")
-    UNUSED_ATTRIBUTE = ("warning", "An attribute has no effect in its node's mode.", "Remove it, or change the mode.")
+    UNUSED_BLOCK = ("warning", "The graph does not use a block.", "Use it in a node, or remove it.")
+    UNUSED_ATTRIBUTE = (
+        "warning",
+        "An attribute has no effect in its node's mode, or without `repeat`.",
+        "Remove it, or change the node.",
+    )
     UNUSED_PARAMETER = (
         "warning",
         "The sweep varies a parameter that no expression uses.",

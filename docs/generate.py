@@ -91,6 +91,8 @@ def diagnostics() -> str:
         "Keys and values in a file": f"{limits.VALUES:,}",
         "Keys and values that aliases expand to": f"{limits.ALIASED_VALUES:,}",
         "Nodes, and the items of any list": f"{limits.NODES:,}",
+        "Nesting of blocks": f"{limits.BLOCK_NESTING} levels",
+        "What [blocks](blocks.md#limits) expand to": f"{limits.NODES:,} nodes; {limits.EXPANDED_VALUES:,} values",
         "A name": f"{limits.NAME_LENGTH} characters; {limits.GRAPH_NAME_BYTES} bytes for a graph's",
         "An expression": f"{limits.EXPRESSION_LENGTH:,} characters, with a 64-bit result",
         "A tensor": f"{limits.RANK} axes; 2^{limits.ELEMENTS.bit_length() - 1} elements, gaps included",

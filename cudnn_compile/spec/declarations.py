@@ -5,9 +5,9 @@ that depends on a doubted key, so that one mistake gives one diagnostic.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from pydantic import ValidationError
@@ -19,7 +19,7 @@ from cudnn_compile.ops.modes import MODES
 from cudnn_compile.spec import limits, spelling
 from cudnn_compile.spec.expressions import Expression
 from cudnn_compile.spec.faults import Faults, Refusal, Where, describe, did_you_mean
-from cudnn_compile.spec.models import GraphModel, Model, NodeModel, TensorModel, node_model
+from cudnn_compile.spec.models import BlockNodeModel, GraphModel, Model, NodeModel, TensorModel, node_model
 from cudnn_compile.spec.values import read_name
 
 _NOTHING: frozenset[str] = frozenset()
@@ -27,12 +27,27 @@ _NOTHING: frozenset[str] = frozenset()
 
 @dataclass(slots=True)
 class Entry:
-    """The usable keys of one mapping. `subject` is how messages name it."""
+    """The usable keys of one mapping. `subject` is how messages name it.
+
+    A tensor may have an entry in the graph and one in a block. `merged` then has the entry of each key taken over.
+    """
 
     where: Where
     subject: str
     values: dict[str, Any] = field(default_factory=dict)
     doubted: frozenset[str] = _NOTHING
+    merged: Mapping[str, "Entry"] = field(default_factory=dict)
+
+    def at(self, key: str) -> Where:
+        return (*self.merged.get(key, self).where, key)
+
+    def parameters(self) -> dict[str, Where]:
+        """The parameters that its expressions use, each with the first place that does."""
+        used: dict[str, Where] = {}
+        for where, expression in self.expressions():
+            for name in expression.names:
+                used.setdefault(name, where)
+        return used
 
     def expressions(self) -> Iterator[tuple[Where, Expression]]:
         for key, value in self.values.items():
@@ -72,31 +87,95 @@ class NodeEntry(Entry):
         return (*self.where, spelled)
 
 
+@dataclass(slots=True)
+class BlockNode(NodeEntry):
+    """A node that makes copies of a block. Each of its `params` is an entry with that one key."""
+
+    params: Mapping[str, Entry] = field(default_factory=dict)
+
+
 @dataclass
 class Declarations:
-    """`all_writers_known` is false if a faulty entry may have been meant to write some tensor."""
+    """A graph, or the body of a block.
+
+    `all_writers_known` is false if a faulty entry may have been meant to write some tensor. The fields after it are set
+    as blocks are expanded: the outputs that an `alias` in a block makes, and whether some `repeat` is 0.
+    """
 
     top: Entry
     tensors: dict[str, Entry]
     nodes: list[NodeEntry]
     all_writers_known: bool
+    aliased_outputs: list[str] = field(default_factory=list)
+    has_skipped_copies: bool = False
+
+    def entries(self) -> Iterator[Entry]:
+        yield from self.tensors.values()
+        yield from self.nodes
+        for node in self.block_nodes:
+            yield from node.params.values()
+
+    @cached_property
+    def block_nodes(self) -> list[BlockNode]:
+        return [node for node in self.nodes if isinstance(node, BlockNode)]
+
+    @cached_property
+    def block_node_names(self) -> Collection[str]:
+        return {node.name for node in self.block_nodes}
+
+    @cached_property
+    def tensor_names(self) -> Collection[str]:
+        """The tensors that it declares or writes."""
+        return dict.fromkeys([*self.tensors, *(name for node in self.nodes for name in node.outputs.values())])
+
+    @cached_property
+    def parameters(self) -> Mapping[str, tuple[Where, str]]:
+        """The parameters that its expressions use, each with the place and the subject of its first use."""
+        used: dict[str, tuple[Where, str]] = {}
+        for entry in self.entries():
+            for name, where in entry.parameters().items():
+                used.setdefault(name, (where, entry.subject))
+        return used
 
 
 def declare(document: Mapping[Any, Any], faults: Faults) -> Declarations:
     top = Entry((), "graph")
     _validate(top, GraphModel, {key: value for key, value in document.items() if key != "$schema"}, faults)
-    for key in GraphModel.required:
-        if key in top.values and not top.values[key]:
-            faults.add(Code.INVALID_VALUE, (key,), f"`{key}` is empty, so the graph does nothing")
-            top.doubted |= {key}
-    listed = top.values.pop("nodes", ())
+    graph = declare_body(top, faults)
+    _require_items(top, "outputs", faults)
+    return graph
+
+
+def declare_body(top: Entry, faults: Faults, owner: str = "") -> Declarations:
+    """Takes the tensors and the nodes out of `top`, the graph's entry or a block's. `owner` ends their subjects."""
+    _require_items(top, "nodes", faults)
+    listed, where = top.values.pop("nodes", ()), top.at("nodes")
     if len(listed) > limits.NODES:
-        faults.add(Code.LIMIT, ("nodes",), f"{len(listed):,} nodes are over the limit of {limits.NODES:,}")
+        faults.add(Code.LIMIT, where, f"{len(listed):,} nodes are over the limit of {limits.NODES:,}")
         listed, top.doubted = (), top.doubted | {"nodes"}
-    tensors = _declare_tensors(top.values.pop("tensors", {}), faults)
-    nodes = [_declare_node(index, data, name, faults) for index, (data, name) in enumerate(_named(listed, faults))]
-    complete = "nodes" not in top.doubted and all(node.outputs and "outputs" not in node.doubted for node in nodes)
+    tensors = named_entries(top.values.pop("tensors", {}), top.at("tensors"), "tensor", TensorModel, faults, owner)
+    nodes: list[NodeEntry] = []
+    for index, (data, name) in enumerate(_named(listed, where, faults)):
+        declare_node = _declare_block_node if _uses_block(data) else _declare_node
+        nodes.append(declare_node((*where, index), name, f"node `{name}`{owner}", data, faults))
+    complete = "nodes" not in top.doubted and all(map(_has_known_outputs, nodes))
     return Declarations(top, tensors, nodes, complete)
+
+
+def _has_known_outputs(node: NodeEntry) -> bool:
+    return "outputs" not in node.doubted and (bool(node.outputs) or isinstance(node, BlockNode))
+
+
+def _require_items(top: Entry, key: str, faults: Faults) -> None:
+    if key in top.values and not top.values[key]:
+        faults.add(Code.INVALID_VALUE, top.at(key), f"`{key}` is empty, so the {top.subject} does nothing")
+        top.doubted |= {key}
+
+
+def take_params(entry: Entry) -> dict[str, Entry]:
+    """Takes `params` out of a block's entry or a node's, as an entry for each parameter."""
+    params = entry.values.pop("params", {})
+    return {name: Entry((*entry.where, "params"), entry.subject, {name: value}) for name, value in params.items()}
 
 
 def _validate(entry: Entry, model: type[Model], data: Any, faults: Faults) -> None:
@@ -141,19 +220,35 @@ def _report(entry: Entry, model: type[Model], data: Mapping[Any, Any], detail: A
     entry.doubted |= {key}
 
 
-def _declare_tensors(listed: Mapping[Any, Any], faults: Faults) -> dict[str, Entry]:
-    tensors = {}
+def named_entries(
+    listed: Mapping[Any, Any], where: Where, kind: str, model: type[Model], faults: Faults, owner: str = ""
+) -> dict[str, Entry]:
+    """The entries of `tensors` or of `blocks`."""
+    entries = {}
     for key, data in listed.items():
         try:
             name = read_name(key)
         except Refusal as refusal:
-            faults.add(refusal.code, ("tensors", key), f"a tensor's name: {refusal.message}", on_key=True)
+            faults.add(refusal.code, (*where, key), f"a {kind}'s name: {refusal.message}", on_key=True)
             continue
-        if name in tensors:
-            faults.add(Code.DUPLICATE_KEY, ("tensors", name), f"tensor `{name}` is declared twice")
-        tensors[name] = Entry(("tensors", name), f"tensor `{name}`")
-        _validate(tensors[name], TensorModel, {} if data is None else data, faults)
-    return tensors
+        if name in entries:
+            faults.add(Code.DUPLICATE_KEY, (*where, name), f"{kind} `{name}` is declared twice")
+        entries[name] = Entry((*where, name), f"{kind} `{name}`{owner}")
+        _validate(entries[name], model, {} if data is None else data, faults)
+    return entries
+
+
+def _uses_block(data: Any) -> bool:
+    return isinstance(data, Mapping) and data.get("block") is not None
+
+
+def _name_stem(data: Any) -> str:
+    if _uses_block(data):
+        try:
+            return read_name(data["block"])
+        except Refusal:
+            return "node"
+    return op.tag.lower() if (op := _op_of(data)) else "node"
 
 
 def _op_of(data: Any) -> type[Op] | None:
@@ -161,30 +256,47 @@ def _op_of(data: Any) -> type[Op] | None:
     return ops.by_tag().get(tag.upper()) if isinstance(tag, str) else None
 
 
-def _named(listed: Any, faults: Faults) -> Iterator[tuple[Any, str]]:
-    """Each node with its own name, or else its tag and a count: `matmul_1`."""
+def _named(listed: Any, where: Where, faults: Faults) -> Iterator[tuple[Any, str]]:
+    """Each node with its own name, or else its tag or block and a count: `matmul_1`."""
     own: dict[int, str] = {}
-    taken: set[str] = set()
+    taken_by_ops: set[str] = set()
     for index, data in enumerate(listed):
         try:
             own[index] = name = read_name(data.get("name") if isinstance(data, Mapping) else None)
         except Refusal:
             continue  # unnamed, or reported with the node's other keys
-        if name in taken:
-            faults.add(Code.DUPLICATE_NAME, ("nodes", index, "name"), f"an earlier node is also named `{name}`")
-        taken.add(name)
+        # Nodes with blocks may share a name if their copies' indices differ, which shows as they are expanded.
+        if _uses_block(data):
+            continue
+        if name in taken_by_ops:
+            faults.add(Code.DUPLICATE_NAME, (*where, index, "name"), f"an earlier node is also named `{name}`")
+        taken_by_ops.add(name)
+    taken = set(own.values())
     counts: Counter[str] = Counter()
     for index, data in enumerate(listed):
-        stem = op.tag.lower() if (op := _op_of(data)) else "node"
+        stem = _name_stem(data)
         counts[stem] += 1
         while index not in own and f"{stem}_{counts[stem]}" in taken:
             counts[stem] += 1
         yield data, own.get(index, f"{stem}_{counts[stem]}")
 
 
-def _declare_node(index: int, data: Any, name: str, faults: Faults) -> NodeEntry:
+def _declare_block_node(where: Where, name: str, subject: str, data: Any, faults: Faults) -> NodeEntry:
+    node = BlockNode(where, subject, name=name)
+    if data.get("tag") is not None:
+        faults.add(Code.CONFLICTING_KEYS, (*where, "block"), f"{subject}: it has both `tag` and `block`: keep one")
+        node.doubted |= {"block"}
+        data = {key: data.get(key) for key in ("inputs", "outputs")}
+    _validate(node, BlockNodeModel, {key: value for key, value in data.items() if key != "tag"}, faults)
+    node.inputs = _connect(node, "inputs", None, faults)
+    node.outputs = _connect(node, "outputs", None, faults)
+    node.params = take_params(node)
+    return node
+
+
+def _declare_node(where: Where, name: str, subject: str, data: Any, faults: Faults) -> NodeEntry:
     op = _op_of(data)
-    node = NodeEntry(("nodes", index), f"node `{name}`", name=name, op=op)
+    node = NodeEntry(where, subject, name=name, op=op)
     if op is None and isinstance(data, Mapping):
         _report_tag(node, data.get("tag"), faults)
         data = {key: value for key, value in data.items() if key in NodeModel.model_fields}
@@ -216,7 +328,7 @@ def _numbered_ports(node: NodeEntry, faults: Faults) -> tuple[Port, ...] | None:
 def _report_tag(node: NodeEntry, tag: object, faults: Faults) -> None:
     tags = f"the tags are {', '.join(ops.by_tag())}"
     if tag is None:
-        faults.add(Code.MISSING_KEY, node.where, f"{node.subject}: `tag` is missing", tags)
+        faults.add(Code.MISSING_KEY, node.where, f"{node.subject}: `tag` is missing", f"{tags}; or name a `block`")
         return
     word = tag.upper() if isinstance(tag, str) else ""
     mode = next((mode for mode in (word, f"{word}_FWD") if mode in MODES), None)

@@ -3,7 +3,6 @@
 import itertools
 import os
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +10,16 @@ from cudnn_compile.codes import Code
 from cudnn_compile.diagnostics import Diagnostic, GraphError, UsageError
 from cudnn_compile.ir import Graph
 from cudnn_compile.spec import frontend, frontend_forms, limits, reader
+from cudnn_compile.spec.blocks import declare_blocks
+from cudnn_compile.spec.copies import count_copies
 from cudnn_compile.spec.declarations import declare
+from cudnn_compile.spec.evaluation import report_unknown_parameter
 from cudnn_compile.spec.faults import Fault, Faults, Refusal, Where, describe, did_you_mean, nearest
+from cudnn_compile.spec.flat import FlatGraph, flatten, without_repeats
 from cudnn_compile.spec.inference import Resolver
 from cudnn_compile.spec.models import GraphModel
 from cudnn_compile.spec.source import SourceText
 from cudnn_compile.spec.values import read_fixed_integer, read_graph_name
-from cudnn_compile.spec.wiring import warn_of_unused, wire
 
 GraphSource = str | os.PathLike[str] | Mapping[str, Any]
 Params = Mapping[str, int]
@@ -26,7 +28,8 @@ Params = Mapping[str, int]
 class GraphFile:
     """Raises UsageError if the file cannot be read, and GraphError if it holds no document to check.
 
-    Other faults show in `check` and `resolve`. `params` holds the defaults.
+    Other faults show in `check` and `resolve`. `params` holds the defaults. `node_places` says, for
+    `diagnostic`, where each node of the graphs resolved so far is written.
     """
 
     def __init__(self, source: GraphSource) -> None:
@@ -40,16 +43,21 @@ class GraphFile:
         self.path = self._source.path
         faults = Faults()
         self._graph = declare(self._document(faults), faults)
+        self._blocks = declare_blocks(self._graph, faults)
         top = self._graph.top.values
         self.name: str = top.get("name") or self._default_name(stem, faults)
         self.params: Params = top.get("params", {})
         self._used_params = self._check_expressions(faults)
         self.sweep: Mapping[str, list[int]] = self._usable_sweep(faults)
-        self._wiring = wire(self._graph, faults)
+        if self._refuses_sweep({}, faults):
+            self.sweep = {}
+        elif not faults:
+            for name in sorted(self.sweep.keys() - self._used_params):
+                faults.add(Code.UNUSED_PARAMETER, ("sweep", name), f"`sweep` varies `{name}`, which no expression uses")
+        self._faults = faults
         self._found += map(self._source.place, faults)
-        self._unused = Faults()
-        if not any(fault.code in _WIRING_FAULTS for fault in faults) and self._is_wholly_wired():
-            warn_of_unused(self._graph, self._wiring, self._unused)
+        self.node_places: dict[str, Where] = {}
+        self._last_flat: FlatGraph | None = None
 
     def points(self, params: Params | None = None) -> Iterator[dict[str, int]]:
         """Every combination of the sweep, with all the parameters; one if there is no sweep. `params` pins some."""
@@ -59,7 +67,8 @@ class GraphFile:
 
     def resolve(self, params: Params | None = None) -> Graph:
         """The typed graph, or a GraphError with every error."""
-        graph, faults = self._resolve(self._setting(params))
+        setting = self._setting(params)
+        graph, faults = self._resolve(self._flat(setting), setting)
         if errors := [each for each in (*self._found, *map(self._source.place, faults)) if each.severity == "error"]:
             raise GraphError(_in_order(errors))
         return graph
@@ -67,11 +76,17 @@ class GraphFile:
     def check(self, params: Params | None = None) -> list[Diagnostic]:
         """Every error and warning, at the defaults and at each point of the sweep. A fault is reported once."""
         base = self._setting(params)
-        faults = [*self._unused, *self._resolve(base)[1]]
+        flat = self._flat(base)
+        faults = Faults()
+        faults += without_repeats(flat.unused(self._faults))
+        faults += self._resolve(flat, base)[1]
         seen = {(fault.code, fault.where) for fault in faults}
-        for point in self.points(params):
+        # `params` may raise a `repeat`, and so the size of every point.
+        points = () if params and self._refuses_sweep(params, faults) else self.points(params)
+        for point in points:
             if point != base:
-                new = [fault for fault in self._resolve(point)[1] if (fault.code, fault.where) not in seen]
+                at_point = self._resolve(self._flat(point), point)[1]
+                new = [fault for fault in at_point if (fault.code, fault.where) not in seen]
                 seen.update((fault.code, fault.where) for fault in new)
                 setting = ", ".join(f"{name}={point[name]}" for name in self.sweep)
                 faults += (fault._replace(message=f"{fault.message} (at {setting})") for fault in new)
@@ -81,14 +96,19 @@ class GraphFile:
         """A further fault of this file, such as `("name",)` being another graph's too."""
         return self._source.place(Fault(code, where, message, help, on_key=False))
 
-    @cached_property
-    def node_places(self) -> Mapping[str, Where]:
-        """Where each node is, by name, for `diagnostic`."""
-        return {node.name: node.where for node in self._graph.nodes}
+    def _flat(self, params: Params) -> FlatGraph:
+        """A graph without blocks is wired alike at every setting, so that is done once."""
+        flat = self._last_flat
+        if flat is None or self._graph.block_nodes:
+            flat = flatten(self._graph, self._blocks, params)
+            self.node_places.update((node.name, node.where) for node in flat.graph.nodes)
+            self._last_flat = flat
+        return flat
 
-    def _resolve(self, params: Params) -> tuple[Graph, Faults]:
+    def _resolve(self, flat: FlatGraph, params: Params) -> tuple[Graph, list[Fault]]:
         faults = Faults()
-        return Resolver(self._graph, self._wiring, params, faults).resolve(self.name), faults
+        graph = Resolver(flat.graph, flat.wiring, params, faults).resolve(self.name)
+        return graph, without_repeats([*flat.faults, *faults])
 
     def _setting(self, params: Params | None) -> dict[str, int]:
         setting = dict(self.params)
@@ -129,19 +149,14 @@ class GraphFile:
 
     def _check_expressions(self, faults: Faults) -> set[str]:
         """Reports each unknown parameter at its first use, and returns the names that are used."""
-        used: set[str] = set()
-        for entry in (*self._graph.tensors.values(), *self._graph.nodes):
-            for where, expression in entry.expressions():
-                for name in expression.names:
-                    if name not in used:
-                        self._check_parameter(name, where, entry.subject, faults)
-                        used.add(name)
-        return used
+        for name, (where, subject) in self._graph.parameters.items():
+            self._check_parameter(name, where, subject, faults)
+        # A block's are checked as it is copied, since a node may give it more.
+        return set(self._graph.parameters).union(*(block.parameters for block in self._blocks.values()))
 
     def _check_parameter(self, name: str, where: Where, subject: str, faults: Faults) -> None:
         if name not in self.params and "params" not in self._graph.top.doubted:
-            help = did_you_mean(faults.nearest(name, self.params), f"add `{name}` and its default under `params`")
-            faults.add(Code.UNKNOWN_PARAMETER, where, f"{subject}: {describe(name)} is not a parameter", help)
+            report_unknown_parameter(name, where, subject, self.params, faults)
 
     def _usable_sweep(self, faults: Faults) -> dict[str, list[int]]:
         sweep = {}
@@ -151,26 +166,31 @@ class GraphFile:
                 faults.add(Code.INVALID_VALUE, ("sweep", name), f"`sweep` has no values for `{name}`")
             elif name in self.params:
                 sweep[name] = list(dict.fromkeys(values))
-        points = 1
-        for values in sweep.values():
-            points = min(points * len(values), limits.SWEEP_POINTS + 1)
-        size = max(len(self._graph.nodes), len(self._graph.tensors), len(self.params))
-        if points > limits.SWEEP_POINTS or (points > 1 and points * size > limits.SWEEP_NODES):
-            limit = f"{limits.SWEEP_POINTS:,} points, or {limits.SWEEP_NODES:,} nodes or tensors over all points"
-            faults.add(Code.LIMIT, ("sweep",), f"the sweep is over the limit of {limit}")
-            return {}
-        if not faults:
-            for name in sorted(sweep.keys() - self._used_params):
-                faults.add(Code.UNUSED_PARAMETER, ("sweep", name), f"`sweep` varies `{name}`, which no expression uses")
         return sweep
 
-    def _is_wholly_wired(self) -> bool:
-        entries = (self._graph.top, *self._graph.nodes)
-        return self._graph.all_writers_known and not any(entry.doubted & {"inputs", "outputs"} for entry in entries)
+    def _refuses_sweep(self, params: Params, faults: Faults) -> bool:
+        """Reports a sweep that is past a limit, where `params` pins some parameters."""
+        points = 1
+        for name, values in self.sweep.items():
+            if name not in params:
+                points = min(points * len(values), limits.SWEEP_POINTS + 1)
+        if points == 1:
+            return False
+        if points <= limits.SWEEP_POINTS:
+            totals = itertools.accumulate(self._sizes(params, points))
+            if all(total <= limits.SWEEP_NODES for total in totals):
+                return False
+        limit = f"{limits.SWEEP_POINTS:,} points, or {limits.SWEEP_NODES:,} nodes or tensors over all points"
+        faults.add(Code.LIMIT, ("sweep",), f"the sweep is over the limit of {limit}")
+        return True
 
-
-# After one of these, a tensor or node that looks unused is more likely what the faulty name meant.
-_WIRING_FAULTS = (Code.UNDEFINED_TENSOR, Code.MULTIPLE_WRITERS, Code.CYCLE, Code.UNKNOWN_TAG, Code.MISSING_KEY)
+    def _sizes(self, params: Params, points: int) -> Iterator[int]:
+        """What each point of the sweep counts for against its limit."""
+        written = max(len(self._graph.nodes), len(self._graph.tensors), len(self.params))
+        if not self._graph.block_nodes:
+            return itertools.repeat(written, points)
+        counted = (count_copies(self._graph, self._blocks, point, Faults()) for point in self.points(params))
+        return (max(written, each.nodes, each.tensors) for each in counted)
 
 
 def _in_order(diagnostics: list[Diagnostic]) -> list[Diagnostic]:

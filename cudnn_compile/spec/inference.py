@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from cudnn_compile.codes import Code
 from cudnn_compile.dtypes import DType
@@ -12,25 +12,17 @@ from cudnn_compile.ops.base import Op, Port, Result, Target, Use
 from cudnn_compile.ops.shapes import packed_like
 from cudnn_compile.spec import constants, tensors
 from cudnn_compile.spec.declarations import Declarations, Entry, NodeEntry
-from cudnn_compile.spec.expressions import Expression
-from cudnn_compile.spec.faults import Faults, Refusal, Where
+from cudnn_compile.spec.evaluation import evaluated
+from cudnn_compile.spec.faults import Faults, Where
 from cudnn_compile.spec.integer_types import with_exact_integers
 from cudnn_compile.spec.models import attributes
 from cudnn_compile.spec.wiring import Wiring
-
-E = TypeVar("E", bound=Entry)
 
 _ABOUT_TYPES = (Code.TYPE_MISMATCH, Code.NO_TENSOR_CORES)
 
 
 def _is_wide_float(dtype: DType) -> bool:
     return dtype.is_float and dtype.size >= 2
-
-
-def _substituted(old: Any, expression: Expression, value: int | float) -> Any:
-    if type(old) is tuple:
-        return tuple(_substituted(item, expression, value) for item in old)
-    return value if old is expression else old
 
 
 class Resolver:
@@ -48,7 +40,7 @@ class Resolver:
             self.io if self.io and _is_wide_float(self.io) else DType.FLOAT
         )
         self.usual_compute = DType.DOUBLE if self.io is DType.DOUBLE else DType.FLOAT
-        self.entries = {name: self._evaluate(entry) for name, entry in graph.tensors.items()}
+        self.entries = {name: evaluated(entry, params, faults) for name, entry in graph.tensors.items()}
         self.tensors: dict[str, Tensor | None] = {}
         self.port_types = {
             node.inputs[port.name]: dtype
@@ -78,23 +70,6 @@ class Resolver:
         if len(nodes) < len(self.wiring.order) or not found.keys() >= graph.producers.keys():
             return graph
         return with_exact_integers(graph, {name for name in found if "data_type" not in self.entries[name].values})
-
-    def _evaluate(self, entry: E) -> E:
-        """A copy of `entry`, for this pass to change, with numbers in place of its expressions."""
-        entry = replace(entry, values=dict(entry.values))
-        for where, expression in list(entry.expressions()):
-            key = str(where[len(entry.where)])
-            try:
-                value = expression.evaluate(self.params)
-            except (Refusal, KeyError) as error:
-                if isinstance(error, Refusal):  # an unknown parameter is reported once for all settings
-                    self.faults.add(error.code, where, f"{entry.subject}, `{key}`: {error.message}")
-                entry.values.pop(key, None)
-                entry.doubted |= {key}
-                continue
-            if key in entry.values:
-                entry.values[key] = _substituted(entry.values[key], expression, value)
-        return entry
 
     def _entry(self, name: str, where: Where) -> Entry:
         """A tensor with no entry under `tensors` gets an empty one, placed at `where`."""
@@ -194,7 +169,7 @@ class Resolver:
         return None
 
     def _node(self, node: NodeEntry) -> Node | None:
-        node = self._evaluate(node)
+        node = evaluated(node, self.params, self.faults)
         read = {port: self._read(name, node.at(port)) for port, name in node.inputs.items()}
         targets = {port: self._target(name, node.at(port)) for port, name in node.outputs.items()}
         if node.op is None or node.doubted - {"name", "compute_data_type"}:

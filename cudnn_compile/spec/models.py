@@ -49,6 +49,7 @@ class GraphModel(Model):
     deterministic: v.Flag | None = _key("Allows only engines that give the same bits on every run. Off by default.")
     max_workspace: v.ByteCount | None = _key("The most workspace that the plan may use, in bytes.")
     tensors: Annotated[Any, v.AsMapping] | None = _key("The tensors by name. Only inputs and scalars need an entry.")
+    blocks: Annotated[Any, v.AsMapping] | None = _key("Subgraphs by name. A node with `block` makes copies of one.")
     nodes: Annotated[Any, v.AsList] | None = _key("The operations, in any order.")
     outputs: Annotated[list[v.Name], v.AsList] | None = _key("The tensors that the graph returns.")
 
@@ -82,6 +83,43 @@ class NodeModel(Model):
     compute_data_type: v.DataType | None = _key("The type of this node's arithmetic, in place of the graph's.")
     inputs: Annotated[Any, v.AsMapping] | None = _key("The tensor that each port reads.")
     outputs: Annotated[Any, v.AsMapping] | None = _key("The tensor that each port writes.")
+
+
+class BlockModel(Model):
+    """A subgraph. Each copy has its own tensors and nodes, and may also read the graph's tensors."""
+
+    required = ("nodes",)
+
+    inputs: Annotated[list[v.Name], v.AsList] | None = _key("The tensors that each node that uses it must connect.")
+    outputs: Annotated[list[v.Name], v.AsList] | None = _key("The results that such a node may connect, or carry.")
+    params: Annotated[dict[v.ParameterName, v.Integer], v.AsMapping] | None = _key(
+        "Its own parameters, with the defaults that a node's `params` override. A default may be an expression."
+    )
+    tensors: Annotated[Any, v.AsMapping] | None = _key(
+        "Each copy's own tensors, such as its weights. One with an `alias` is an output of the graph."
+    )
+    nodes: Annotated[Any, v.AsList] | None = _key("The operations, in any order. They may use other blocks.")
+
+
+class BlockNodeModel(Model):
+    """One copy of a block, or `repeat` copies in a row."""
+
+    required = ("block",)
+
+    block: v.Name | None = _key("The block to copy, in place of a `tag`.")
+    name: v.Name | None = _key(
+        "A copy's tensors are NAME.TENSOR, or NAME.I.TENSOR with `repeat`. The default is the block's name and a count."
+    )
+    repeat: v.Integer | None = _key("The number of copies: an integer, or arithmetic over `params`.")
+    first_index: v.Integer | None = _key("With `repeat`, the I of the first copy; 0 by default.")
+    carry: Annotated[dict[v.Name, v.Name], v.AsMapping] | None = _key(
+        "`OUTPUT: INPUT` feeds that output of each copy to that input of the next."
+    )
+    params: Annotated[dict[v.ParameterName, v.Integer], v.AsMapping] | None = _key(
+        "Values of parameters inside the copies: integers, or arithmetic over the parameters outside."
+    )
+    inputs: Annotated[Any, v.AsMapping] | None = _key("The tensor that each of the block's inputs reads.")
+    outputs: Annotated[Any, v.AsMapping] | None = _key("The tensor that each output of the last copy writes.")
 
 
 class Attribute(NamedTuple):

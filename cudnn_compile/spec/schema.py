@@ -10,7 +10,7 @@ from cudnn_compile import ops
 from cudnn_compile.ops.base import Op, Port
 from cudnn_compile.ops.modes import MODES
 from cudnn_compile.spec import limits
-from cudnn_compile.spec.models import GraphModel, Model, TensorModel, attributes, node_model
+from cudnn_compile.spec.models import BlockModel, BlockNodeModel, GraphModel, Model, TensorModel, attributes, node_model
 from cudnn_compile.spec.values import Name, any_case
 
 Schema = dict[str, Any]
@@ -21,9 +21,12 @@ def graph_schema() -> Schema:
     graph = _object(GraphModel)
     keys = graph["properties"]
     keys["$schema"] = {"type": "string", "description": "Where editors find this schema."}
-    keys["tensors"] |= {"type": "object", "additionalProperties": _reference("tensor")}
-    keys["nodes"] |= {"type": "array", "minItems": 1, "maxItems": limits.NODES, "items": _reference("node")}
-    node = {
+    keys["blocks"] |= {"type": "object", "additionalProperties": _reference("block")}
+    block = _object(BlockModel)
+    for body in (keys, block["properties"]):
+        body["tensors"] |= {"type": "object", "additionalProperties": _reference("tensor")}
+        body["nodes"] |= {"type": "array", "minItems": 1, "maxItems": limits.NODES, "items": _reference("node")}
+    op_node = {
         "type": "object",
         "required": ["tag"],
         "properties": {
@@ -35,7 +38,18 @@ def graph_schema() -> Schema:
         ],
     }
     tensor = _object(TensorModel) | {"type": ["object", "null"]}
-    definitions = {"tensor": tensor, "node": node} | {tag: _node(op) for tag, op in ops.by_tag().items()}
+    block_node = _object(BlockNodeModel)
+    for side in ("inputs", "outputs"):
+        block_node["properties"][side] |= {"type": "object", "additionalProperties": TypeAdapter(Name).json_schema()}
+    node = {
+        "type": "object",
+        "properties": {"block": block_node["properties"]["block"]},
+        "if": {"required": ["block"]},
+        "then": _reference("block_node"),
+        "else": _reference("op_node"),
+    }
+    definitions = {"tensor": tensor, "block": block, "node": node, "block_node": block_node, "op_node": op_node}
+    definitions |= {tag: _node(op) for tag, op in ops.by_tag().items()}
     heading = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "cudnn-compile graph"}
     return heading | graph | {"definitions": definitions}
 

@@ -24,7 +24,7 @@ _SMALLEST_POSITIVE = {
 
 def refuse(entry: Entry, faults: Faults, code: Code, key: str, message: str, help: str | None = None) -> None:
     """Reports a fault of one of `entry`'s keys, and sets the key aside."""
-    faults.add(code, (*entry.where, key), f"{entry.subject}: {message}", help)
+    faults.add(code, entry.at(key), f"{entry.merged.get(key, entry).subject}: {message}", help)
     entry.values.pop(key, None)
     entry.doubted |= {key}
 

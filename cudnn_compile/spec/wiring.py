@@ -56,6 +56,9 @@ def _outputs(graph: Declarations, writers: Mapping[str, int], faults: Faults) ->
             copy = "to return an input, copy it with a POINTWISE node of mode IDENTITY"
             help = did_you_mean(faults.nearest(name, writers), copy if name in graph.tensors else None)
             faults.add(Code.UNDEFINED_TENSOR, ("outputs", index), f"no node writes the output `{name}`", help)
+    for name in graph.aliased_outputs:
+        if name in writers:
+            outputs.setdefault(name, len(outputs))
     return outputs
 
 

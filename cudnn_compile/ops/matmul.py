@@ -10,6 +10,8 @@ from cudnn_compile.ir import Shape, Tensor, packed_strides
 from cudnn_compile.ops.base import Inference, Op, Port, Result, Use
 from cudnn_compile.ops.shapes import broadcast
 
+K_AXIS = {"A": -1, "B": -2}  # by port: the axis that a product sums over
+
 _OVERRIDES = {
     "M_override": "The number of rows of C to compute, one value a batch.",
     "N_override": "The number of columns of C to compute, one value a batch.",

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Hashable, Iterable
 from functools import partial
 
-from cudnn_compile.ir import Graph
+from cudnn_compile.ir import Graph, Role
 from cudnn_compile.ir.regions import extract
 from cudnn_compile.passes.assembly import owners
 from cudnn_compile.passes.prologues import recomputable_prologue, streams_its_weights
@@ -14,8 +14,8 @@ _MOST_SIDES = 4  # each takes a share of a thread's accumulators
 _MOST_PRODUCTS = 16  # keeps a kernel's parameters within their limit
 
 
-def _names(region: Graph, role: str) -> set[str]:
-    return {tensor.name for tensor in region.tensors.values() if tensor.role == role}
+def _names(region: Graph, role: Role) -> set[str]:
+    return {tensor.name for tensor in region.having(role)}
 
 
 def _memory(graph: Graph, names: Iterable[str]) -> set[str]:
@@ -92,11 +92,12 @@ def _join_kin(
             if order is None:
                 continue
             kin[key] = [each for each in kin[key] if each is not earlier]
-            if order[1]:  # it is no longer the last region, so it takes no more from before it
-                joined[place:] = [*order[0], both, *order[1]]
+            before, after = order
+            if after:  # it is no longer the last region, so it takes no more from before it
+                joined[place:] = [*before, both, *after]
                 kin[key].append(both)
                 break
-            joined[place:], region = order[0], both
+            joined[place:], region = before, both
         else:
             joined.append(region)
             kin[key].append(region)

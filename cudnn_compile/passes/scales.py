@@ -9,12 +9,11 @@ from math import prod
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph, Node, Shape, Tensor
-from cudnn_compile.ops.matmul import BlockScaledMatmul, Matmul, ScaleBlocks
+from cudnn_compile.ops.matmul import K_AXIS, BlockScaledMatmul, Matmul, ScaleBlocks
 from cudnn_compile.ops.pointwise import Pointwise
 from cudnn_compile.ops.views import Reshape, Transpose
 from cudnn_compile.passes.editing import Editor
 
-_K_AXIS = {"A": -1, "B": -2}
 _LEAST_BLOCK = 32  # terms: a main loop applies scales between its steps
 
 # An axis of a dequantized tensor as its factors, outermost first. Each is a size, and the axis of the scale that runs
@@ -59,16 +58,18 @@ def _reshaped(axes: list[Factors], dim: Shape) -> list[Factors] | None:
 
 def _scale_blocks(dim: Shape, scale: Tensor, views: list[Node]) -> ScaleBlocks | None:
     """How a scale that broadcasts to `dim` covers the result of `views`, if it is in even blocks along each axis."""
-    axes: list[Factors] | None = []
+    axes: list[Factors] = []
     for axis, size in enumerate(dim, len(scale.dim) - len(dim)):
-        assert axes is not None
         axes.append([(size, axis if axis >= 0 and scale.dim[axis] > 1 else None)] if size > 1 else [])
     for view in views:
-        if axes is not None and isinstance(view.op, Transpose):
+        if isinstance(view.op, Transpose):
             axes = [axes[axis] for axis in view.op.permutation]
-        elif axes is not None and isinstance(view.op, Reshape):
-            axes = _reshaped(axes, view.op.dim)
-    if axes is None or any(scale_axis is not None for factors in axes for _, scale_axis in factors[1:]):
+        elif isinstance(view.op, Reshape):
+            reshaped = _reshaped(axes, view.op.dim)
+            if reshaped is None:
+                return None
+            axes = reshaped
+    if any(scale_axis is not None for factors in axes for _, scale_axis in factors[1:]):
         return None
     return tuple(
         (prod(size for size, scale_axis in factors if scale_axis is None), factors[0][1] if factors else None)
@@ -101,12 +102,13 @@ class _Folder(Editor):
             return None
         if name in self.always_rounded:
             return None
-        for first, scale in (tuple(maker.inputs.values()), tuple(reversed(list(maker.inputs.values())))):
+        left, right = maker.inputs.values()
+        for first, scale in ((left, right), (right, left)):
             values = self._before_widening(first)
             is_scale = self.tensors[scale].dtype.is_float and self.tensors[scale].dtype is not DType.DOUBLE
             if is_scale and _is_8bit(self.tensors[values]) and self.tensors[values].dim == result.dim:
                 blocks = _scale_blocks(result.dim, self.tensors[scale], views)
-                if blocks and (blocks[_K_AXIS[port]][1] is None or blocks[_K_AXIS[port]][0] % _LEAST_BLOCK == 0):
+                if blocks and (blocks[K_AXIS[port]][1] is None or blocks[K_AXIS[port]][0] % _LEAST_BLOCK == 0):
                     return _Quantized(values, views, scale, blocks)
         return None
 
@@ -114,8 +116,8 @@ class _Folder(Editor):
         """The product's quantized operands, by port, if tensor cores could then take it."""
         if type(node.op) is not Matmul or node.compute is not DType.FLOAT:
             return {}
-        found = {port: operand for port in _K_AXIS if (operand := self._quantized(node, port))}
-        others = (self.tensors[node.inputs[port]].dtype for port in _K_AXIS if port not in found)
+        found = {port: operand for port in K_AXIS if (operand := self._quantized(node, port))}
+        others = (self.tensors[node.inputs[port]].dtype for port in K_AXIS if port not in found)
         return found if all(dtype.size <= 2 and dtype is not DType.BOOLEAN for dtype in others) else {}
 
     def _behind_product(self, node: Node, operand: _Quantized) -> str | None:
@@ -158,10 +160,10 @@ def fold_scales(graph: Graph, always_rounded: Container[str]) -> Graph:
     if not quantized:
         return graph
 
-    def is_read_only_folded(name: str) -> bool:
+    def every_reader_folds(name: str) -> bool:
         """A tensor has one value, so no other reader may get the rounded result of the scaling."""
         return graph.tensors[name].role == "virtual" and all(
-            is_read_only_folded(reader.outputs["Y"])
+            every_reader_folds(reader.outputs["Y"])
             if isinstance(reader.op, Reshape | Transpose)
             else id(reader) in quantized and all(port in quantized[id(reader)] for port in _ports(reader, name))
             for reader in graph.consumers[name]
@@ -174,7 +176,7 @@ def fold_scales(graph: Graph, always_rounded: Container[str]) -> Graph:
     while stuck := [
         node
         for node in graph.contractions
-        if id(node) in quantized and not all(map(is_read_only_folded, scaled_tensors(node)))
+        if id(node) in quantized and not all(map(every_reader_folds, scaled_tensors(node)))
     ]:
         for node in stuck:
             del quantized[id(node)]

@@ -40,9 +40,15 @@ def _finalists(entries: list[_Entry]) -> list[_Entry]:
     tied = [entry for entry in entries if entry.score <= TIE * entries[0].score]
     winner = min(tied, key=lambda entry: _preference(entry.schedule))
     near = [winner, *(each for each in entries if each is not winner and each.score < _NEAR_TIE * entries[0].score)]
-    families = [tuple(family_of(step.engine) for step in entry.schedule.steps) for entry in near]
-    order = sorted(range(len(near)), key=lambda i: families.index(families[i]) < i)
-    return [near[i] for i in order[:_MOST_FINALISTS]]
+    firsts, repeats, seen = [], [], set()
+    for entry in near:
+        families = tuple(family_of(step.engine) for step in entry.schedule.steps)
+        if families in seen:
+            repeats.append(entry)
+        else:
+            firsts.append(entry)
+            seen.add(families)
+    return [*firsts, *repeats][:_MOST_FINALISTS]
 
 
 @dataclass

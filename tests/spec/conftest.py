@@ -30,3 +30,19 @@ def check(write):
             return list(error.diagnostics)
 
     return check
+
+
+@pytest.fixture
+def expect_one_fault(check):
+    """Asserts that a graph has just this fault, and that loading it raises the same."""
+
+    def expect(graph, code, words):
+        faults = check(graph)
+        assert [fault.code for fault in faults] == [code]
+        assert words in str(faults[0])
+        if faults[0].severity == "error" and "sweep" not in graph:
+            with pytest.raises(GraphError) as raised:
+                spec.load(graph)
+            assert list(raised.value.diagnostics) == faults
+
+    return expect

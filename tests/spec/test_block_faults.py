@@ -78,14 +78,8 @@ ONE_FAULT = [
 @pytest.mark.parametrize(
     ("graph", "code", "words"), ONE_FAULT, ids=[f"{code}: {words}" for _, code, words in ONE_FAULT]
 )
-def test_one_mistake_gives_one_diagnostic(graph, code, words, check):
-    faults = check(graph)
-    assert [fault.code for fault in faults] == [code]
-    assert words in str(faults[0])
-    if faults[0].severity == "error" and "sweep" not in graph:
-        with pytest.raises(GraphError) as raised:
-            spec.load(graph)
-        assert list(raised.value.diagnostics) == faults
+def test_one_mistake_gives_one_diagnostic(graph, code, words, expect_one_fault):
+    expect_one_fault(graph, code, words)
 
 
 def test_a_fault_is_at_its_line_with_the_first_copy_that_met_it(check):

@@ -3,7 +3,6 @@ import json
 import pytest
 
 from cudnn_compile import spec
-from cudnn_compile.diagnostics import GraphError
 
 from .samples import CASES, matmul, norm, norm_backward, pointwise, rng, then_copied, typed, wgrad
 
@@ -145,13 +144,8 @@ ONE_FAULT = [
 @pytest.mark.parametrize(
     ("graph", "code", "words"), ONE_FAULT, ids=[f"{code}: {words}" for _, code, words in ONE_FAULT]
 )
-def test_one_mistake_gives_one_diagnostic(graph, code, words, check):
-    faults = check(graph)
-    assert [fault.code for fault in faults] == [code]
-    assert words in str(faults[0])
-    if faults[0].severity == "error" and "sweep" not in graph:
-        with pytest.raises(GraphError):
-            spec.load(graph)
+def test_one_mistake_gives_one_diagnostic(graph, code, words, expect_one_fault):
+    expect_one_fault(graph, code, words)
 
 
 @pytest.mark.parametrize("path", sorted(CASES.glob("*.yaml")), ids=lambda path: path.stem)

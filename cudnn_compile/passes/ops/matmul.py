@@ -6,12 +6,10 @@ from math import gcd
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph, Node, Shape, Tensor, packed_strides
-from cudnn_compile.ops.matmul import Matmul
+from cudnn_compile.ops.matmul import K_AXIS, Matmul
 from cudnn_compile.passes.editing import Editor
 from cudnn_compile.passes.rules import common_16bit_type, expand, repackings, sum_length
 from cudnn_compile.rounding import round_up
-
-_K_AXIS = {"A": -1, "B": -2}
 
 
 @sum_length.register
@@ -22,11 +20,11 @@ def _length(op: Matmul, node: Node, graph: Graph) -> int:
 @expand.register
 def _expand(op: Matmul, node: Node, editor: Editor) -> None:
     """Turns the overrides, which cuDNN's engines ignore, into masks."""
-    operands = {port: node.inputs[port] for port in _K_AXIS}
+    operands = {port: node.inputs[port] for port in K_AXIS}
     if limit := node.inputs.get("K_override"):
         for port, name in operands.items():
             zero = editor.constant(0, editor.tensors[name].dtype, name)
-            operands[port] = editor.masked(node, name, _K_AXIS[port], limit, zero)
+            operands[port] = editor.masked(node, name, K_AXIS[port], limit, zero)
     limits = [
         (axis, node.inputs[port]) for axis, port in ((-2, "M_override"), (-1, "N_override")) if port in node.inputs
     ]
@@ -70,7 +68,7 @@ def _copies(node: Node, region: Graph, wanted: Mapping[str, tuple[DType, int]]) 
 @repackings.register
 def _repack(op: Matmul, node: Node, region: Graph) -> Iterator[Editor]:
     """An aligned 8-bit operand beside a 16-bit one is never copied: the kernels widen it in registers."""
-    operands = {port: region.tensors[node.inputs[port]] for port in _K_AXIS}
+    operands = {port: region.tensors[node.inputs[port]] for port in K_AXIS}
     a, b = operands.values()
     if node.compute is DType.DOUBLE:
         return
@@ -80,11 +78,11 @@ def _repack(op: Matmul, node: Node, region: Graph) -> Iterator[Editor]:
         for port, tensor in operands.items():
             inner = tensor.axis_order[-1] - len(tensor.dim)
             if both_8bit or _dense_axis(tensor) is None:
-                wanted[port] = common, _K_AXIS[port] if inner < -2 else inner
+                wanted[port] = common, K_AXIS[port] if inner < -2 else inner
         yield from _copies(node, region, wanted)
     if both_8bit:  # tensor cores read 8-bit operands along K only, and 16-bit ones either way
         across = {port: tensor for port, tensor in operands.items() if not _is_dense_along_k(tensor, port)}
-        yield from _copies(node, region, {port: (tensor.dtype, _K_AXIS[port]) for port, tensor in across.items()})
+        yield from _copies(node, region, {port: (tensor.dtype, K_AXIS[port]) for port, tensor in across.items()})
 
 
 def _has_fp8_form(node: Node, a: Tensor, b: Tensor) -> bool:
@@ -94,4 +92,4 @@ def _has_fp8_form(node: Node, a: Tensor, b: Tensor) -> bool:
 
 def _is_dense_along_k(tensor: Tensor, port: str) -> bool:
     dense = _dense_axis(tensor)
-    return dense is not None and (dense == _K_AXIS[port] or 1 in tensor.dim[-2:])
+    return dense is not None and (dense == K_AXIS[port] or 1 in tensor.dim[-2:])

@@ -26,6 +26,8 @@ from cudnn_compile.passes.cost import LAUNCH_US, floor_us
 from cudnn_compile.plan.steps import KernelLaunch
 from cudnn_compile.rounding import ceil_div, even_share, round_up
 
+_SLOWDOWN = 1.4  # over the floor, where mma.sync has the GPU's full rate
+
 # A block's rows and columns, and its warps along each.
 _SHAPES = (
     (128, 256, 2, 4),
@@ -112,7 +114,8 @@ class _MmaKernel:
         device, threads, columns = self.work.device, 32 * warps_m * warps_n, bn // power_of_two_from(self._sides)
         accumulators = bm * columns * self._sides // threads * (2 if self._chain else 1)
         in_chunks = all(loader.in_chunks for loader in self.loaders)
-        if columns < 16 * warps_n or accumulators > (128 if in_chunks else 64 + 64 * bool(self._chain)):
+        most_accumulators = 128 if in_chunks or self._chain else 64
+        if columns < 16 * warps_n or accumulators > most_accumulators:
             return None
         bk = 64 if in_chunks and self._first.k > 32 and self._chain % 64 == 0 else 32
         if 3 * self._stage_bytes(bm, columns, bk) > device.shared_memory:
@@ -140,9 +143,9 @@ class _MmaKernel:
 
     def slowdown(self) -> float:
         first, features = self._first, self.work.device.features
-        slowdown = 2.0 if "tma" in features else 1.4  # from Hopper on, mma.sync cannot reach the full rate
-        if floor_us(self.work.region, self.work.device) < LAUNCH_US:  # but so little work does not need it
-            slowdown = 1.4
+        slowdown = _SLOWDOWN
+        if "tma" in features and floor_us(self.work.region, self.work.device) >= LAUNCH_US:
+            slowdown = 2.0  # from Hopper on, mma.sync cannot reach the full rate, which tiny products do not need
         if first.a.tensor.dtype.size == first.b.tensor.dtype.size == 1:
             slowdown *= 3.5 if "fp8_mma" in features else 1.7  # it widens both, and the floor may have FP8's rate
         if not all(loader.in_chunks for loader in self.loaders):
@@ -217,7 +220,7 @@ class _MmaKernel:
         return self.work.generate(configuration, tiling.slices, self._first.position(ZERO, ZERO, ZERO), kernel)
 
 
-@family("mma", slowdown=1.4, contractions=(Matmul, Convolution), fuses=("siblings",), needs=("mma",))
+@family("mma", slowdown=_SLOWDOWN, contractions=(Matmul, Convolution), fuses=("siblings",), needs=("mma",))
 def _mma(region: Graph, device: Device) -> Iterator[Generated]:
     work = Contraction.of(region, device)
     branches = [[product_of(side) for side in branch.sides] for branch in work.branches]

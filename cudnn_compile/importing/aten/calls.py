@@ -1,7 +1,9 @@
 """What a converter is given, and how it is registered."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,6 +16,7 @@ from cudnn_compile.importing.values import Refused, Value, constant
 
 Number = bool | int | float
 Operand = Value | Number
+Ints = Sequence[int]
 Converter = Callable[..., Any]
 Function = TypeVar("Function", bound=Converter)
 
@@ -21,17 +24,53 @@ CONVERTERS: dict[str, Converter] = {}
 _DTYPES = {getattr(torch, dtype.array_name): dtype for dtype in DType if dtype is not DType.INT4}
 
 
+@dataclass
+class Walk:
+    """What the converters of one graph share."""
+
+    sizes: Sizes
+    seed: Value | None = None  # INT64 [1], new at each call
+    draws: int = 0
+    origins: dict[Value, Any] = field(default_factory=dict)  # what one converter tells a later one about its result
+
+    def draw(self) -> tuple[Value, int]:
+        """The seed, and an offset that no other draw has."""
+        if self.seed is None:
+            raise Refused("it is random, and an imported graph has no seed: export the model after calling its eval()")
+        self.draws += 1
+        return self.seed, self.draws
+
+
 @dataclass(frozen=True)
 class Call:
     """One use of an operator. `dim` and `dtype` are those that PyTorch found for its first result."""
 
     node: torch.fx.Node
-    sizes: Sizes
+    walk: Walk
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.walk.sizes
 
     @property
     def example(self) -> torch.Tensor:
         result = self.node.meta["val"]
         return result if isinstance(result, torch.Tensor) else result[0]
+
+    def dim_of(self, position: int) -> tuple[int, ...]:
+        return self.sizes.of(self.node.meta["val"][position].shape)
+
+    def dtype_of(self, position: int) -> DType:
+        return our_dtype(self.node.meta["val"][position].dtype)
+
+    def is_read(self, *positions: int) -> bool:
+        """Whether anything reads one of these results of an operator that has several."""
+        picks = [user for user in self.node.users if user.target is operator.getitem]
+        return len(picks) < len(self.node.users) or any(pick.args[1] in positions and pick.users for pick in picks)
+
+    def unspecified(self, position: int) -> Callable[[], Value]:
+        """A result whose values mean nothing, such as a kernel's reserved space."""
+        return lambda: ew.full(self.dim_of(position), 0, self.dtype_of(position))
 
     @property
     def dim(self) -> tuple[int, ...]:
@@ -66,6 +105,17 @@ def converts(*names: str) -> Callable[[Function], Function]:
         return converter
 
     return register
+
+
+def converts_each(converter: Converter, variants: Mapping[str, Any]) -> None:
+    """Registers `converter` with a first argument for each key, which lists overloads with spaces between them."""
+    for names, variant in variants.items():
+        converts(*names.split())(partial(converter, variant))
+
+
+def per_axis(values: Ints, count: int) -> list[int]:
+    """One value stands for every spatial axis."""
+    return list(values) * count if len(values) == 1 else list(values)
 
 
 def our_dtype(dtype: torch.dtype) -> DType:

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._decomp import get_decompositions
+from torch._decomp import core_aten_decompositions, get_decompositions
 
 from cudnn_compile.importing.aten import indexing, layers, pointwise, reductions, shapes  # noqa: F401 (they register)
 from cudnn_compile.importing.aten.calls import CONVERTERS, Converter
+
+Table = dict[Any, Callable[..., Any]]
 
 # PyTorch can decompose these, but does not by default.
 _ALSO_DECOMPOSED = (
@@ -27,9 +29,17 @@ def converter_of(target: Any) -> Converter | None:
     return CONVERTERS.get(target.name()) if isinstance(target, torch._ops.OpOverload) else None
 
 
-def decompositions() -> dict[Any, Callable[..., Any]]:
-    """PyTorch's own, except for the operators that have a converter: so attention, norms and the like stay whole."""
-    table = dict(torch.export.default_decompositions().items())
+def decompositions() -> Table:
+    """For AOTAutograd: PyTorch's own, except for the operators that stay whole, such as attention and norms."""
+    return _to_converters(dict(core_aten_decompositions().items()))
+
+
+def export_decompositions() -> Table:
+    """Likewise for an exported program, which still has composite operators such as `linear`."""
+    return _to_converters(dict(torch.export.default_decompositions().items()))
+
+
+def _to_converters(table: Table) -> Table:
     extra = get_decompositions([getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED])
     table |= {operator: rule for operator, rule in extra.items() if not operator._schema.is_mutable}
     return {operator: rule for operator, rule in table.items() if converter_of(operator) is None}

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from cudnn_compile.importing import elementwise as ew
-from cudnn_compile.importing.aten.calls import Call, our_dtype
+from cudnn_compile.importing.aten.calls import Call, Walk, our_dtype
 from cudnn_compile.importing.aten.converters import converter_of
 from cudnn_compile.importing.aten.sizes import Sizes
 from cudnn_compile.importing.builder import Builder
@@ -30,16 +30,32 @@ _MATMULS = {
 }
 
 
-def convert(graph: torch.fx.Graph, inputs: Mapping[Node, Any], builder: Builder, sizes: Sizes) -> list[Any]:
-    """The graph's results, given what each placeholder holds. The builder records the operators that are refused."""
-    results = dict(inputs)
+def convert(
+    graph: torch.fx.Graph,
+    inputs: Mapping[Node, Any],
+    builder: Builder,
+    sizes: Sizes,
+    seed: Value | None = None,
+    refused: dict[Node, str] | None = None,
+) -> list[Any]:
+    """The graph's results, given what each placeholder, and any other node in `inputs`, holds.
+
+    Random operators need `seed`, an INT64 of one element. The builder records each refusal, and so does `refused`.
+    """
+    results, walk = dict(inputs), Walk(sizes, seed)
     for node in graph.nodes:
-        if node.op != "call_function":
-            results.setdefault(node, LOST)
+        if node in results:
             continue
         results[node] = LOST
+        if node.op != "call_function" or (node.target is operator.getitem and not node.users):
+            continue
         with builder.operator(_operator_name(node), _place(node)):
-            results[node] = _convert_node(node, results, sizes)
+            try:
+                results[node] = _convert_node(node, results, walk)
+            except Refused as refusal:
+                if refused is not None:
+                    refused[node] = str(refusal)
+                raise
         if results[node] is LOST:
             results[node] = _stand_in(node.meta.get("val"), builder, sizes)
         elif isinstance(results[node], Value):
@@ -60,7 +76,7 @@ def allows_tf32(graph: torch.fx.Graph) -> bool:
     return settings == {"tf32"}
 
 
-def _convert_node(node: Node, results: Mapping[Node, Any], sizes: Sizes) -> Any:
+def _convert_node(node: Node, results: Mapping[Node, Any], walk: Walk) -> Any:
     converter, example = converter_of(node.target), node.meta.get("val")
     on_numbers = isinstance(example, _NUMBERS) and not isinstance(node.target, torch._ops.OpOverload)
     if converter is None and not on_numbers and node.target is not operator.getitem:
@@ -69,7 +85,7 @@ def _convert_node(node: Node, results: Mapping[Node, Any], sizes: Sizes) -> Any:
         return LOST
     args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), results.__getitem__)
     if converter is not None:
-        result = converter(Call(node, sizes), *_in_schema_order(node.target, args, kwargs))
+        result = converter(Call(node, walk), *_in_schema_order(node.target, args, kwargs))
     elif node.target is operator.getitem:
         result = args[0][args[1]]
         if result is None:
@@ -79,7 +95,7 @@ def _convert_node(node: Node, results: Mapping[Node, Any], sizes: Sizes) -> Any:
         return node.target(*args, **kwargs)  # arithmetic on sizes, which are plain numbers here
     if not isinstance(result, Value):
         return result
-    expected = sizes.of(example.shape)
+    expected = walk.sizes.of(example.shape)
     if tuple(result.dim) != expected:
         raise Refused(f"its translation has the shape {list(result.dim)}, where PyTorch has {list(expected)}")
     return ew.cast(result, our_dtype(example.dtype))

@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing.aten import graphs
 from cudnn_compile.importing.aten.calls import our_dtype
-from cudnn_compile.importing.aten.converters import decompositions
+from cudnn_compile.importing.aten.converters import export_decompositions
 from cudnn_compile.importing.aten.sizes import Sizes, bind
 from cudnn_compile.importing.builder import Builder, Imported
 from cudnn_compile.importing.values import Refused, Value, constant
@@ -65,7 +65,7 @@ def _decompose(program: ExportedProgram) -> ExportedProgram:
     if program not in _decomposed:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own internals
-            _decomposed[program] = program.run_decompositions(decompositions())
+            _decomposed[program] = program.run_decompositions(export_decompositions())
     return _decomposed[program]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from cudnn_compile.diagnostics import UnsupportedError
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing.document import write_document
+from cudnn_compile.importing.sizes import present, varies, whole
 from cudnn_compile.importing.values import Refused, Value, constant, dtype_of, upstream
 from cudnn_compile.ir import Shape
 from cudnn_compile.reference.conversion import Array
@@ -38,7 +39,8 @@ class Builder:
         self._refusals: dict[tuple[str, str], list[str]] = {}  # the places, by operator and reason
 
     def input(self, name: str, dim: Iterable[int], dtype: DType) -> Value:
-        value = Value(tuple(map(int, dim)), dtype, "inputs", name=name)
+        sizes = tuple(map(whole, dim))
+        value = Value(sizes, dtype, "inputs", name=name, varies=varies(sizes))
         if value.size == 0:
             raise Refused(f"the input `{name}` has no elements")
         self._inputs[name] = value
@@ -57,7 +59,7 @@ class Builder:
 
     def unknown(self, dim: Iterable[int], dtype: DType) -> Value:
         """Stands for the result of a refused operator, so that those after it are still tried."""
-        return Value(tuple(map(int, dim)), dtype, "inputs", name="unknown")
+        return Value(tuple(map(whole, dim)), dtype, "inputs", name="unknown")
 
     def output(self, name: str, value: Value, alias: str | None = None) -> None:
         """`alias` names the input that this is the new value of."""
@@ -73,8 +75,8 @@ class Builder:
     def label(self, value: Value, name: str) -> None:
         """Names an operator's result, and its intermediates after it. Values that have a name keep it."""
         unnamed = upstream([value], stop=lambda each: each.name is not None)
-        for index, each in enumerate(unnamed, 1):
-            each.name = name if each is value else f"{name}.{index}"
+        for each in unnamed:
+            each.name = name if each is value else f"{name}.{(each.kind or 'constant').lower()}"
 
     @contextmanager
     def operator(self, name: str, place: str) -> Iterator[None]:
@@ -96,8 +98,9 @@ class Builder:
             if alias in tensors:  # else the model overwrites it without reading it
                 tensors.setdefault(names[name], {})["alias"] = alias
         weights |= {name: array.reshape(array.shape or 1) for name, array in self._states.items() if name in tensors}
-        inputs = {name: value.dim for name, value in self._inputs.items()}
-        return Imported(document, weights, inputs, {names[name]: value.dim for name, value in self._outputs.items()})
+        inputs = {name: present(value.dim) for name, value in self._inputs.items()}
+        outputs = {names[name]: present(value.dim) for name, value in self._outputs.items()}
+        return Imported(document, weights, inputs, outputs)
 
     def _refusal_lines(self) -> Iterator[str]:
         for (name, reason), places in self._refusals.items():

@@ -5,6 +5,7 @@ from typing import Any
 
 from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing.reductions import reduce
+from cudnn_compile.importing.sizes import happen_equal, whole
 from cudnn_compile.importing.values import Refused, Value, node
 from cudnn_compile.importing.views import common_type, concatenate, pad, reshape, slice_axis
 
@@ -12,7 +13,7 @@ Sizes = Sequence[int] | None
 
 
 def _per_axis(x: Value, given: Sizes, default: int) -> list[int]:
-    sizes = [default] * (x.rank - 2) if given is None else [int(each) for each in given]
+    sizes = [default] * (x.rank - 2) if given is None else [whole(each) for each in given]
     if len(sizes) != x.rank - 2 or not sizes:
         raise Refused(f"{sizes} does not have a size for each spatial axis of {list(x.dim)}")
     return sizes
@@ -150,7 +151,7 @@ def adaptive_pool(kind: str, x: Value, size: Sequence[int]) -> Value:
         return reduce(mode, x, range(2, x.rank), keepdims=True)
     if min(counts) < 1:
         raise Refused("adaptive pooling needs sizes of 1 or more")
-    if all(length % count == 0 for length, count in zip(x.dim[2:], counts, strict=True)):
+    if all(happen_equal(length % count, 0) for length, count in zip(x.dim[2:], counts, strict=True)):
         window = [length // count for length, count in zip(x.dim[2:], counts, strict=True)]
         return pool(kind, x, window, stride=window)
     for axis, count in enumerate(counts, 2):

@@ -5,14 +5,17 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from cudnn_compile.dtypes import DType
+from cudnn_compile.importing.sizes import Size, written
 from cudnn_compile.importing.values import Source, Value, known, upstream
 from cudnn_compile.ops.base import Op
+from cudnn_compile.ops.modes import MODES
 from cudnn_compile.reference.conversion import Array
 from cudnn_compile.spec.limits import NAME_LENGTH
 
 # The ports whose type says nothing of the result's, and the results that have no default type of their own.
 _UNTYPED_PORTS = ("IN_2", "INDEX", "EPSILON")
-_USUAL_RESULTS = ("OUT_0", "Y", "C", "O", "DX")
+_USUAL_RESULTS = ("OUT_0", "Y", "C", "O", "DX", "OUTPUT")
+_VIEWS = ("RESHAPE", "TRANSPOSE", "SLICE")
 
 
 def write_document(
@@ -37,6 +40,9 @@ def write_document(
             writer.write(value, value.source)
         elif value.is_literal:
             writer.write_constant(value)
+    for name, value in outputs.items():
+        if names[name] not in copies and value.dtype is not writer.usual:
+            writer.tensors.setdefault(names[name], {})["data_type"] = value.dtype.name
     for name, value in copies.items():
         writer.copy(value, name)
     document = {
@@ -46,7 +52,7 @@ def write_document(
         "nodes": writer.nodes,
         "outputs": list(names.values()),
     }
-    return document, writer.weights, names
+    return written(document), writer.weights, names
 
 
 def _usual_type(values: Iterable[Value]) -> DType:
@@ -87,20 +93,38 @@ class _Writer:
             self.weights[name] = value.data.reshape(value.graph_dim)
 
     def write_constant(self, value: Value) -> None:
-        if value.size > 1:
+        elements = known(value)
+        if value.size == 1:
+            self.names[value] = self._scalar(elements.reshape(())[()], value.dtype, value.graph_dim)
+        elif value.varies:
+            self._write_sizes(value)
+        else:
             self.declare(value)
-            return
-        element = known(value).reshape(())[()]
-        number: float = int(element) if not value.dtype.is_float else float(element)
-        if value.dtype is DType.FLOAT:
-            number = float(str(element))  # the shortest decimal with these bits
-            number = number if abs(number) <= DType.FLOAT.largest else float(element)
-        key = (repr(number), value.dtype, value.graph_dim, value.name)
+
+    def _scalar(self, element: Any, dtype: DType, dim: tuple[int, ...] = (1,)) -> str:
+        """A constant that is named after its value, such as `float_0.5`."""
+        number = element if isinstance(element, Size) else float(element) if dtype.is_float else int(element)
+        if dtype is DType.FLOAT and not isinstance(number, Size):
+            shortest = float(str(element))  # the shortest decimal with these bits
+            number = shortest if abs(shortest) <= DType.FLOAT.largest else number
+        key = (str(written(number)), dtype, dim)
         if key not in self._scalars:
-            name = self._scalars[key] = self.fresh(value.name or "constant")
-            dim = {"dim": list(value.dim)} if value.rank > 1 else {}
-            self.tensors[name] = {"value": number, **dim, "data_type": value.dtype.name}
-        self.names[value] = self._scalars[key]
+            shown = f"{number:.4g}" if isinstance(number, float) else key[0].replace(" ", "")
+            name = self._scalars[key] = self.fresh(f"{dtype.name.lower()}_{shown}")
+            self.tensors[name] = {"value": number, **({"dim": list(dim)} if dim[1:] else {}), "data_type": dtype.name}
+        return self._scalars[key]
+
+    def _write_sizes(self, value: Value) -> None:
+        """A shape that the model computes with."""
+        parts = [self._scalar(element, value.dtype) for element in known(value).ravel()]
+        name = self.fresh(value.name or "shape")
+        self.nodes.append({"tag": "CONCATENATE", "axis": 0, "inputs": parts, "outputs": {"Y": name}})
+        if value.rank > 1:
+            vector, name = name, self.fresh(name)
+            self.nodes.append(
+                {"tag": "RESHAPE", "dim": list(value.dim), "inputs": {"X": vector}, "outputs": {"Y": name}}
+            )
+        self.names[value] = name
 
     def write(self, value: Value, source: Source) -> None:
         operands = {port: self.names[operand] for port, operand in source.inputs.items()}
@@ -116,7 +140,7 @@ class _Writer:
             self.nodes.append(self._written[source])
             self._type_ports(source)
         self._written[source]["outputs"][value.port] = name
-        if value.port == "DX":
+        if source.declares_dim:
             self.tensors[name] = {"dim": list(value.dim)}
         if not self._has_default_type(value, source):
             self.tensors.setdefault(name, {})["data_type"] = value.dtype.name
@@ -136,5 +160,9 @@ class _Writer:
                 self.tensors[self.names[operand]]["data_type"] = operand.dtype.name
 
     def _has_default_type(self, value: Value, source: Source) -> bool:
+        if source.tag in _VIEWS:
+            return value.dtype is source.inputs["X"].dtype
+        if source.tag == "POINTWISE" and MODES[source.attributes["mode"]].boolean:
+            return value.dtype is DType.BOOLEAN
         types = {operand.dtype for port, operand in source.inputs.items() if port not in _UNTYPED_PORTS}
         return value.port in _USUAL_RESULTS and types == {value.dtype} == {self.usual}

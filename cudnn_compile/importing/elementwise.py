@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from cudnn_compile.dtypes import DType
+from cudnn_compile.importing.sizes import Size, present, whole
 from cudnn_compile.importing.values import Refused, Value, constant, empty, node
 from cudnn_compile.importing.views import broadcast_dims, common_type, expand, iota, reshape, unexpanded
 from cudnn_compile.ops.modes import MODES
@@ -38,6 +39,8 @@ def _beside(operand: Operand, dtype: DType, rounded: bool) -> Value:
     """A number as an operand beside tensors of `dtype`. Unless `rounded`, it keeps the bits that arithmetic has."""
     if isinstance(operand, Value):
         return operand
+    if isinstance(operand, Size):
+        return cast(constant(operand), dtype) if dtype.is_float and (rounded or dtype.size >= 4) else constant(operand)
     if dtype.is_float:
         return constant(float(operand), dtype if rounded or dtype is DType.DOUBLE else DType.FLOAT)
     if not (math.isfinite(operand) and operand == int(operand) and -(2**63) <= int(operand) < 2**63):
@@ -174,15 +177,18 @@ def floor_divide(a: Operand, b: Operand) -> Value:
 
 
 def full(dim: Iterable[int], number: float, dtype: DType) -> Value:
+    if isinstance(number, Size):
+        return expand(cast(constant(number), dtype), dim)
     return expand(constant(number if dtype.kind not in ("int", "uint") else int(number), dtype), dim)
 
 
 def arange(start: float, stop: float, step: float = 1, dtype: DType = DType.INT64) -> Value:
     """As NumPy's. With fractions it is computed in DOUBLE, and then converted."""
-    if step == 0 or not all(map(math.isfinite, (start, stop, step))):
+    if step == 0 or not all(map(math.isfinite, present((start, stop, step)))):
         raise Refused(f"there is no range from {start} to {stop} in steps of {step}")
     if all(isinstance(each, int | np.integer) for each in (start, stop, step)):
-        steps = iota([max(0, -((int(start) - int(stop)) // int(step)))], 0)
+        count = -((whole(start) - whole(stop)) // whole(step))
+        steps = iota([count if count >= 0 else 0], 0)
     else:
         steps = cast(iota([max(0, math.ceil((stop - start) / step))], 0), DType.DOUBLE)
     steps = steps if step == 1 else mul(steps, step)

@@ -14,6 +14,7 @@ from cudnn_compile.importing.views import (
     iota,
     move_axis,
     reshape,
+    select,
     slice_axis,
     with_rank,
     with_size,
@@ -33,8 +34,7 @@ def take(x: Value, index: Value, axis: int) -> Value:
     if 0 in dim:
         return empty(dim, x.dtype)
     if index.size == 1 and (fixed := index.array) is not None and -x.dim[axis] <= fixed.item() < x.dim[axis]:
-        start = int(fixed.item()) % x.dim[axis]
-        return reshape(slice_axis(x, axis, start, start + 1), dim)
+        return reshape(select(x, axis, int(fixed.item())), dim)
     return reshape(node("GATHER", {"X": x, "INDEX": _positions(index)}, {"Y": x.dtype}, axis=axis)[0], dim)
 
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
-from cudnn_compile.importing.convolutions import adaptive_pool, conv, conv_transpose, per_channel, pool, resize
+from cudnn_compile.importing.convolutions import adaptive_pool, conv, conv_transpose, pool, resize
 from cudnn_compile.importing.reductions import reduce
+from cudnn_compile.importing.sizes import happen_equal
 from cudnn_compile.importing.values import Refused, Value, constant, node
 from cudnn_compile.importing.views import (
     axis_of,
@@ -38,7 +39,7 @@ __all__ = [
 def matmul(a: Value, b: Value) -> Value:
     """As NumPy's."""
     dtype = common_type([a, b])
-    if not (a.rank and b.rank) or a.dim[-1] != b.dim[-min(2, b.rank)]:
+    if not (a.rank and b.rank) or not happen_equal(a.dim[-1], b.dim[-min(2, b.rank)]):
         raise Refused(f"{list(a.dim)} and {list(b.dim)} cannot be multiplied")
     dim = (*broadcast_dims(a.dim[:-2], b.dim[:-2]), *a.dim[-2:-1], *(b.dim[-1:] if b.rank > 1 else ()))
     if a.size == 0 or b.size == 0:
@@ -92,7 +93,7 @@ def rms_norm(x: Value, first_axis: int, scale: Value | None, epsilon: float) -> 
 
 def group_norm(x: Value, groups: int, scale: Value | None, bias: Value | None, epsilon: float) -> Value:
     """`scale` and `bias` have an element for each channel."""
-    scale, bias = (each and per_channel(each, x) for each in (scale, bias))
+    scale, bias = (each and reshape(each, [-1]) for each in (scale, bias))
     operands = {"X": x, "SCALE": scale, "BIAS": scale and bias, "EPSILON": _epsilon(x, epsilon)}
     (result,) = node("GROUP_NORM", operands, {"Y": x.dtype}, forward_phase="INFERENCE", groups=groups)
     return result if scale else _affine(result, None, bias)
@@ -108,7 +109,7 @@ def batch_norm(
         "MEAN": ew.widened(mean),
         "INV_VARIANCE": ew.pointwise("RSQRT", ew.add(ew.widened(variance), epsilon)),
     }
-    shaped = {port: per_channel(value, x) for port, value in operands.items()}
+    shaped = {port: reshape(value, [-1]) for port, value in operands.items()}
     return node("BATCHNORM_INFERENCE", {"X": x, **shaped}, {"Y": x.dtype})[0]
 
 
@@ -146,14 +147,14 @@ def attention(
         if mask.size == 1 and mask.array is not None and mask.array.item() == 0:
             mask = None
         else:
-            mask = _with_one_batch_axis(mask, batch if math.prod(mask.dim[:-3]) > 1 else ())
+            mask = _with_one_batch_axis(mask, batch if math.prod(mask.dim[:-3]) != 1 else ())
     (result,) = node(
         "SDPA",
         {"Q": q, "K": k, "V": v, "Bias": mask},
         {"O": dtype},
         attn_scale_value=scale,
         causal_mask=causal or None,
-        diagonal_alignment="TOP_LEFT" if causal else None,
+        diagonal_alignment="TOP_LEFT" if causal and q.dim[2] != k.dim[2] else None,
         softcap=softcap or None,
     )
     return reshape(result, (*batch, *result.dim[1:])[-rank:])

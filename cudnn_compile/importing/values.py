@@ -1,5 +1,7 @@
 """The values that translators compute with. Each knows the node that writes it, so together they are the graph."""
 
+import functools
+import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from math import prod
@@ -11,6 +13,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from cudnn_compile import reference, spec
 from cudnn_compile.diagnostics import GraphError
 from cudnn_compile.dtypes import DType
+from cudnn_compile.importing import shape_arithmetic, sizes
+from cudnn_compile.importing.result_dims import result_dim
 from cudnn_compile.ir import Graph, Shape
 from cudnn_compile.reference.conversion import Array, storage_type, to_storage
 
@@ -30,6 +34,7 @@ class Source:
     attributes: Mapping[str, Any]
     inputs: Mapping[str, "Value"] = field(repr=False)
     graph: Graph = field(repr=False)
+    declares_dim: bool = False  # the op cannot infer its result's dims
 
 
 @dataclass(eq=False)
@@ -46,7 +51,7 @@ class Value:
     port: str = ""
     data: Array | None = field(default=None, repr=False)  # with a source, it is filled in when it is first needed
     name: str | None = None
-    unexpanded: "Value | None" = field(default=None, repr=False)  # a smaller value that broadcasts to this one
+    varies: bool = False  # it, or what it is computed from, depends on a named dimension: see `sizes.py`
 
     @property
     def rank(self) -> int:
@@ -67,8 +72,28 @@ class Value:
 
     @property
     def array(self) -> Array | None:
-        """Its elements, if it depends on no input or weight."""
-        return known(self) if self.depends_on == "constants" else None
+        """Its elements, if it depends on no input, weight or named dimension."""
+        return known(self) if self.depends_on == "constants" and not self.varies else None
+
+    @property
+    def kind(self) -> str | None:
+        """The tag of the node that writes it, or the mode of a POINTWISE one."""
+        if self.source is None:
+            return None
+        return str(self.attributes["mode"]) if self.source.tag == "POINTWISE" else self.source.tag
+
+    @property
+    def operands(self) -> list["Value"]:
+        return list(self.source.inputs.values()) if self.source else []
+
+    @property
+    def attributes(self) -> Mapping[str, Any]:
+        return self.source.attributes if self.source else {}
+
+    @property
+    def unexpanded(self) -> "Value | None":
+        """The smaller value that `views.expand` broadcast to this one."""
+        return self.operands[0] if self.kind == "BINARY_SELECT" and self.operands[0] is self.operands[1] else None
 
 
 def dtype_of(dtype: DTypeLike) -> DType:
@@ -80,6 +105,8 @@ def dtype_of(dtype: DTypeLike) -> DType:
 
 def constant(data: ArrayLike, dtype: DType | None = None) -> Value:
     """Without `dtype`, an array keeps its type, a Python int is INT64 and a Python float is FLOAT."""
+    if sizes.varies(data) or (isinstance(data, np.ndarray) and data.dtype == object):
+        return _of_sizes(np.array(data, object), dtype or DType.INT64)
     array = np.asarray(data)
     if dtype is None:
         is_python_float = array.dtype == np.float64 and not isinstance(data, np.ndarray | np.generic)
@@ -87,9 +114,19 @@ def constant(data: ArrayLike, dtype: DType | None = None) -> Value:
     return Value(array.shape, dtype, "constants", data=to_storage(array, dtype))
 
 
+def _of_sizes(elements: Array, dtype: DType) -> Value:
+    """A literal of Python's integers, among which Sizes stay as they are."""
+    listed = elements.ravel().tolist()
+    if dtype is DType.BOOLEAN:
+        listed = [not sizes.happen_equal(each, 0) for each in listed]
+    if sizes.varies(listed) and dtype.size >= 4:
+        return Value(elements.shape, dtype, "constants", data=elements, varies=True)
+    return constant(np.array(sizes.fixed(listed)).reshape(elements.shape), dtype)
+
+
 def empty(dim: Iterable[int], dtype: DType) -> Value:
     """The value with these dims, of which one is 0."""
-    return constant(np.empty(tuple(dim), storage_type(dtype)))
+    return constant(np.empty(sizes.fixed(tuple(dim)), storage_type(dtype)))
 
 
 def upstream(results: Iterable[Value], stop: Callable[[Value], bool] = lambda value: False) -> list[Value]:
@@ -103,24 +140,30 @@ def upstream(results: Iterable[Value], stop: Callable[[Value], bool] = lambda va
         elif value not in seen and not stop(value):
             seen.add(value)
             stack.append((value, True))
-            if value.source:
-                stack += ((operand, False) for operand in reversed(list(value.source.inputs.values())))
+            stack += ((operand, False) for operand in reversed(value.operands))
     return order
 
 
 def known(value: Value, what: str = "the operand") -> Array:
-    """The elements of a value that depends on no input."""
+    """The elements of a value that depends on no input. Those of a literal may be Sizes."""
     if value.depends_on == "inputs":
         raise Refused(f"{what} must be a constant, but depends on an input")
     for each in upstream([value], stop=lambda other: other.data is not None):
         assert each.source
-        if each.size > FOLDED_ELEMENTS:
+        dim = sizes.fixed(each.dim)
+        if prod(dim) > FOLDED_ELEMENTS:
             raise Refused(f"{what} needs a constant of {each.size:,} elements, over the limit of {FOLDED_ELEMENTS:,}")
-        operands = {port: known(operand).reshape(operand.graph_dim) for port, operand in each.source.inputs.items()}
+        sizes.fixed(dict(each.attributes))
+        operands = {port: _numbers(operand) for port, operand in each.source.inputs.items()}
         result = reference.evaluate(each.source.graph, operands)[_result_name(each.port)]
-        each.data = to_storage(result, each.dtype).reshape(each.dim)
+        each.data = to_storage(result, each.dtype).reshape(dim)
     assert value.data is not None
     return value.data
+
+
+def _numbers(value: Value) -> Array:
+    data = known(value)
+    return (np.array(sizes.fixed(data.tolist())) if data.dtype == object else data).reshape(data.shape or 1)
 
 
 def node(
@@ -143,22 +186,45 @@ def node(
     attributes = {key: _plain(value) for key, value in attributes.items() if value is not None}
     if DType.DOUBLE in (*outputs.values(), *(value.dtype for value in operands.values())):
         attributes["compute_data_type"] = "DOUBLE"
-    source = Source(tag, attributes, operands, _infer(tag, operands, outputs, attributes, declared_dim))
+    graph = _infer(tag, operands, outputs, attributes, declared_dim)
+    source = Source(tag, attributes, operands, graph, declares_dim=declared_dim is not None)
     origins = {value.depends_on for value in operands.values()}
     origin: Literal["constants", "weights", "inputs"] = "constants"
     if "inputs" in origins or tag == "RNG":
         origin = "inputs"
     elif "weights" in origins:
         origin = "weights"
+    varies = any(value.varies for value in operands.values()) or sizes.varies([attributes, declared_dim])
     results = [
-        Value(source.graph.tensors[_result_name(port)].dim, dtype, origin, source, port)
-        for port, dtype in outputs.items()
+        Value(graph.tensors[_result_name(port)].dim, dtype, origin, source, port) for port, dtype in outputs.items()
     ]
+    if varies:
+        dims = {port: value.graph_dim for port, value in operands.items()}
+        for result in results:
+            result.dim = tuple(declared_dim or result_dim(tag, dims, attributes, result.dim))
+            result.varies = True
+        return [_as_shape(result) or result for result in results]
     folds = fold and all(value.is_literal for value in operands.values())
     return [
         constant(known(result)) if origin == "constants" and (folds or result.size == 1) else result
         for result in results
     ]
+
+
+def _as_shape(result: Value) -> Value | None:
+    """The result as a literal, if its node is arithmetic on shapes."""
+    source = result.source
+    assert source
+    if result.depends_on != "constants" or sizes.varies(source.attributes):
+        return None
+    for each in (result, *result.operands):
+        if sizes.varies(each.dim) or each.size > shape_arithmetic.ELEMENTS or each.dtype.is_float:
+            return None
+    if any(each.varies and not each.is_literal for each in result.operands):
+        return None
+    operands = {port: known(each).astype(object).reshape(each.graph_dim) for port, each in source.inputs.items()}
+    folded = shape_arithmetic.fold(source.tag, operands, source.attributes)
+    return None if folded is None else constant(folded, result.dtype)
 
 
 def _result_name(port: str) -> str:
@@ -186,7 +252,12 @@ def _infer(
     for port, dtype in outputs.items():
         tensors[results[port]] = {"dim": _plain(declared_dim), "data_type": dtype.name}
     entry = {"tag": tag, "name": tag, **attributes, "inputs": {port: port for port in operands}, "outputs": results}
+    return _load(json.dumps({"tensors": tensors, "nodes": [entry], "outputs": list(results.values())}))
+
+
+@functools.lru_cache(maxsize=1024)  # a model's layers repeat
+def _load(document: str) -> Graph:
     try:
-        return spec.load({"tensors": tensors, "nodes": [entry], "outputs": list(results.values())})
+        return spec.load(json.loads(document))
     except GraphError as error:
         raise Refused("; ".join(each.message for each in error.diagnostics)) from None

@@ -7,8 +7,12 @@ from math import prod
 import numpy as np
 
 from cudnn_compile.dtypes import DType
+from cudnn_compile.importing.result_dims import broadcast
+from cudnn_compile.importing.sizes import fixed, happen_equal, present, varies, whole
 from cudnn_compile.importing.values import Refused, Value, constant, empty, known, node
 from cudnn_compile.ir import Shape
+
+_ENDLESS = 2**31 - 1  # exporters write an open end as the largest INT32 or INT64
 
 
 def axis_of(axis: int, rank: int) -> int:
@@ -23,10 +27,10 @@ def with_size(dim: Shape, axis: int, size: int) -> Shape:
 
 
 def broadcast_dims(*dims: Sequence[int]) -> Shape:
-    try:
-        return np.broadcast_shapes(*map(tuple, dims))
-    except ValueError:
-        raise Refused(f"{' and '.join(str(list(dim)) for dim in dims)} do not broadcast") from None
+    result = broadcast(*map(tuple, dims))
+    if result is None or any(size < 0 for size in present(result)):
+        raise Refused(f"{' and '.join(str(list(dim)) for dim in dims)} do not broadcast")
+    return result
 
 
 def common_type(values: Iterable[Value]) -> DType:
@@ -38,36 +42,54 @@ def common_type(values: Iterable[Value]) -> DType:
 
 def reshape(x: Value, dim: Iterable[int]) -> Value:
     """One size may be -1."""
-    wanted = tuple(map(int, dim))
+    wanted = tuple(map(whole, dim))
     rest = prod(size for size in wanted if size != -1)
     sizes = with_size(wanted, wanted.index(-1), x.size // rest) if -1 in wanted and rest else wanted
-    if prod(sizes) != x.size or any(size < 0 for size in sizes):
+    if present(prod(sizes)) != present(x.size) or any(size < 0 for size in present(sizes)):
         raise Refused(f"{list(x.dim)} cannot be reshaped to {list(wanted)}")
-    if x.source and x.source.tag == "RESHAPE" and sizes != x.dim:
-        x = x.source.inputs["X"]
+    if x.kind == "RESHAPE" and sizes != x.dim:
+        (x,) = x.operands
     if sizes == x.dim:
         return x
-    if x.is_literal or (x.size == 1 and x.depends_on == "constants"):
-        return constant(known(x).reshape(sizes))
+    if x.size == 0:
+        return empty(sizes, x.dtype)
+    if not varies(sizes) and (x.is_literal or (x.size == 1 and x.array is not None)):
+        return constant(known(x).reshape(sizes), x.dtype)
+    if x.unexpanded and (moves := moved_axes(x.dim, sizes)) is not None:
+        own = _at_rank(x.unexpanded.dim, x.rank)
+        kept = {new: own[old] for old, new in moves.items()}
+        return expand(reshape(x.unexpanded, [kept.get(axis, 1) for axis in range(len(sizes))]), sizes)
     (result,) = node("RESHAPE", {"X": x}, {"Y": x.dtype}, dim=sizes or (1,))
     result.dim = sizes
     return result
 
 
+def moved_axes(before: Shape, after: Shape) -> dict[int, int] | None:
+    """Where a reshape moves each axis that is not of size 1. None if it splits or joins any."""
+    old, new = ([axis for axis, size in enumerate(dim) if size != 1] for dim in (before, after))
+    return dict(zip(old, new, strict=True)) if [before[i] for i in old] == [after[i] for i in new] else None
+
+
+def _at_rank(dim: Shape, rank: int) -> Shape:
+    return (1,) * (rank - len(dim)) + dim
+
+
 def with_rank(x: Value, rank: int) -> Value:
     """`x` after as many axes of size 1 as give it this rank."""
-    return reshape(x, (1,) * (rank - x.rank) + x.dim)
+    return reshape(x, _at_rank(x.dim, rank))
 
 
 def transpose(x: Value, permutation: Iterable[int]) -> Value:
     order = [axis_of(axis, x.rank) for axis in permutation]
     if sorted(order) != list(range(x.rank)):
         raise Refused(f"{order} is no permutation of {x.rank} axes")
-    if x.source and x.source.tag == "TRANSPOSE":
-        order = [x.source.attributes["permutation"][axis] for axis in order]
-        x = x.source.inputs["X"]
+    if x.kind == "TRANSPOSE":
+        order = [x.attributes["permutation"][axis] for axis in order]
+        (x,) = x.operands
     if order == sorted(order) or x.size == 0:
         return reshape(x, [x.dim[axis] for axis in order])
+    if x.unexpanded:
+        return expand(transpose(with_rank(x.unexpanded, x.rank), order), [x.dim[axis] for axis in order])
     return node("TRANSPOSE", {"X": x}, {"Y": x.dtype}, permutation=order)[0]
 
 
@@ -79,8 +101,9 @@ def move_axis(x: Value, source: int, destination: int) -> Value:
 
 def squeeze(x: Value, axes: Iterable[int] | None = None) -> Value:
     """Drops these axes, or else all of size 1."""
-    ones = {axis for axis, size in enumerate(x.dim) if size == 1}
-    dropped = ones if axes is None else {axis_of(axis, x.rank) for axis in axes}
+    tried = set(range(x.rank)) if axes is None else {axis_of(axis, x.rank) for axis in axes}
+    ones = {axis for axis in tried if happen_equal(x.dim[axis], 1)}
+    dropped = ones if axes is None else tried
     if not dropped <= ones:
         raise Refused(f"axis {min(dropped - ones)} of {list(x.dim)} is not of size 1")
     return reshape(x, [size for axis, size in enumerate(x.dim) if axis not in dropped])
@@ -108,23 +131,21 @@ def unexpanded(x: Value) -> Value:
 
 def expand(x: Value, dim: Iterable[int]) -> Value:
     """Broadcasts `x` and `dim` against each other."""
-    sizes = broadcast_dims(x.dim, [int(size) for size in dim])
+    sizes = broadcast_dims(x.dim, [whole(size) for size in dim])
     if 0 in sizes:
         return empty(sizes, x.dtype)
     if prod(sizes) == x.size:
         return reshape(x, sizes)
     small = unexpanded(x)
-    own = (1,) * (len(sizes) - small.rank) + small.dim
+    own = _at_rank(small.dim, len(sizes))
     added = everywhere(tuple(size if had == 1 else 1 for size, had in zip(sizes, own, strict=True)))
     operands = {"IN_0": small, "IN_1": small, "IN_2": added}
-    (result,) = node("POINTWISE", operands, {"OUT_0": x.dtype}, mode="BINARY_SELECT")
-    result.unexpanded = small
-    return result
+    return node("POINTWISE", operands, {"OUT_0": x.dtype}, mode="BINARY_SELECT")[0]
 
 
 def iota(dim: Iterable[int], axis: int) -> Value:
     """Each element's index along `axis`, as INT64."""
-    sizes = tuple(map(int, dim))
+    sizes = tuple(map(whole, dim))
     axis = axis_of(axis, len(sizes))
     if 0 in sizes:
         return empty(sizes, DType.INT64)
@@ -137,16 +158,36 @@ def slice_axis(x: Value, axis: int, start: int | None = None, stop: int | None =
     axis = axis_of(axis, x.rank)
     if step == 0:
         raise Refused("a slice's step cannot be 0")
-    picked = range(x.dim[axis])[start:stop:step]
-    if not picked or x.size == 0:
-        return empty(with_size(x.dim, axis, len(picked)), x.dtype)
+    length = x.dim[axis]
+    first = _position(start, length, step, 0 if step > 0 else length - 1)
+    end = _position(stop, length, step, length if step > 0 else -1)
+    count = -((first - end) // step) if step < 0 else (end - first - 1) // step + 1
+    if present(count) <= 0 or x.size == 0:
+        return empty(with_size(x.dim, axis, max(count, 0)), x.dtype)
     if step < 0:
-        return flip(slice_axis(x, axis, picked[-1], picked[0] + 1, -step), [axis])
-    if len(picked) == x.dim[axis]:
+        return flip(slice_axis(x, axis, first + (count - 1) * step, first + 1, -step), [axis])
+    if count == length:
         return x
-    slices = [(picked[0], picked[-1] + 1) if each == axis else (0, size) for each, size in enumerate(x.dim)]
-    steps = with_size((1,) * x.rank, axis, step) if step > 1 and len(picked) > 1 else None
+    if x.unexpanded:
+        small = with_rank(x.unexpanded, x.rank)
+        small = small if small.dim[axis] == 1 else slice_axis(small, axis, first, end, step)
+        return expand(small, with_size(x.dim, axis, count))
+    slices = [(first, end) if each == axis else (0, size) for each, size in enumerate(x.dim)]
+    steps = with_size((1,) * x.rank, axis, step) if step > 1 else None
     return node("SLICE", {"X": x}, {"Y": x.dtype}, fold=False, slices=slices, slice_strides=steps)[0]
+
+
+def _position(given: int | None, length: int, step: int, default: int) -> int:
+    """One end of a slice, as `slice.indices` finds it. That would lose a Size's expression."""
+    if given is None:
+        return default
+    lowest, highest = (0, length) if step > 0 else (-1, length - 1)
+    if varies(length) and abs(present(given)) >= _ENDLESS:
+        return highest if given > 0 else lowest
+    position = whole(given) + length if given < 0 else whole(given)
+    if position >= lowest:
+        return position if position <= highest else highest
+    return lowest
 
 
 def select(x: Value, axis: int, index: int) -> Value:
@@ -154,12 +195,13 @@ def select(x: Value, axis: int, index: int) -> Value:
     size = x.dim[axis_of(axis, x.rank)]
     if not -size <= index < size:
         raise Refused(f"index {index} is outside an axis of size {size}")
-    return squeeze(slice_axis(x, axis, index % size, index % size + 1), [axis])
+    start = index + size if index < 0 else index
+    return squeeze(slice_axis(x, axis, start, start + 1), [axis])
 
 
 def flip(x: Value, axes: Iterable[int]) -> Value:
     for axis in [axis_of(axis, x.rank) for axis in axes]:
-        if x.dim[axis] > 1 and x.size:
+        if x.dim[axis] != 1 and x.size:
             operands = {"IN_0": constant(-1), "IN_1": iota([x.dim[axis]], 0)}
             (from_end,) = node("POINTWISE", operands, {"OUT_0": DType.INT64}, mode="SUB")
             (x,) = node("GATHER", {"X": x, "INDEX": from_end}, {"Y": x.dtype}, axis=axis)
@@ -167,8 +209,8 @@ def flip(x: Value, axes: Iterable[int]) -> Value:
 
 
 def split(x: Value, axis: int, sizes: Iterable[int]) -> list[Value]:
-    bounds = [0, *accumulate(map(int, sizes))]
-    if bounds[-1] != x.dim[axis_of(axis, x.rank)] or bounds != sorted(bounds):
+    bounds = [0, *accumulate(map(whole, sizes))]
+    if not happen_equal(bounds[-1], x.dim[axis_of(axis, x.rank)]) or present(bounds) != sorted(present(bounds)):
         raise Refused(f"the parts do not add up to axis {axis} of {list(x.dim)}")
     return [slice_axis(x, axis, start, stop) for start, stop in pairwise(bounds)]
 
@@ -203,8 +245,8 @@ def pad(x: Value, before: Sequence[int], after: Sequence[int], mode: str = "cons
         raise Refused(f"the padding does not have one amount for each of {x.rank} axes")
     if not any((*before, *after)):
         return x
-    dim = tuple(int(size + low + high) for size, low, high in zip(x.dim, before, after, strict=True))
-    if min(dim) < 0:
+    dim = tuple(whole(size + low + high) for size, low, high in zip(x.dim, before, after, strict=True))
+    if min(present(dim)) < 0:
         raise Refused(f"the padding crops more than {list(x.dim)} has")
     if 0 in dim or (x.size == 0 and mode == "constant"):
         return expand(constant(value, x.dtype), dim)
@@ -212,10 +254,10 @@ def pad(x: Value, before: Sequence[int], after: Sequence[int], mode: str = "cons
         if x.dtype is DType.INT64 and float(value) != int(value):
             raise Refused(f"the padding value {value} has more than 53 bits")
         return node("PAD", {"X": x}, {"Y": x.dtype}, pre_padding=before, post_padding=after, value=float(value))[0]
-    if mode not in ("reflect", "edge", "wrap") or x.size == 0 or min(*before, *after) < 0:
+    if mode not in ("reflect", "edge", "wrap") or x.size == 0 or any(amount < 0 for amount in (*before, *after)):
         raise Refused(f"padding of mode {mode} is supported only as reflect, edge or wrap, and without cropping")
     for axis, amounts in enumerate(zip(before, after, strict=True)):
         if any(amounts):
-            positions = np.pad(np.arange(x.dim[axis]), amounts, mode)  # type: ignore[call-overload]
+            positions = np.pad(np.arange(fixed(x.dim[axis])), fixed(amounts), mode)  # type: ignore[call-overload]
             (x,) = node("GATHER", {"X": x, "INDEX": constant(positions)}, {"Y": x.dtype}, axis=axis)
     return x

@@ -17,5 +17,5 @@ def _any_plan(pools):
 def run_schedule(whole, schedule, inputs, pools):
     """The graph's results from this compiled schedule."""
     parts = {"steps": schedule.steps, "workspace": executable(schedule).workspace}
-    with Plan(replace(_any_plan(pools), tensors=tuple(whole.having("input", "output")), **parts)) as plan:
+    with Plan(replace(_any_plan(pools), tensors=tuple(whole.having("input", "scalar", "output")), **parts)) as plan:
         return run_on_host_arrays(plan, inputs)

@@ -138,12 +138,12 @@ def test_views_cost_no_launch(name):
 
 @pytest.mark.parametrize(
     ("name", "count"),
-    [("llama_prefill", 7), ("llama_decode_qkv", 2), ("llama_decode_attend", 4), ("llama_mlp_backward", 6)],
+    [("llama_prefill", 6), ("llama_decode_qkv", 1), ("llama_decode_attend", 4), ("llama_mlp_backward", 6)],
 )
-def test_layers_copy_nothing_but_an_output(name, count):
+def test_layers_copy_nothing_but_v_in_its_product(name, count):
     found = regions(spec.load(SUITE / "layers" / f"{name}.yaml"))
     assert len(found) == count
-    assert sum(region.count("IDENTITY") for region in found) == (name == "llama_decode_qkv")
+    assert sum(region.count("IDENTITY") for region in found) == (name in ("llama_prefill", "llama_decode_qkv"))
 
 
 @given(st.data())

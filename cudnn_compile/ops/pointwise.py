@@ -7,7 +7,7 @@ from typing import Annotated
 
 from cudnn_compile.codes import Code
 from cudnn_compile.dtypes import DType
-from cudnn_compile.ir import Shape, Tensor, packed_strides
+from cudnn_compile.ir import Operation, Shape, Tensor, packed_strides
 from cudnn_compile.ops.base import Inference, Op, Port, Result, Use
 from cudnn_compile.ops.modes import MODES
 from cudnn_compile.ops.shapes import broadcast, packed_like
@@ -86,3 +86,8 @@ class Pointwise(Op):
         copies = self.mode in ("IDENTITY", "BINARY_SELECT")
         copies_booleans = copies and all(t.dtype is DType.BOOLEAN for t in self.exact_operands(use) or ())
         return DType.BOOLEAN if MODES[self.mode].boolean or copies_booleans else None
+
+
+def is_positionless(op: Operation) -> bool:
+    """Whether it is elementwise and, unlike GEN_INDEX and RNG, independent of an element's position."""
+    return isinstance(op, Pointwise) and op.mode != "GEN_INDEX"

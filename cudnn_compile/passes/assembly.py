@@ -22,18 +22,23 @@ def compose(graph: Graph, parts: Iterable[tuple[Anonymous, Schedule]]) -> Schedu
     """The schedule of `graph`, given one for each of its regions."""
     steps: list[Step] = []
     buffers: dict[str, int] = {}
+    windows = dict(graph.windows)
     fresh = fresh_names("buffer", graph.tensors)
     has_calls = not is_preparation(graph)
     for part, schedule in parts:
         if has_calls and is_preparation(part.region):  # its time is no call's
             once = (replace(step, once=True, time_us=None, floor_us=0.0) for step in schedule.steps)
             schedule = replace(schedule, steps=tuple(once))
-        named = schedule.renamed({**part.tensor_names, **{name: next(fresh) for name in schedule.buffers}})
+        own = (*schedule.buffers, *(name for name, _, _ in schedule.windows))
+        named = schedule.renamed({**part.tensor_names, **{name: next(fresh) for name in own}})
+        for name, base, offset in named.windows:
+            owner, start = graph.windows.get(base, (base, 0))
+            windows[name] = owner, start + offset
         steps += (replace(s, nodes=tuple(dict.fromkeys(part.node_names[n] for n in s.nodes))) for s in named.steps)
         written = owners(graph, (part.tensor_names[tensor.name] for tensor in part.region.having("output")))
         buffers |= {**named.buffers, **{t.name: t.nbytes for t in written if t.role == "virtual"}}
     used = dict.fromkeys(name for step in steps for launch in step.launches for name in launch.tensors)
-    return Schedule(tuple(steps), buffers, tuple((n, *graph.windows[n]) for n in used if n in graph.windows))
+    return Schedule(tuple(steps), buffers, tuple((name, *windows[name]) for name in used if name in windows))
 
 
 def clobbering_outputs(graph: Graph, schedule: Schedule) -> list[Tensor]:

@@ -10,10 +10,9 @@ from cudnn_compile.ops.indexed import indexed_inputs
 from cudnn_compile.ops.indexing import Scatter
 from cudnn_compile.passes.assembly import owners
 from cudnn_compile.passes.prologues import recomputable_prologue, streams_its_weights
-from cudnn_compile.passes.siblings import branches_of, have_one_layout, kinship
+from cudnn_compile.passes.siblings import MOST_PRODUCTS, MOST_SIDES, branches_of, have_one_layout, kinship
 
-_MOST_SIDES = 4  # each takes a share of a thread's accumulators
-_MOST_PRODUCTS = 16  # keeps a kernel's parameters within their limit
+_FARTHEST_PROLOGUE = 8  # regions before its product
 
 
 def _names(region: Graph, role: Role) -> set[str]:
@@ -37,7 +36,7 @@ def _union(graph: Graph, repeated: Container[int], first: Graph, second: Graph) 
         return None
     nodes = {id(node): node for node in (*first.nodes, *second.nodes)}
     made = first.producers.keys() | second.producers.keys()
-    if made & indexed_inputs(nodes.values()) or any(isinstance(node.op, Scatter) for node in nodes.values()):
+    if made & indexed_inputs(nodes.values()) or any(isinstance(node.op, Scatter) for node in first.nodes):
         return None
     private = {
         name
@@ -51,7 +50,7 @@ def _union(graph: Graph, repeated: Container[int], first: Graph, second: Graph) 
 def _as_sides(graph: Graph, repeated: Container[int], first: Graph, second: Graph) -> Graph | None:
     """Products that meet in an epilogue, as in a gated MLP: none of their results is then stored."""
     both = _union(graph, repeated, first, second) if _names(first, "output") & _names(second, "input") else None
-    if both is None or len(both.contractions) > _MOST_SIDES or len(branches_of(both)) > 1:
+    if both is None or len(both.contractions) > MOST_SIDES or len(branches_of(both)) > 1:
         return None
     return both if have_one_layout(both) else None
 
@@ -59,7 +58,7 @@ def _as_sides(graph: Graph, repeated: Container[int], first: Graph, second: Grap
 def _as_branches(graph: Graph, repeated: Container[int], first: Graph, second: Graph) -> Graph | None:
     """Products that only share a launch, as Q, K and V do. All the branches of a kernel have as many sides."""
     both = None if _names(first, "output") & _names(second, "input") else _union(graph, repeated, first, second)
-    if both is None or len(both.contractions) > _MOST_PRODUCTS:
+    if both is None or len(both.contractions) > MOST_PRODUCTS:
         return None
     return both if len({len(branch.contractions) for branch in branches_of(both)}) == 1 else None
 
@@ -88,7 +87,7 @@ def _join_kin(
     kin: dict[Hashable, list[Graph]] = defaultdict(list)
     for region in regions:
         key = kinship(region)
-        for earlier in reversed(kin[key][-_MOST_PRODUCTS:] if key else []):
+        for earlier in reversed(kin[key][-MOST_PRODUCTS:] if key else []):
             both = join(earlier, region)
             if both is None or len(both.nodes) > most_nodes:
                 continue
@@ -128,12 +127,27 @@ def _as_prologue(graph: Graph, repeated: Container[int], first: Graph, second: G
     return both if both and len(recomputable_prologue(both)) == len(both.nodes) - len(second.nodes) else None
 
 
+def _maker_of_a(graph: Graph, earlier: list[Graph], region: Graph) -> int | None:
+    """The place of the region that makes this one's A, if it could as well run after all the `earlier` ones."""
+    a, read, written = region.contraction and region.contraction.inputs.get("A"), set[str](), set[str]()
+    for place in range(len(earlier))[: -_FARTHEST_PROLOGUE - 1 : -1]:
+        inputs, outputs = (_memory(graph, _names(earlier[place], role)) for role in ("input", "output"))
+        if a in earlier[place].producers:
+            overwritten = {graph.tensors[name].alias for name in written}
+            return None if outputs & read or inputs & overwritten else place
+        read |= inputs
+        written |= outputs
+    return None
+
+
 def join_prologues(graph: Graph, regions: list[Graph], most_nodes: int) -> list[Graph]:
     joined: list[Graph] = []
     repeated = _repeated_nodes(regions)
     for region in regions:
-        if joined and (both := _as_prologue(graph, repeated, joined[-1], region)) and len(both.nodes) <= most_nodes:
-            joined[-1] = both
-        else:
-            joined.append(region)
+        place = _maker_of_a(graph, joined, region)
+        both = None if place is None else _as_prologue(graph, repeated, joined[place], region)
+        if place is not None and both and len(both.nodes) <= most_nodes:
+            del joined[place]
+            region = both
+        joined.append(region)
     return joined

@@ -1,6 +1,6 @@
 """Cutting a graph into regions: first into the largest that could be one step, then each in the plausible ways."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from math import prod
 
@@ -13,9 +13,11 @@ from cudnn_compile.ops.pointwise import Pointwise
 from cudnn_compile.ops.shapes import trimmed
 from cudnn_compile.passes.amax import is_amax, is_whole_amax
 from cudnn_compile.passes.joins import join_prologues, join_siblings
+from cudnn_compile.passes.placement import place_views
+from cudnn_compile.passes.projections import projection_region, projections
 from cudnn_compile.passes.prologues import MOST_RECOMPUTED
 from cudnn_compile.passes.rules import repackings, statistic_dim
-from cudnn_compile.passes.siblings import branches_of
+from cudnn_compile.passes.siblings import branches_of, reads_through_views
 from cudnn_compile.passes.weights import calls_of, is_preparation, mark_preparation, preparations_of, prepares
 
 _MOST_LOOSE = 40  # nodes that wait for a consumer to fuse with
@@ -35,6 +37,7 @@ class _Group:
     domain: Shape
     nodes: dict[int, Node] = field(default_factory=dict)
     statistic: Shape | None = None  # of one value a row, once it sums along rows and in no other way
+    is_projection: bool = False
 
     def has(self, pattern: str) -> bool:
         return any(node.op.pattern == pattern for node in self.nodes.values())
@@ -52,8 +55,10 @@ class _Partitioner:
     memory, and only a later group may read it. So does what a node reads at other positions than its own.
     """
 
-    def __init__(self, graph: Graph, prologues: bool, norms: bool) -> None:
+    def __init__(self, graph: Graph, prologues: bool, norms: bool, projections: Iterable[list[Node]] = ()) -> None:
         self.graph, self.prologues, self.norms = graph, prologues, norms
+        self.order = {id(node): position for position, node in enumerate(graph.nodes)}
+        self.projections = {id(node): members for members in projections for node in members}
         self.groups: list[_Group] = []
         self.home: dict[str, int] = {}
         self.loose: dict[str, Node] = {}
@@ -104,7 +109,7 @@ class _Partitioner:
         return (
             self.domain(node) in ((group.domain,) if sums else shapes)
             and len(group.nodes) + len(nodes) <= _MOST_FUSED
-            and not group.has("standalone")
+            and not (group.has("standalone") or group.is_projection)
             and (group.is_elementwise or not isinstance(node.op, Overwrite))
             and all(self.home.get(name, -1) < number for name in self.prerequisites(nodes))
             and (not sums or self.takes_rows(group, node))
@@ -182,6 +187,37 @@ class _Partitioner:
         else:
             self.loose.update(dict.fromkeys(node.outputs.values(), node))
 
+    def project(self, members: list[Node]) -> None:
+        for name in sorted(inputs_of(members)):
+            self.settle(name)
+        results = [name for node in members for name in node.outputs.values()]
+        self.home.update(dict.fromkeys(results, len(self.groups)))
+        self.in_memory.update(results)
+        self.groups.append(_Group((), {id(node): node for node in members}, is_projection=True))
+
+    def place_all(self) -> None:
+        """A projection goes where its first product is, after all that its epilogue needs."""
+        waiting = dict(self.graph.producers)
+
+        def take(nodes: Iterable[Node]) -> None:
+            for node in nodes:
+                members = self.projections.get(id(node))
+                is_done = not any(name in waiting for name in node.outputs.values())
+                if is_done or (members and node.op.pattern != "contraction"):
+                    continue
+                for name in (name for each in members or [node] for name in each.outputs.values()):
+                    del waiting[name]
+                if members:
+                    take(self.in_order(ancestors(inputs_of(members), waiting)))
+                    self.project(members)
+                else:
+                    (self.view if node.op.pattern == "view" else self.place)(node)
+
+        take(self.graph.nodes)
+
+    def in_order(self, nodes: Iterable[Node]) -> list[Node]:
+        return sorted(nodes, key=lambda node: self.order[id(node)])
+
     def launches(self) -> Iterator[range]:
         """The groups of each region. Independent elementwise neighbours share one, whatever their shapes."""
         first, size = 0, 0
@@ -195,8 +231,7 @@ class _Partitioner:
         yield range(first, len(self.groups))
 
     def regions(self) -> list[Graph]:
-        for node in self.graph.nodes:
-            (self.view if node.op.pattern == "view" else self.place)(node)
+        self.place_all()
         for name in reversed(list(self.loose)):
             if self.graph.tensors[name].role == "output":
                 self.settle(name)
@@ -212,11 +247,13 @@ class _Partitioner:
                 if not self.graph.consumers[name]
             ),
         )
-        order = {id(node): position for position, node in enumerate(self.graph.nodes)}
         regions = []
         for numbers in self.launches():
             members = {key: node for number in numbers for key, node in self.groups[number].nodes.items()}
-            nodes = sorted(members.values(), key=lambda node: order[id(node)])
+            nodes = self.in_order(members.values())
+            if self.groups[numbers[0]].is_projection:
+                regions.append(projection_region(self.graph, nodes))
+                continue
             kept = {name for node in nodes for name in node.outputs.values() if name in needed}
             regions.append(extract(self.graph, nodes, {name for name in kept if self.home[name] in numbers}))
         return regions
@@ -225,13 +262,17 @@ class _Partitioner:
 def partition(graph: Graph, *, ambitious: bool = True, leading_norms: bool = True) -> list[Graph]:
     """Regions in an order that runs, each with one contraction and its siblings at most, and sums over one kind of row.
 
-    Only an `ambitious` region has work before its contraction, a norm after it, sibling products, or elementwise
-    work of several shapes. Generated kernels take any other. With `leading_norms`, the work before may be a norm.
-    The preparation of a marked graph's weights has regions of its own.
+    Only an `ambitious` region has work before its contraction, a norm after it, sibling products, views, or
+    elementwise work of several shapes. Generated kernels take any other. With `leading_norms`, the work before may be
+    a norm. The preparation of a marked graph's weights has regions of its own.
     """
     if not is_preparation(graph) and (calls := calls_of(graph)) is not graph:
         return _with_preparation(graph, partition(calls, ambitious=ambitious, leading_norms=leading_norms))
-    regions = _Partitioner(graph, prologues=ambitious, norms=ambitious).regions()
+    return _joined(graph, projections(graph) if ambitious else [], ambitious, leading_norms)
+
+
+def _joined(graph: Graph, projections: list[list[Node]], ambitious: bool, leading_norms: bool) -> list[Graph]:
+    regions = _Partitioner(graph, ambitious, ambitious, projections).regions()
     if ambitious:
         regions = join_siblings(graph, regions, _MOST_FUSED)
     return join_prologues(graph, regions, _MOST_FUSED) if ambitious and leading_norms else regions
@@ -284,6 +325,17 @@ def _coefficient_work(region: Graph, contraction: Node) -> list[Node]:
     return list(found.values())
 
 
+def _cuts_of_projection(region: Graph) -> Iterator[Cut]:
+    """Without its prologue, if it has one; and with its products stored, so that the views are windows on them."""
+    operands = [name for node in region.contractions for name in node.inputs.values()]
+    if prologue := set(map(id, ancestors(operands, region.producers))):
+        before, rest = ([node for node in region.nodes if (id(node) in prologue) == first] for first in (True, False))
+        outputs = {tensor.name for tensor in region.having("output")}
+        yield Cut(region, [extract(region, before, outputs | inputs_of(rest)), extract(region, rest, outputs)])
+    placed = place_views(region)
+    yield Cut(placed, _joined(placed, [], ambitious=True, leading_norms=True))
+
+
 def cuts(region: Graph) -> Iterator[Cut]:
     """The plausible ways to run the region as several. Each part may be cut again."""
     if (node := region.contraction) is None:
@@ -292,6 +344,9 @@ def cuts(region: Graph) -> Iterator[Cut]:
             yield Cut(region, parts)
         elif len(region.nodes) > 1 and (costly := [each for each in region.nodes if is_costly(each.op)]):
             yield Cut(region, split(region, costly))  # cuDNN fuses nothing with some of its pooling
+        return
+    if reads_through_views(region):
+        yield from _cuts_of_projection(region)
         return
     operands = (name for each in region.contractions for name in each.inputs.values())
     if prologue := ancestors(operands, region.producers):

@@ -6,9 +6,14 @@ element is copied only where no strides can put it in its place.
 
 from dataclasses import dataclass, replace
 
-from cudnn_compile.ir import Graph, Node, Shape, packed_strides
+from cudnn_compile.ir import Graph, Node, Shape, Tensor, packed_strides
 from cudnn_compile.ops.views import Concatenate, View
 from cudnn_compile.passes.editing import Editor
+
+
+def window_alignment(base: Tensor, offset: int) -> int:
+    """That of a tensor which starts so many bytes into another."""
+    return min(16 if base.role == "virtual" else base.alignment, offset & -offset or 16)
 
 
 @dataclass(frozen=True)
@@ -109,7 +114,7 @@ class _Placer(Editor):
             if place.base != name:
                 base = self.tensors[place.base]
                 offset = base.dtype.bytes_of(place.offset)
-                alignment = min(16 if base.role == "virtual" else base.alignment, offset & -offset or 16)
+                alignment = window_alignment(base, offset)
                 self.tensors[name] = replace(self.tensors[name], stride=place.stride, alignment=alignment)
                 windows[name] = base.name, offset
         return replace(super().result(), windows=windows)

@@ -40,7 +40,7 @@ def recomputable_prologue(region: Graph) -> list[Node]:
         if node.op.pattern == "contraction":
             is_apart = region.producers.keys().isdisjoint(name for port, name in node.inputs.items() if port != "A")
         else:
-            is_apart = node.op.pattern == "elementwise" and made.isdisjoint(node.inputs.values())
+            is_apart = node.op.pattern in ("elementwise", "view") and made.isdisjoint(node.inputs.values())
         if not is_apart:
             return []
     return prologue

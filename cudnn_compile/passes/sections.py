@@ -47,6 +47,11 @@ class Sections:
         self.given = {tensor.name for tensor in placed.having("input", "scalar")}
         self.producers = dict(placed.producers)
         self.positions = {id(node): position for position, node in enumerate(placed.nodes)}
+        self.read_in_parts = {
+            base
+            for name, (base, _) in placed.windows.items()
+            if any(node.op.pattern != "view" for node in placed.consumers[name]) and not self._is_view_of(name, base)
+        }
         self.first_use: dict[str, int] = {}
         self.last_use: dict[str, int] = {}
         last_private_use: dict[str, int] = {}  # until then, the buffer cannot be another section's input
@@ -55,7 +60,7 @@ class Sections:
                 if buffer not in self.given:
                     self.first_use.setdefault(buffer, position)
                     self.last_use[buffer] = position
-                    if name in launch.writes or not self._is_view_of(name, buffer):
+                    if name in launch.writes or not self._is_derived(name, buffer):
                         last_private_use[buffer] = position
         self.private = self._crossing(last_private_use)  # a section may start or end where this is 0
 
@@ -64,6 +69,12 @@ class Sections:
         while name != buffer and (node := self.producers.get(name)) and isinstance(node.op, View):
             name = node.inputs["X"]
         return name == buffer and buffer in self.graph.tensors
+
+    def _is_derived(self, name: str, buffer: str) -> bool:
+        """The same, also for a window that a step has on one of its inputs, whichever of them that is."""
+        if name in self.graph.tensors:
+            return self._is_view_of(name, buffer)
+        return buffer in self.graph.tensors and buffer not in self.read_in_parts
 
     def _crossing(self, ends: Mapping[str, int]) -> list[int]:
         """Before each launch, how many buffers have been used, and are used again up to their `ends`."""

@@ -9,7 +9,19 @@ from collections.abc import Hashable
 from cudnn_compile.ir import Graph, Node
 from cudnn_compile.ir.regions import ancestors, extract
 from cudnn_compile.ops.experts import GroupedMatmul
+from cudnn_compile.ops.indexing import Overwrite
 from cudnn_compile.ops.matmul import Matmul
+from cudnn_compile.ops.matmul_part import MatmulPart
+
+MOST_SIDES = 4  # each takes a share of a thread's accumulators
+MOST_PRODUCTS = 16  # keeps a kernel's parameters within their limit
+
+
+def reads_through_views(region: Graph) -> bool:
+    """Whether the region is a projection: its products' epilogue is more than elementwise work on their own shape."""
+    return bool(region.contractions) and any(
+        node.op.pattern == "view" or isinstance(node.op, Overwrite) for node in region.nodes
+    )
 
 
 def kinship(region: Graph) -> Hashable | None:
@@ -19,6 +31,7 @@ def kinship(region: Graph) -> Hashable | None:
         node is None
         or not isinstance(node.op, Matmul | GroupedMatmul)
         or any(each.op.pattern == "rows" for each in region.nodes)
+        or reads_through_views(region)
     ):
         return None
     a, b = (region.tensors[node.inputs[port]] for port in "AB")
@@ -45,9 +58,12 @@ def branches_of(region: Graph) -> list[Graph]:
         return [region]
     needed = {t.name: {id(node) for node in ancestors([t.name], region.producers)} for t in region.having("output")}
     products = set(map(id, region.contractions))
+    numbers = {id(node): node.op.branch for node in region.contractions if isinstance(node.op, MatmulPart)}
     groups: list[tuple[list[str], set[int]]] = []  # each branch's outputs, and its nodes
     for name in sorted(needed, key=lambda name: products.isdisjoint(needed[name])):
         if own := needed[name] & products:
+            branches = {numbers[key] for key in own & numbers.keys()}
+            own |= {key for key, number in numbers.items() if number in branches}
             meeting = [group for group in groups if group[1] & own]
         else:  # it was made on the way to an epilogue
             meeting = [group for group in groups if group[1] & needed[name]][:1] or groups[:1]

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from cudnn_compile.ir import Graph, Node, Shape
-from cudnn_compile.ops.pointwise import Pointwise
+from cudnn_compile.ops.pointwise import is_positionless
 from cudnn_compile.ops.shapes import packed_like
 from cudnn_compile.ops.views import Concatenate, Reshape, View
 from cudnn_compile.passes.editing import Editor
@@ -24,8 +24,7 @@ Moves = Sequence[tuple[View, Shape]]  # views in order, each with the dims of it
 
 
 def _is_movable(node: Node) -> bool:
-    """Whether it is elementwise and, unlike GEN_INDEX and RNG, independent of an element's position."""
-    return isinstance(node.op, Pointwise) and node.op.mode != "GEN_INDEX"
+    return is_positionless(node.op)
 
 
 def _operand_views(moves: Moves, operand: Shape) -> list[View] | None:

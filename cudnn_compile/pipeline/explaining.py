@@ -68,7 +68,7 @@ def _explain_region(region: Graph, pools: WorkerPools) -> Iterator[_Note]:
             yield from _explain_region(part, pools)
         return
     findings = [f"generated kernels ({', '.join(families)}) fit" if families else "no generated kernel fits"]
-    if first_cut and first_cut.graph is not region:
+    if first_cut and first_cut.graph is not region and not first_cut.graph.windows:
         findings.append("copying its tensors to another layout or type competes")
     message = f"one step can run {subject}: {'; '.join(findings)}; {_verdict(theirs)}"
     yield _Note(Code.NEEDS_DRIVER if needs_driver else Code.STEP, names[0], message)

@@ -9,7 +9,8 @@ from cudnn_compile.ir import Graph, Operation, Tensor
 from cudnn_compile.plan.steps import KernelLaunch
 
 # What a kernel may take along with a contraction, besides an epilogue: the work that makes its A, further products of
-# that A, and the largest magnitude of its result.
+# that A, and the largest magnitude of its result. A family that takes siblings is also given projections, as the
+# MatmulPart nodes of `passes.product_parts`.
 Fusion = Literal["prologue", "siblings", "amax"]
 
 

@@ -5,11 +5,15 @@ from typing import NamedTuple
 
 from cudnn_compile.backends.generated.codegen.source import MOST_BLOCKS
 from cudnn_compile.backends.generated.families import FAMILIES, Family, Fusion
+from cudnn_compile.backends.generated.pointwise.families import scatter_copies
 from cudnn_compile.devices import Device
 from cudnn_compile.diagnostics import UnsupportedError
 from cudnn_compile.ir import Graph
+from cudnn_compile.ops.matmul_part import MatmulPart
 from cudnn_compile.passes.amax import trailing_amax
+from cudnn_compile.passes.product_parts import in_parts
 from cudnn_compile.passes.prologues import recomputable_prologue
+from cudnn_compile.passes.siblings import reads_through_views
 from cudnn_compile.plan.steps import Schedule, Step
 
 PLAIN = "plain"
@@ -25,7 +29,8 @@ def _fusions(region: Graph) -> set[Fusion] | None:
     """What a family must be able to fuse to take the region. None if no kernel could take it."""
     if not region.contractions:
         return set()
-    fusions: set[Fusion] = {"siblings"} if len(region.contractions) > 1 else set()
+    are_parts = isinstance(region.contractions[0].op, MatmulPart) or reads_through_views(region)
+    fusions: set[Fusion] = {"siblings"} if len(region.contractions) > 1 or are_parts else set()
     if recomputable_prologue(region):
         return fusions | {"prologue"}
     if trailing_amax(region):
@@ -48,11 +53,16 @@ def proposals(region: Graph, device: Device, families: Iterable[Family]) -> list
     """The kernels of these families that suit the region, the most promising first."""
     found: dict[str, Proposal] = {}
     nodes = tuple(node.name for node in region.nodes)
-    for family in _able(families, region, device):
-        for kernel in family.propose(region, device):
+    work = in_parts(region) if reads_through_views(region) else region
+    if work is None:
+        return []
+    windows = tuple((name, base, offset) for name, (base, offset) in work.windows.items() if work is not region)
+    copies = [] if work is region else scatter_copies(region)
+    for family in _able(families, work, device):
+        for kernel in family.propose(work, device):
             engine = f"{family.name} {kernel.configuration}".strip()
-            step = Step("generated", engine, nodes, kernel.launches)
-            schedule = Schedule((step,), {tensor.name: tensor.nbytes for tensor in kernel.buffers})
+            step = Step("generated", engine, nodes, (*copies, *kernel.launches))
+            schedule = Schedule((step,), {tensor.name: tensor.nbytes for tensor in kernel.buffers}, windows)
             if all(launch.grid <= MOST_BLOCKS for launch in kernel.launches):
                 found[engine] = Proposal(family.name, kernel.slowdown or family.slowdown, schedule)
     return sorted(found.values(), key=lambda proposal: proposal.slowdown)

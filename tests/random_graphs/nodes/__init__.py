@@ -2,6 +2,7 @@
 
 A module defines `start(rng)`, which returns a builder, a first tensor and the stages to apply to it. If its ports need
 particular values, it also defines `draw(graph, tensor, rng)`, which returns them, or None for any other input.
+It may also have a `MOST_NODES` of its own.
 """
 
 import importlib
@@ -24,7 +25,7 @@ def random_family_graph(family: str, seed: int) -> dict:
         builder, x, stages = families()[family].start(rng)
         for stage in stages:
             x = stage(builder, x)
-        if 1 <= len(builder.nodes) <= MOST_NODES:
+        if 1 <= len(builder.nodes) <= getattr(families()[family], "MOST_NODES", MOST_NODES):
             return builder.document(f"{family}_{seed}")
 
 

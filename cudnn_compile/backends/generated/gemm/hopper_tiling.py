@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import lcm
 
 from cudnn_compile.backends.generated.gemm.contraction import Contraction
 from cudnn_compile.backends.generated.gemm.tma import BOX_LINES, TmaProduct
@@ -78,7 +79,8 @@ class _Model:
     @property
     def granule(self) -> int:
         """What a tile's width must be a multiple of."""
-        return (8 if self.first.b.along_k else BOX_LINES) * self.first.sides
+        runs = (product.b.run for product in self.branches)
+        return lcm(8 if self.first.b.along_k else BOX_LINES, *runs) * self.first.sides
 
     @property
     def columns(self) -> int:

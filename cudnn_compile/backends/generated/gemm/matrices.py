@@ -12,6 +12,7 @@ from cudnn_compile.backends.generated.gemm.contraction import Contraction
 from cudnn_compile.backends.generated.gemm.product import BlockScale, Operand, Product, register_product
 from cudnn_compile.ir import Shape, Tensor
 from cudnn_compile.ops.matmul import BlockScaledMatmul, Matmul, ScaleBlocks
+from cudnn_compile.ops.matmul_part import MatmulPart
 
 
 @dataclass(frozen=True)
@@ -85,8 +86,22 @@ def _block_scale(work: Contraction, port: str, batch_axes: Axes, line_axes: Axes
     return BlockScale(at, blocks[line_axes[-1]][0], blocks[k_axis][0])
 
 
+def _of_part(op: MatmulPart, work: Contraction) -> Matrices:
+    a, b = work["A"], work["B"]
+    others = tuple(axis for axis in range(-len(work.result.dim), 0) if axis not in (*op.rows, *op.columns))
+    a_strides, b_strides = a.strides_over(a.dim), b.strides_over(b.dim)
+    return Matrices(
+        Matrix(a, op.rows, a.dim[:-1], a_strides[:-1], a_strides[-1]),
+        Matrix(b, op.columns, b.dim[1:], b_strides[1:], b_strides[0]),
+        a.dim[-1],
+        others,
+    )
+
+
 def matrices_of(work: Contraction) -> Matrices:
     """Batches that share B become more rows of A. The operands swap where that lets the stores run along memory."""
+    if isinstance(work.node.op, MatmulPart):
+        return _of_part(work.node.op, work)
     dim, k = work.result.dim, work["A"].dim[-1]
     a_strides = work["A"].strides_over((*dim[:-1], k))
     b_strides = work["B"].strides_over((*dim[:-2], k, dim[-1]))

@@ -43,6 +43,7 @@ class TmaOperand:
     can_shuffle: bool = False
     in_patches: bool = False  # its boxes have BOX_LINES lines even along K
     scale: BlockScale | None = None
+    run: int = 1  # its lines lie in runs of so many, with gaps between, and a box takes whole runs
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from math import gcd
 
-from cudnn_compile.backends.generated.codegen.index import ZERO, offset_of
+from cudnn_compile.backends.generated.codegen.index import ZERO, merged_axes, offset_of
 from cudnn_compile.backends.generated.gemm.contraction import Contraction
 from cudnn_compile.backends.generated.gemm.matrices import Matrices, Matrix, matrices_of
 from cudnn_compile.backends.generated.gemm.tma import (
@@ -74,6 +74,25 @@ def tma_operand(matrix: Matrix, k: int) -> TmaOperand | None:
     return TmaOperand(matrix.tensor, lines, along_k, locate, along_k and lines % 8 == 0, scale=matrix.scale)
 
 
+def _in_runs(matrix: Matrix, k: int) -> TmaOperand | None:
+    """A B whose lines run along K and lie in runs with gaps between, as the first halves of its heads do."""
+    axes, size = merged_axes(matrix.line_dim, matrix.line_strides), matrix.tensor.dtype.size
+    if len(axes) != 2 or matrix.batch_dim or matrix.k_stride != 1 or matrix.tensor.alignment < 16 or k >= 2**31:
+        return None
+    (runs, run_pitch), (run, pitch) = axes
+    if run % 8 or not (pitch and run_pitch) or size * gcd(pitch, run_pitch) % 16:
+        return None
+
+    def locate(box: Box) -> tuple[TensorMap, Coordinates]:
+        lines, first = (8, ZERO) if box.shuffled_part is None else (2, 2 * box.shuffled_part)  # of every eight
+        extent = box.terms, lines, run // 8, box.lines // lines // (run // 8)
+        byte_strides = size * pitch, size * pitch * 8, size * run_pitch
+        tiling = TensorMap((k, 8, run // 8, runs), byte_strides, extent, element_bytes=size)
+        return tiling, (box.step * box.terms, first, ZERO, box.line // run)
+
+    return TmaOperand(matrix.tensor, matrix.lines, True, locate, can_shuffle=True, run=run)
+
+
 def tma_matrices(work: Contraction, matrices: Matrices) -> TmaProduct | None:
     """WGMMA takes two operands of one 16-bit type; two FP8 ones along K; or a narrower A that is widened for it."""
     if not work.tensor_core_type(matrices.a.tensor, matrices.b.tensor):
@@ -82,7 +101,8 @@ def tma_matrices(work: Contraction, matrices: Matrices) -> TmaProduct | None:
         if work.has_siblings:
             return None
         matrices = matrices.swapped()
-    a, b = tma_operand(matrices.a, matrices.k), tma_operand(matrices.b, matrices.k)
+    a = tma_operand(matrices.a, matrices.k)
+    b = tma_operand(matrices.b, matrices.k) or _in_runs(matrices.b, matrices.k)
     if not (a and b):
         return None
     if b.tensor.dtype.size == 1:

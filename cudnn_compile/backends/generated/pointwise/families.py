@@ -27,6 +27,7 @@ from cudnn_compile.ir.regions import extract
 from cudnn_compile.ops.indexing import Update
 from cudnn_compile.ops.shapes import trimmed
 from cudnn_compile.passes.editing import Editor
+from cudnn_compile.plan.steps import KernelLaunch
 
 _THREADS = 128
 _LARGE_COPY = 2**22  # elements. Blocks start at under one a nanosecond, so small ones cannot keep up with memory.
@@ -97,8 +98,8 @@ def _side_by_side(programs: list[Program]) -> Generated:
     return Generated("side by side", (map_kernel(source, list(map(blocks, programs)), TRANSPOSING_THREADS),))
 
 
-def after_copies(region: Graph, kernel: Generated) -> Generated:
-    """The kernel, after a copy of X to Y for each SCATTER. One that could be needless is marked as a plain copy."""
+def scatter_copies(region: Graph) -> list[KernelLaunch]:
+    """A copy of X to Y for each SCATTER. One that could be needless is marked as a plain copy."""
     copies = []
     for node in (node for node in region.nodes if isinstance(node.op, Update)):
         editor, x, y = Editor(region), region.tensors[node.inputs["X"]], region.tensors[node.outputs["Y"]]
@@ -108,7 +109,11 @@ def after_copies(region: Graph, kernel: Generated) -> Generated:
         count = max(1, 4 // width) * (4 if y.size >= _LARGE_COPY else 1)
         (copy,) = (next(transposing_maps(program), None) or linear_map(program, width, count)).launches
         copies.append(replace(copy, is_copy=x.dtype is y.dtype and copy.in_place == ((y.name, x.name),)))
-    return replace(kernel, launches=(*copies, *kernel.launches))
+    return copies
+
+
+def after_copies(region: Graph, kernel: Generated) -> Generated:
+    return replace(kernel, launches=(*scatter_copies(region), *kernel.launches))
 
 
 @family("transpose", slowdown=1.04)

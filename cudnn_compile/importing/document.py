@@ -40,6 +40,7 @@ def write_document(
             writer.write(value, value.source)
         elif value.is_literal:
             writer.write_constant(value)
+    writer.write_unread_results()
     for name, value in outputs.items():
         if names[name] not in copies and value.dtype is not writer.usual:
             writer.tensors.setdefault(names[name], {})["data_type"] = value.dtype.name
@@ -144,6 +145,15 @@ class _Writer:
             self.tensors[name] = {"dim": list(value.dim)}
         if not self._has_default_type(value, source):
             self.tensors.setdefault(name, {})["data_type"] = value.dtype.name
+
+    def write_unread_results(self) -> None:
+        """Connects the ports that a node must write although nothing reads them."""
+        for source, entry in self._written.items():
+            (checked,) = source.graph.nodes
+            for port in checked.op.output_ports if isinstance(checked.op, Op) else ():
+                if not port.optional and port.name not in entry["outputs"] and port.name in checked.outputs:
+                    name = entry["outputs"][port.name] = self.fresh(f"unused_{port.name.lower()}")
+                    self.tensors[name] = {"data_type": source.graph.tensors[checked.outputs[port.name]].dtype.name}
 
     def copy(self, value: Value, name: str) -> None:
         """An output that no node of its own writes."""

@@ -18,8 +18,8 @@ Operand = Value | bool | int | float
 _MAY_OVERFLOW = ("ADD", "ADD_SQUARE", "SUB", "MUL", "DIV", "POW", "NEG", "ABS")
 
 
-def _apply(mode: str, operands: Iterable[Value], dtype: DType, **attributes: Any) -> Value:
-    """One node. Operands that were expanded are read as they were before."""
+def apply(mode: str, operands: Iterable[Value], dtype: DType, **attributes: Any) -> Value:
+    """One node, whose operands may differ in type. Those that were expanded are read as they were before."""
     values = list(operands)
     dim = broadcast_dims(*(value.dim for value in values))
     if 0 in dim:
@@ -57,10 +57,10 @@ def pointwise(mode: str, *operands: Operand, **attributes: Any) -> Value:
         raise Refused(f"{mode} takes floats, not {dtype}")
     values = [_beside(each, dtype, rounded=MODES[mode].boolean) for each in operands]
     if MODES[mode].boolean:
-        return _apply(mode, values, DType.BOOLEAN, **attributes)
+        return apply(mode, values, DType.BOOLEAN, **attributes)
     if dtype in (DType.INT8, DType.UINT8) and mode in _MAY_OVERFLOW:
-        return cast(_apply(mode, values, DType.INT64), dtype)
-    return _apply(mode, values, dtype, **attributes)
+        return cast(apply(mode, values, DType.INT64), dtype)
+    return apply(mode, values, dtype, **attributes)
 
 
 add, sub, mul, div = (partial(pointwise, mode) for mode in ("ADD", "SUB", "MUL", "DIV"))
@@ -81,7 +81,7 @@ def where(condition: Operand, a: Operand, b: Operand) -> Value:
     if unexpanded(chooser).size == 1 and (fixed := unexpanded(chooser).array) is not None:
         dim = broadcast_dims(chooser.dim, *(each.dim for each in choices))
         return expand(choices[0 if fixed.item() else 1], dim)
-    return _apply("BINARY_SELECT", [*choices, chooser], dtype)
+    return apply("BINARY_SELECT", [*choices, chooser], dtype)
 
 
 def cast(x: Value, dtype: DType) -> Value:
@@ -90,10 +90,10 @@ def cast(x: Value, dtype: DType) -> Value:
         return x
     if dtype.kind in ("int", "uint") and x.dtype is not DType.BOOLEAN:
         if x.dtype.is_float:
-            x = _apply("IDENTITY", [trunc(x)], DType.INT64 if dtype.size == 1 else dtype)
+            x = apply("IDENTITY", [trunc(x)], DType.INT64 if dtype.size == 1 else dtype)
         if x.dtype is not dtype and x.dtype.size >= dtype.size:
             x = _wrapped(cast(x, DType.INT64), dtype)
-    return x if x.dtype is dtype else _apply("IDENTITY", [x], dtype)
+    return x if x.dtype is dtype else apply("IDENTITY", [x], dtype)
 
 
 def _wrapped(x: Value, dtype: DType) -> Value:

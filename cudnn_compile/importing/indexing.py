@@ -16,6 +16,7 @@ from cudnn_compile.importing.views import (
     reshape,
     select,
     slice_axis,
+    unexpanded,
     with_rank,
     with_size,
 )
@@ -50,9 +51,11 @@ def put(x: Value, index: Value, updates: Value, axis: int, add: bool = False) ->
 
 
 def _scatter(x: Value, index: Value, updates: Value, axis: int, batch_dims: int, add: bool) -> Value:
-    operands = {"X": x, "INDEX": _positions(index), "UPDATES": updates}
+    filler = unexpanded(x) if unexpanded(x).size == 1 != x.size else None  # the node broadcasts one element itself
+    operands = {"X": filler or x, "INDEX": _positions(index), "UPDATES": updates}
     results, mode = {"Y": common_type([x, updates])}, "ADD" if add else "REPLACE"
-    return node("SCATTER", operands, results, axis=axis, batch_dims=batch_dims or None, mode=mode)[0]
+    dim = x.dim if filler else None
+    return node("SCATTER", operands, results, declared_dim=dim, axis=axis, batch_dims=batch_dims or None, mode=mode)[0]
 
 
 def _cropped(x: Value, dim: Sequence[int], keep: int | None = None) -> Value:

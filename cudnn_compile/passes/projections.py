@@ -5,7 +5,7 @@ two and multiplied. Each is one region, which holds its view nodes. `product_par
 """
 
 import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import prod
@@ -92,10 +92,12 @@ class _Finder:
         return members
 
     def _without_last_views(self, members: list[Node]) -> list[Node]:
-        """Those cost nothing outside. A slice stays, so that its columns alone are stored."""
+        """Those cost nothing outside. A slice stays if its source is read inside too, so that it alone is stored."""
+        readers = Counter(name for node in members for name in set(node.inputs.values()))
         kept, read = [], set[str]()
         for node in reversed(members):
-            if node.op.pattern != "view" or isinstance(node.op, Slice) or node.outputs["Y"] in read:
+            is_share = isinstance(node.op, Slice) and readers[node.inputs["X"]] > 1
+            if node.op.pattern != "view" or is_share or node.outputs["Y"] in read:
                 kept.append(node)
                 read.update(node.inputs.values())
         return kept[::-1]

@@ -1,11 +1,13 @@
 """What the passes ask of each op. The modules of `passes.ops` register the answers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import singledispatch
+from typing import NamedTuple
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph, Node, Operation, Shape
 from cudnn_compile.ops.integers import Integers
+from cudnn_compile.passes.boxes import Box, of_operand
 from cudnn_compile.passes.editing import Editor
 
 
@@ -22,6 +24,26 @@ def repackings(op: Operation, node: Node, region: Graph) -> Iterator[Editor]:
     Each editor holds the copies and the contraction. None is offered for a contraction that is already in such a form.
     """
     return iter(())
+
+
+class Narrowed(NamedTuple):
+    """`op` makes the box `result` of a node's only output from these boxes of its inputs, by port."""
+
+    op: Operation
+    result: Box
+    inputs: Mapping[str, Box]
+
+
+@singledispatch
+def narrowed(op: Operation, node: Node, graph: Graph, box: Box) -> Narrowed | None:
+    """How to compute `box` of the node's only output, or a box that holds it. None if only the whole can be."""
+    return None
+
+
+def broadcasting(node: Node, graph: Graph, box: Box) -> Narrowed:
+    """That for a node whose inputs all broadcast to its output."""
+    inputs = {port: of_operand(box, graph.tensors[name].dim) for port, name in node.inputs.items()}
+    return Narrowed(node.op, box, inputs)
 
 
 @singledispatch

@@ -9,6 +9,7 @@ from cudnn_compile.ops.precision import precision_of, with_fixed_values
 from cudnn_compile.passes.editing import Editor
 from cudnn_compile.passes.filter_scales import fold_filter_scales
 from cudnn_compile.passes.int4 import widen_int4
+from cudnn_compile.passes.narrowing import narrow
 from cudnn_compile.passes.projections import copy_leaving_views
 from cudnn_compile.passes.rules import expand
 from cudnn_compile.passes.scales import fold_scales
@@ -22,7 +23,7 @@ def simplify(graph: Graph) -> Graph:
     graph = fold_filter_scales(graph, precision.fixed)
     graph = _merge_duplicates(_drop_dead(graph))
     if any(node.op.pattern == "view" for node in graph.nodes):
-        for motion in (sink_views, hoist_views):
+        for motion in (narrow, sink_views, hoist_views):
             graph = _merge_duplicates(_drop_dead(motion(graph)))
     return copy_leaving_views(_mark_full_precision(widen_int4(graph)))
 

@@ -112,11 +112,12 @@ class _Sinker(_Mover):
             self.transient.add(name)
         return name
 
-    def sink(self, node: Node) -> None:
+    def sink(self, node: Node, *, splits: bool = True) -> None:
         """Adds the node above a chain of views that it reads, and then the views.
 
         The chain must start at a computed tensor, and no other operand may depend on a later product or sum.
         """
+        add = self._split if splits else self.add
         for name in self._whole_operands(node):
             chain: list[Node] = []
             moves: list[tuple[View, Shape]] = []
@@ -131,12 +132,12 @@ class _Sinker(_Mover):
             is_latest = all(self.last_heavy[name] >= self.last_heavy[other] for other in node.inputs.values())
             if chain and producer and not isinstance(producer.op, View) and is_latest and self.can_follow(node, moves):
                 name = self._result_like(node, name)
-                self._split(replace(node, inputs=self.follow(node, moves), outputs={"OUT_0": name}))
+                add(replace(node, inputs=self.follow(node, moves), outputs={"OUT_0": name}))
                 for viewing in reversed(chain):
                     assert isinstance(viewing.op, View)
                     name = self.view(viewing, viewing.op, name, node.outputs["OUT_0"] if viewing is chain[0] else None)
                 return
-        self._split(node)
+        add(node)
 
     def _split(self, node: Node) -> None:
         """Adds the node once for each part of a concatenation that it reads, and joins the results."""
@@ -151,7 +152,8 @@ class _Sinker(_Mover):
                 results = {}
                 for port, (part, model) in zip(producer.inputs, self.parts(producer), strict=True):
                     results[port] = self._result_like(node, model)
-                    self.keep(node, self.follow(node, [(part, self.tensors[name].dim)]), {"OUT_0": results[port]})
+                    inputs = self.follow(node, [(part, self.tensors[name].dim)])
+                    self.sink(replace(node, inputs=inputs, outputs={"OUT_0": results[port]}), splits=False)
                 self.keep(producer, results, {"Y": node.outputs["OUT_0"]})
                 return
         self.keep(node)

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph, Node, Shape, Tensor, packed_strides
-from cudnn_compile.ops.attention import LENGTHS, Attention, has_dense_rows, is_row_major
+from cudnn_compile.ops.attention import LENGTHS, Attention, Sdpa, has_dense_rows, is_row_major
 from cudnn_compile.ops.attention_backward import SdpaBackward
 from cudnn_compile.ops.attention_drafts import Draft, DraftInputs, Mend, draft_port, needs_draft, why_not_cudnn
 from cudnn_compile.ops.attention_extents import PAGE_TABLES, SIDES, side_of
@@ -15,6 +15,7 @@ from cudnn_compile.ops.integers import Indices, Integers, Offsets
 from cudnn_compile.ops.rng import Rng
 from cudnn_compile.ops.views import Reshape
 from cudnn_compile.passes import rules
+from cudnn_compile.passes.boxes import Box, of_operand, whole, whole_along
 from cudnn_compile.passes.editing import Editor
 from cudnn_compile.passes.ops.attention_drafts import add_draft
 
@@ -160,6 +161,25 @@ def _expand(op: Attention, node: Node, editor: Editor) -> None:
             inputs[port] = editor.view(node, Reshape(dim), name)
     *_, queries, keys = op.extents({port: editor.tensors[name].dim for port, name in inputs.items()}).scores
     editor.add(replace(node, op=_without_idle_bounds(op, queries, keys), inputs=inputs, outputs=outputs))
+
+
+@rules.narrowed.register
+def _narrowed(op: Sdpa, node: Node, graph: Graph, box: Box) -> rules.Narrowed | None:
+    """Some of the queries. Under a mask along the diagonal they must be the last ones, which it then runs through."""
+    dims = graph.dims_at(node)
+    if not node.inputs.keys() <= {"Q", "K", "V", "Bias"}:
+        return None
+    queries, keys, taken = dims["Q"][2], dims["K"][2], box[2]
+    if op.has_diagonal:
+        if not (op.is_bottom_right or queries == keys):
+            return None
+        taken = range(taken[0], queries)
+        op = _without_idle_bounds(replace(op, diagonal_alignment="BOTTOM_RIGHT"), len(taken), keys)
+    rows = (range(1), range(1), taken, range(1))
+    boxes = {port: whole(dims[port]) for port in "KV"} | {"Q": whole_along(rows, dims["Q"], (0, 1, 3))}
+    if "Bias" in dims:
+        boxes["Bias"] = of_operand(whole_along(rows, dims["Bias"], (0, 1, 3)), dims["Bias"])
+    return rules.Narrowed(op, whole_along(rows, dims["O"], (0, 1, 3)), boxes)
 
 
 @rules.repackings.register

@@ -4,12 +4,13 @@ from dataclasses import replace
 
 from cudnn_compile.ir import Graph, Node, Shape
 from cudnn_compile.ops.group_norm import Grouping
-from cudnn_compile.ops.norm import Norm, NormForward
+from cudnn_compile.ops.norm import LayerNorm, Norm, NormForward, RmsNorm
 from cudnn_compile.ops.shapes import collapsed
 from cudnn_compile.ops.views import Reshape
+from cudnn_compile.passes.boxes import Box, whole_along
 from cudnn_compile.passes.composing import Composition
 from cudnn_compile.passes.editing import Editor
-from cudnn_compile.passes.rules import expand, statistic_dim, sum_length
+from cudnn_compile.passes.rules import Narrowed, broadcasting, expand, narrowed, statistic_dim, sum_length
 
 
 @sum_length.register
@@ -35,3 +36,9 @@ def _in_groups(op: Grouping, node: Node, editor: Editor) -> None:
     editor.add(replace(node, op=op.of_groups, inputs=inputs, outputs=outputs))
     for port, name in node.outputs.items():
         nodes.view(Reshape(dims[port]), outputs[port], name)
+
+
+@narrowed.register
+def _narrowed(op: LayerNorm | RmsNorm, node: Node, graph: Graph, box: Box) -> Narrowed:
+    dims = graph.dims_at(node)
+    return broadcasting(node, graph, whole_along(box, dims["X"], op.axes(dims)))

@@ -2,7 +2,9 @@
 
 from cudnn_compile.ir import Graph, Node, Shape
 from cudnn_compile.ops.reduction import Reduction
-from cudnn_compile.passes.rules import statistic_dim, sum_length
+from cudnn_compile.ops.shapes import collapsed_axes
+from cudnn_compile.passes.boxes import Box, whole_along
+from cudnn_compile.passes.rules import Narrowed, narrowed, statistic_dim, sum_length
 
 
 @sum_length.register
@@ -13,3 +15,9 @@ def _length(op: Reduction, node: Node, graph: Graph) -> int:
 @statistic_dim.register
 def _statistic(op: Reduction, node: Node, graph: Graph) -> Shape:
     return graph.dims_at(node)["Y"]
+
+
+@narrowed.register
+def _narrowed(op: Reduction, node: Node, graph: Graph, box: Box) -> Narrowed:
+    dims = graph.dims_at(node)
+    return Narrowed(op, box, {"X": whole_along(box, dims["X"], collapsed_axes(dims["X"], dims["Y"]))})

@@ -1,10 +1,11 @@
 """RESHAPE, TRANSPOSE, SLICE and CONCATENATE."""
 
-from cudnn_compile.ir import Node
+from cudnn_compile.ir import Graph, Node
 from cudnn_compile.ops.shapes import packed_like
-from cudnn_compile.ops.views import Concatenate, Reshape, Transpose, View
+from cudnn_compile.ops.views import Concatenate, Reshape, Slice, Transpose, View
+from cudnn_compile.passes.boxes import Box, before_reshape, before_slice
 from cudnn_compile.passes.editing import Editor
-from cudnn_compile.passes.rules import expand
+from cudnn_compile.passes.rules import Narrowed, expand, narrowed
 
 
 @expand.register
@@ -33,3 +34,19 @@ def _concatenate(op: Concatenate, node: Node, editor: Editor) -> None:
         else:
             parts[port] = editor.copy(node, name, dtype=dtype, stride=packed_like(part))
     editor.keep(node, parts)
+
+
+@narrowed.register
+def _narrowed_slice(op: Slice, node: Node, graph: Graph, box: Box) -> Narrowed:
+    return Narrowed(op, box, {"X": before_slice(box, op)})
+
+
+@narrowed.register
+def _narrowed_transpose(op: Transpose, node: Node, graph: Graph, box: Box) -> Narrowed:
+    return Narrowed(op, box, {"X": tuple(box[op.permutation.index(axis)] for axis in range(len(box)))})
+
+
+@narrowed.register
+def _narrowed_reshape(op: Reshape, node: Node, graph: Graph, box: Box) -> Narrowed:
+    result, source = before_reshape(box, graph.dims_at(node)["X"], op.dim)
+    return Narrowed(op, result, {"X": source})

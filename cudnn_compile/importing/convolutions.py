@@ -26,7 +26,7 @@ def _geometry(x: Value, stride: Sizes, before: Sizes, after: Sizes, dilation: Si
     return [steps, _per_axis(x, before, 0), _per_axis(x, after, 0), spacing]
 
 
-def _attributes(stride: list[int], before: list[int], after: list[int], dilation: list[int]) -> dict[str, Any]:
+def conv_attributes(stride: list[int], before: list[int], after: list[int], dilation: list[int]) -> dict[str, Any]:
     """Those that are not a convolution's defaults."""
     padding = {"padding": before} if before == after else {"pre_padding": before, "post_padding": after}
     steps = {key: sizes for key, sizes in (("stride", stride), ("dilation", dilation)) if set(sizes) != {1}}
@@ -53,7 +53,7 @@ def conv(
     dilation: Sizes = None,
 ) -> Value:
     """`w` is [K, C / groups, filter...]."""
-    attributes = _attributes(*_geometry(x, stride, before, after, dilation))
+    attributes = conv_attributes(*_geometry(x, stride, before, after, dilation))
     results = {"Y": common_type([x, w])}
     return _with_bias(node("CONV_FPROP", {"X": x, "W": w}, results, **attributes)[0], bias)
 
@@ -83,7 +83,7 @@ def conv_transpose(
         {"DY": x, "W": w},
         {"DX": common_type([x, w])},
         declared_dim=(x.dim[0], w.dim[1] * groups, *sizes),
-        **_attributes(stride, crops[0], crops[1], dilation),
+        **conv_attributes(stride, crops[0], crops[1], dilation),
     )
     return _with_bias(pad(y, zeros[0], zeros[1]), bias)
 

@@ -11,6 +11,7 @@ import torch
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
+from cudnn_compile.importing import views
 from cudnn_compile.importing.aten.sizes import Sizes
 from cudnn_compile.importing.values import Refused, Value, constant
 
@@ -131,6 +132,14 @@ def as_value(operand: Operand, dtype: DType) -> Value:
         return ew.cast(constant(operand), dtype)
     with np.errstate(over="ignore"):
         return constant(float(operand), dtype)
+
+
+def before_widening(x: Value) -> Value:
+    """x in the narrower type that it was cast from, or else x."""
+    if x.kind == "RESHAPE" and (narrow := before_widening(x.operands[0])) is not x.operands[0]:
+        return views.reshape(narrow, x.dim)
+    is_widened = x.kind == "IDENTITY" and x.operands[0].dtype.is_16bit and x.dtype is DType.FLOAT
+    return views.reshape(x.operands[0], x.dim) if is_widened else x
 
 
 def common_dtype(a: Operand, b: Operand) -> DType:

@@ -6,17 +6,32 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
-from cudnn_compile.importing.aten import indexing, layers, pointwise, reductions, shapes  # noqa: F401 (they register)
+from cudnn_compile.importing.aten import (  # noqa: F401 (they register)
+    activations,
+    attention,
+    convolutions,
+    experts,
+    indexing,
+    norms,
+    ordering,
+    pointwise,
+    pooling,
+    products,
+    reductions,
+    resizing,
+    sampling,
+    shapes,
+)
 from cudnn_compile.importing.aten.calls import CONVERTERS, Converter
 
 Table = dict[Any, Callable[..., Any]]
 
+LOSS_GRADIENTS = (torch.ops.aten.nll_loss_backward.default, torch.ops.aten.nll_loss2d_backward.default)  # see joint.py
+
 # PyTorch can decompose these, but does not by default.
 _ALSO_DECOMPOSED = (
     "_native_batch_norm_legit",
-    "_native_batch_norm_legit_functional",
     "grid_sampler_2d",
-    "upsample_bicubic2d",
 )
 
 
@@ -31,7 +46,8 @@ def converter_of(target: Any) -> Converter | None:
 
 def decompositions() -> Table:
     """For AOTAutograd: PyTorch's own, except for the operators that stay whole, such as attention and norms."""
-    return _to_converters(dict(core_aten_decompositions().items()))
+    table = _to_converters(dict(core_aten_decompositions().items()))
+    return {operator: rule for operator, rule in table.items() if operator not in LOSS_GRADIENTS}
 
 
 def export_decompositions() -> Table:

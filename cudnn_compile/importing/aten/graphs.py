@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
+from cudnn_compile.importing import values, views
 from cudnn_compile.importing.aten.calls import Call, Walk, our_dtype
 from cudnn_compile.importing.aten.converters import converter_of
 from cudnn_compile.importing.aten.sizes import Sizes
@@ -16,18 +18,9 @@ from cudnn_compile.importing.values import Refused, Value
 
 LOST = object()  # the result of a refused operator, where not even its shape is known
 _NUMBERS = (int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool)
-_MATMULS = {
-    "mm",
-    "bmm",
-    "addmm",
-    "matmul",
-    "linear",
-    "scaled_dot_product_attention",
-    "_grouped_mm",
-    "grouped_mm_fallback",
-    "mv",
-    "dot",
-}
+_CONVOLUTIONS = {"convolution", "_convolution", "convolution_backward"}
+_MATMULS = {"mm", "bmm", "mv", "dot", "matmul", "linear", "addmm", "addmv", "addbmm", "baddbmm"}
+_MATMULS |= {"_grouped_mm", "grouped_mm_fallback"}
 
 
 def convert(
@@ -67,11 +60,12 @@ def allows_tf32(graph: torch.fx.Graph) -> bool:
     """Whether PyTorch's settings allow TF32 in all of the graph's FLOAT products, since we have one switch for them."""
     settings = set()
     for node in graph.nodes:
-        if getattr(node.meta.get("val"), "dtype", None) != torch.float32:
+        operands = (getattr(each.meta.get("val"), "dtype", None) for each in node.all_input_nodes)
+        if node.target is operator.getitem or next(operands, None) != torch.float32:
             continue
-        if _short_name(node) == "convolution":
+        if _short_name(node) in _CONVOLUTIONS:
             settings.add(torch.backends.cudnn.conv.fp32_precision)
-        elif _short_name(node) in _MATMULS:
+        elif _short_name(node) in _MATMULS or "attention" in _short_name(node):
             settings.add(torch.backends.cuda.matmul.fp32_precision)
     return settings == {"tf32"}
 
@@ -98,7 +92,24 @@ def _convert_node(node: Node, results: Mapping[Node, Any], walk: Walk) -> Any:
     expected = walk.sizes.of(example.shape)
     if tuple(result.dim) != expected:
         raise Refused(f"its translation has the shape {list(result.dim)}, where PyTorch has {list(expected)}")
-    return ew.cast(result, our_dtype(example.dtype))
+    return _in_type(result, our_dtype(example.dtype))
+
+
+def _in_type(result: Value, dtype: DType) -> Value:
+    """A converter may compute in FLOAT. Its last node then writes the narrower type: the model has no cast there."""
+    source = result.source
+    is_own = source is not None and result.name is None and result.kind != "IDENTITY" and not result.unexpanded
+    if (
+        source
+        and is_own
+        and source.tag in ("POINTWISE", "REDUCTION")
+        and result.dtype is DType.FLOAT
+        and dtype.is_16bit
+    ):
+        return views.reshape(
+            values.node(source.tag, source.inputs, {result.port: dtype}, **source.attributes)[0], result.dim
+        )
+    return ew.cast(result, dtype)
 
 
 def _in_schema_order(target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Iterator[Any]:

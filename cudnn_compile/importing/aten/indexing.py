@@ -7,15 +7,11 @@ import numpy as np
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
-from cudnn_compile.importing import indexing, views
-from cudnn_compile.importing.aten.calls import Call, Operand, converts
+from cudnn_compile.importing import indexing, reductions, views
+from cudnn_compile.importing.aten.calls import Call, Operand, before_widening, converts
 from cudnn_compile.importing.values import Refused, Value, constant
 
 Indices = Sequence[Value | None]
-
-
-def at_least_1d(x: Value) -> Value:
-    return x if x.rank else views.reshape(x, [1])
 
 
 @converts("embedding")
@@ -23,24 +19,50 @@ def embedding(call: Call, table: Value, index: Value, *for_gradients: Any) -> Va
     return indexing.take(table, index, 0)
 
 
+@converts("embedding_dense_backward")
+def embedding_backward(call: Call, dy: Value, index: Value, rows: int, padding: int, by_frequency: bool) -> Value:
+    if by_frequency:
+        counts = indexing.put(ew.full([rows], 0, DType.INT32), index, constant(1, DType.INT32), 0, add=True)
+        dy = ew.apply("DIV", [dy, views.unsqueeze(indexing.take(counts, index, 0), [-1])], dy.dtype)
+    if padding >= 0:  # An index out of range is skipped.
+        index = ew.where(ew.eq(index, padding), rows, ew.cast(index, DType.INT64))
+    return indexing.put(ew.full(call.dim, 0, dy.dtype), index, dy, 0, add=True)
+
+
 @converts("index_select")
 def index_select(call: Call, x: Value, axis: int, index: Value) -> Value:
-    return views.reshape(indexing.take(at_least_1d(x), at_least_1d(index), axis), call.dim)
+    return views.reshape(indexing.take(views.with_rank(x, 1), views.with_rank(index, 1), axis), call.dim)
+
+
+def _picked(x: Value, index: Value, axis: int) -> Value:
+    """A loss picks a few of its log-probabilities. Those alone are computed, from the picked logits."""
+    if x.kind == "SOFTMAX" and x.attributes.get("log") and x.attributes["axis"] == axis:
+        logits = ew.widened(x.operands[0])
+        return ew.cast(
+            _picked(ew.sub(logits, reductions.logsumexp(logits, [axis], keepdims=True)), index, axis), x.dtype
+        )
+    if x.kind == "SUB" and (x.operands[0].dim, x.operands[1].dim) == (x.dim, views.with_size(index.dim, axis, 1)):
+        return ew.apply("SUB", [_picked(x.operands[0], index, axis), x.operands[1]], x.dtype)
+    if x.kind == "IDENTITY" and x.operands[0].kind == "SUB":
+        return ew.apply("IDENTITY", [_picked(x.operands[0], index, axis)], x.dtype)
+    return ew.cast(indexing.take_along(before_widening(x), index, axis), x.dtype)
 
 
 @converts("gather")
 def gather(call: Call, x: Value, axis: int, index: Value, sparse_grad: bool) -> Value:
-    return views.reshape(indexing.take_along(at_least_1d(x), at_least_1d(index), axis), call.dim)
+    x, index = views.with_rank(x, 1), views.with_rank(index, 1)
+    pick = _picked if 0 < index.size < x.size else indexing.take_along
+    return views.reshape(pick(x, index, views.axis_of(axis, x.rank)), call.dim)
 
 
 def _scatter(call: Call, x: Value, axis: int, index: Value, source: Operand, add: bool) -> Value:
     """The source may be larger than the index, which then picks its first elements."""
-    index, updates = at_least_1d(index), at_least_1d(call.value(source))
+    index, updates = views.with_rank(index, 1), views.with_rank(call.value(source), 1)
     if not isinstance(source, Value):
         updates = views.expand(updates, index.dim)
     for along, size in enumerate(index.dim):
         updates = views.slice_axis(updates, along, 0, size)
-    return views.reshape(indexing.put_along(at_least_1d(x), index, updates, axis, add=add), call.dim)
+    return views.reshape(indexing.put_along(views.with_rank(x, 1), index, updates, axis, add=add), call.dim)
 
 
 @converts("scatter.src", "scatter.value")
@@ -69,6 +91,11 @@ def slice_scatter(
         return x
     if len(positions) == x.dim[axis]:
         return call.value(source)
+    fill = views.unexpanded(x)
+    if step == 1 and fill.size == 1 and fill.array is not None and x.dtype.is_float:  # the gradient of a slice
+        none, axis = (0,) * x.rank, views.axis_of(axis, x.rank)
+        before, after = (views.with_size(none, axis, n) for n in (positions.start, x.dim[axis] - positions.stop))
+        return views.pad(call.value(source), before, after, value=float(fill.array.item()))
     return indexing.put(x, ew.arange(positions.start, positions.stop, step), call.value(source), axis)
 
 
@@ -143,28 +170,3 @@ def _leading(axes: Sequence[int], rank: int) -> list[int]:
 
 def _inverse(order: Sequence[int]) -> list[int]:
     return [order.index(axis) for axis in range(len(order))]
-
-
-@converts("topk")
-def top_k(call: Call, x: Value, k: int, axis: int, largest: bool, is_sorted: bool = True) -> list[Value]:
-    return [views.reshape(result, call.dim) for result in indexing.top_k(at_least_1d(x), k, axis, largest)]
-
-
-@converts("sort")
-def sort(call: Call, x: Value, axis: int, descending: bool) -> list[Value]:
-    return top_k(call, x, at_least_1d(x).dim[axis], axis, descending)
-
-
-@converts("sort.stable")
-def stable_sort(call: Call, x: Value, stable: bool | None, axis: int, descending: bool) -> list[Value]:
-    return sort(call, x, axis, descending)
-
-
-@converts("histc")
-def histogram(call: Call, x: Value, bins: int, low: float, high: float) -> Value:
-    if low == high:
-        raise Refused("its range depends on the values: give `min` and `max`")
-    x = ew.cast(views.reshape(x, [x.size]), DType.DOUBLE if x.dtype is DType.DOUBLE else DType.FLOAT)
-    position = ew.cast(ew.div(ew.mul(ew.sub(x, low), bins), high - low), DType.INT64)
-    inside = ew.cast(ew.logical_and(ew.ge(x, low), ew.le(x, high)), DType.INT32)
-    return indexing.put(ew.full([bins], 0, DType.INT32), ew.clip(position, 0, bins - 1), inside, 0, add=True)

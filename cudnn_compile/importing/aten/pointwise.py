@@ -6,33 +6,9 @@ from functools import partial
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
-from cudnn_compile.importing.aten.calls import Call, Number, Operand, as_value, common_dtype, converts
+from cudnn_compile.importing.aten import experts
+from cudnn_compile.importing.aten.calls import Call, Number, Operand, as_value, common_dtype, converts, converts_each
 from cudnn_compile.importing.values import Refused, Value
-
-_MODES = {
-    "abs": "ABS",
-    "cos": "COS",
-    "erf": "ERF",
-    "exp": "EXP",
-    "log": "LOG",
-    "neg": "NEG",
-    "reciprocal": "RECIPROCAL",
-    "rsqrt": "RSQRT",
-    "sigmoid": "SIGMOID_FWD",
-    "silu": "SWISH_FWD",
-    "sin": "SIN",
-    "sqrt": "SQRT",
-    "tan": "TAN",
-    "tanh": "TANH_FWD",
-}
-_ROUNDINGS: dict[str, Callable[[Value], Value]] = {
-    "ceil": partial(ew.pointwise, "CEIL"),
-    "floor": partial(ew.pointwise, "FLOOR"),
-    "round": ew.round_even,
-    "trunc": ew.trunc,
-}
-_COMPARISONS = {"eq": ew.eq, "ne": ew.ne, "lt": ew.lt, "le": ew.le, "gt": ew.gt, "ge": ew.ge}
-_LOGIC: dict[str, Callable[..., Value]] = {"and": ew.logical_and, "or": ew.logical_or, "xor": ew.logical_xor}
 
 
 def _cosine_of(sine: Value) -> Value:
@@ -44,19 +20,18 @@ def _cosh(x: Value) -> Value:
     return ew.add(ew.mul(ew.mul(root, 0.5), root), ew.div(ew.div(0.5, root), root))
 
 
-_FORMULAS: dict[str, Callable[[Value], Value]] = {
-    "acos": lambda x: ew.pointwise("ATAN2", _cosine_of(x), x),
-    "asin": lambda x: ew.pointwise("ATAN2", x, _cosine_of(x)),
-    "atan": lambda x: ew.pointwise("ATAN2", x, 1.0),
-    "atanh": lambda x: ew.mul(ew.sub(ew.log1p(x), ew.log1p(ew.neg(x))), 0.5),
-    "cosh": _cosh,
-    "exp2": lambda x: ew.power(2.0, x),
-    "expm1": ew.expm1,
-    "log10": lambda x: ew.div(ew.pointwise("LOG", x), math.log(10)),
-    "log1p": ew.log1p,
-    "log2": lambda x: ew.div(ew.pointwise("LOG", x), math.log(2)),
-    "sinh": lambda x: ew.mul(ew.pointwise("TANH_FWD", x), _cosh(x)),
-}
+def _asinh(x: Value) -> Value:
+    """log1p(|x| + x^2 / (1 + sqrt(1 + x^2))), in a form that does not overflow."""
+    size = ew.pointwise("ABS", x)
+    inverse = ew.div(1.0, size)
+    excess = ew.div(size, ew.add(inverse, ew.pointwise("SQRT", ew.add(ew.mul(inverse, inverse), 1.0))))
+    is_huge = ew.gt(size, 2.0**30)
+    result = ew.where(is_huge, ew.add(ew.pointwise("LOG", size), math.log(2)), ew.log1p(ew.add(size, excess)))
+    return ew.where(ew.lt(x, 0.0), ew.neg(result), result)
+
+
+def _acosh(x: Value) -> Value:
+    return _asinh(ew.mul(ew.pointwise("SQRT", ew.sub(x, 1.0)), ew.pointwise("SQRT", ew.add(x, 1.0))))
 
 
 def _mode(mode: str, call: Call, x: Value) -> Value:
@@ -89,17 +64,72 @@ def _bitwise(combine: Callable[[Value, Value], Value], call: Call, a: Value, b: 
     raise Refused("bitwise operations on integers are not supported")
 
 
-for _name, _pointwise_mode in _MODES.items():
-    converts(_name)(partial(_mode, _pointwise_mode))
-for _name, _function in _FORMULAS.items():
-    converts(_name)(partial(_formula, _function))
-for _name, _function in _ROUNDINGS.items():
-    converts(_name)(partial(_rounding, _function))
-for _name, _compare in _COMPARISONS.items():
-    converts(f"{_name}.Tensor", f"{_name}.Scalar")(partial(_comparison, _compare))
-for _name, _combine in _LOGIC.items():
-    converts(f"logical_{_name}")(partial(_logic, _combine))
-    converts(f"bitwise_{_name}.Tensor", f"bitwise_{_name}.Scalar")(partial(_bitwise, _combine))
+converts_each(
+    _mode,
+    {
+        "abs": "ABS",
+        "cos": "COS",
+        "erf": "ERF",
+        "exp": "EXP",
+        "log": "LOG",
+        "neg": "NEG",
+        "reciprocal": "RECIPROCAL",
+        "rsqrt": "RSQRT",
+        "sigmoid": "SIGMOID_FWD",
+        "silu": "SWISH_FWD",
+        "sin": "SIN",
+        "sqrt": "SQRT",
+        "tan": "TAN",
+        "tanh": "TANH_FWD",
+    },
+)
+converts_each(
+    _formula,
+    {
+        "acos": lambda x: ew.pointwise("ATAN2", _cosine_of(x), x),
+        "acosh": _acosh,
+        "asin": lambda x: ew.pointwise("ATAN2", x, _cosine_of(x)),
+        "asinh": _asinh,
+        "atan": lambda x: ew.pointwise("ATAN2", x, 1.0),
+        "atanh": lambda x: ew.mul(ew.sub(ew.log1p(x), ew.log1p(ew.neg(x))), 0.5),
+        "cosh": _cosh,
+        "exp2": lambda x: ew.power(2.0, x),
+        "expm1": ew.expm1,
+        "log10": lambda x: ew.div(ew.pointwise("LOG", x), math.log(10)),
+        "log1p": ew.log1p,
+        "log2": lambda x: ew.div(ew.pointwise("LOG", x), math.log(2)),
+        "sinh": lambda x: ew.mul(ew.pointwise("TANH_FWD", x), _cosh(x)),
+    },
+)
+converts_each(
+    _rounding,
+    {
+        "ceil": partial(ew.pointwise, "CEIL"),
+        "floor": partial(ew.pointwise, "FLOOR"),
+        "round": ew.round_even,
+        "trunc": ew.trunc,
+    },
+)
+converts_each(
+    _comparison,
+    {
+        "eq.Tensor eq.Scalar": ew.eq,
+        "ne.Tensor ne.Scalar": ew.ne,
+        "lt.Tensor lt.Scalar": ew.lt,
+        "le.Tensor le.Scalar": ew.le,
+        "gt.Tensor gt.Scalar": ew.gt,
+        "ge.Tensor ge.Scalar": ew.ge,
+    },
+)
+converts_each(_logic, {"logical_and": ew.logical_and, "logical_or": ew.logical_or, "logical_xor": ew.logical_xor})
+converts_each(
+    _bitwise,
+    {
+        "bitwise_and.Tensor bitwise_and.Scalar": ew.logical_and,
+        "bitwise_or.Tensor bitwise_or.Scalar": ew.logical_or,
+        "bitwise_xor.Tensor bitwise_xor.Scalar": ew.logical_xor,
+    },
+)
 
 
 def _operands(call: Call, a: Operand, b: Operand) -> tuple[Operand, Operand]:
@@ -129,18 +159,18 @@ def mul(call: Call, a: Operand, b: Operand) -> Value:
 
 @converts("div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode")
 def div(call: Call, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
+    if rounding_mode and (tokens := experts.routed_tokens(call, a, b)):
+        return tokens
     a, b = _operands(call, a, b)
-    if rounding_mode == "floor" and call.dtype.is_float:
-        # As in Python, the remainder comes off first: 1.0 // 0.1 is 9, though 1.0 / 0.1 rounds to 10.
-        a, b = ew.widened(call.value(a)), ew.widened(call.value(b))
-        remainder = ew.pointwise("MOD", a, b)
-        borrows = ew.logical_and(ew.ne(remainder, 0.0), ew.ne(ew.lt(remainder, 0.0), ew.lt(b, 0.0)))
-        whole = ew.round_even(ew.div(ew.sub(a, remainder), b))
-        return ew.where(ew.eq(b, 0.0), ew.div(a, b), ew.sub(whole, ew.cast(borrows, whole.dtype)))
     if rounding_mode == "floor":
         return ew.floor_divide(a, b)
     quotient = ew.div(a, b)
     return ew.trunc(quotient) if rounding_mode == "trunc" and call.dtype.is_float else quotient
+
+
+@converts("floor_divide", "floor_divide.Scalar")
+def floor_divide(call: Call, a: Operand, b: Operand) -> Value:
+    return div(call, a, b, "floor")
 
 
 @converts("fmod.Tensor", "fmod.Scalar")
@@ -175,7 +205,7 @@ def minimum(call: Call, a: Value, b: Value) -> Value:
     return (ew.logical_and if call.dtype is DType.BOOLEAN else ew.minimum)(call.value(a), call.value(b))
 
 
-@converts("clamp", "clamp.Tensor", "hardtanh")
+@converts("clamp", "clamp.Tensor")
 def clamp(call: Call, x: Value, low: Operand | None, high: Operand | None) -> Value:
     return ew.clip(call.value(x), *(None if bound is None else call.promoted(bound) for bound in (low, high)))
 
@@ -211,41 +241,3 @@ def is_nan(call: Call, x: Value) -> Value:
 @converts("isinf")
 def is_inf(call: Call, x: Value) -> Value:
     return ew.is_inf(x) if x.dtype.is_float else ew.full(x.dim, False, DType.BOOLEAN)
-
-
-@converts("relu")
-def relu(call: Call, x: Value) -> Value:
-    return ew.pointwise("RELU_FWD", x) if x.dtype.is_float else ew.maximum(x, 0)
-
-
-@converts("leaky_relu")
-def leaky_relu(call: Call, x: Value, slope: float) -> Value:
-    return ew.pointwise("RELU_FWD", x, relu_lower_clip_slope=float(slope))
-
-
-@converts("gelu")
-def gelu(call: Call, x: Value, approximate: str) -> Value:
-    return ew.pointwise("GELU_APPROX_TANH_FWD" if approximate == "tanh" else "GELU_FWD", x)
-
-
-@converts("elu")
-def elu(call: Call, x: Value, alpha: float, scale: float, input_scale: float) -> Operand:
-    if input_scale == 1:
-        return scaled(call, ew.pointwise("ELU_FWD", x, elu_alpha=float(alpha)), scale)
-    x = ew.widened(x)
-    return ew.mul(ew.where(ew.gt(x, 0.0), x, ew.mul(ew.expm1(ew.mul(x, input_scale)), alpha)), scale)
-
-
-@converts("softplus")
-def softplus(call: Call, x: Value, beta: float, threshold: float) -> Value:
-    smooth = ew.pointwise("SOFTPLUS_FWD", x, softplus_beta=float(beta))
-    if threshold >= 20 and x.dtype is not DType.DOUBLE:  # Past there, it rounds to x anyway.
-        return smooth
-    return ew.where(ew.gt(ew.mul(x, beta), threshold), x, smooth)
-
-
-@converts("native_dropout")
-def dropout(call: Call, x: Value, probability: float, train: bool | None) -> tuple[Value, Value]:
-    if train is not False and probability != 0:
-        raise Refused("dropout is random: export the model after calling its eval()")
-    return x, ew.full(x.dim, True, DType.BOOLEAN)

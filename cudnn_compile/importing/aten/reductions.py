@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing import reductions, views
-from cudnn_compile.importing.aten.calls import Call, converts
-from cudnn_compile.importing.aten.indexing import at_least_1d
+from cudnn_compile.importing.aten.calls import Call, converts, converts_each
 from cudnn_compile.importing.values import Value
 
 Axes = int | Sequence[int] | None
@@ -22,7 +20,7 @@ def _axes(x: Value, axes: Axes) -> list[int]:
 
 
 def _reduce(mode: str, x: Value, axes: Axes, call: Call) -> Value:
-    x = at_least_1d(x)
+    x = views.with_rank(x, 1)
     return views.reshape(reductions.reduce(mode, x, _axes(x, axes), keepdims=True), call.dim)
 
 
@@ -48,19 +46,18 @@ def _truth(mode: str, call: Call, x: Value, axes: Axes = None, keepdim: bool = F
     return x if isinstance(axes, Sequence) and not axes else _reduce(mode, x, axes, call)
 
 
-converts("sum.dim_IntList")(partial(_in_result_type, "ADD"))
-converts("mean.dim")(partial(_in_result_type, "AVG"))
-converts("prod.dim_int")(partial(_in_result_type, "MUL"))
-converts("amax")(partial(_in_result_type, "MAX"))
-converts("amin")(partial(_in_result_type, "MIN"))
-for _name, _mode in {"sum": "ADD", "mean": "AVG", "prod": "MUL", "max": "MAX", "min": "MIN"}.items():
-    converts(_name)(partial(_whole, _mode))
-converts("argmax")(partial(_position, "ARGMAX"))
-converts("argmin")(partial(_position, "ARGMIN"))
-converts("max.dim")(partial(_extreme, "MAX"))
-converts("min.dim")(partial(_extreme, "MIN"))
-converts("any", "any.dim", "any.dims")(partial(_truth, "MAX"))
-converts("all", "all.dim", "all.dims")(partial(_truth, "MIN"))
+converts_each(
+    _in_result_type, {"sum.dim_IntList": "ADD", "mean.dim": "AVG", "prod.dim_int": "MUL", "amax": "MAX", "amin": "MIN"}
+)
+converts_each(_whole, {"sum": "ADD", "mean": "AVG", "prod": "MUL", "max": "MAX", "min": "MIN"})
+converts_each(_position, {"argmax": "ARGMAX", "argmin": "ARGMIN"})
+converts_each(_extreme, {"max.dim": "MAX", "min.dim": "MIN"})
+converts_each(_truth, {"any any.dim any.dims": "MAX", "all all.dim all.dims": "MIN"})
+
+
+@converts("logsumexp")
+def logsumexp(call: Call, x: Value, axes: Axes, keepdim: bool) -> Value:
+    return reductions.logsumexp(call.value(x), _axes(x, axes), keepdim)
 
 
 @converts("var.correction")
@@ -93,8 +90,21 @@ def cumsum(call: Call, x: Value, axis: int, dtype: Any) -> Value:
 
 
 def _softmax(log: bool, call: Call, x: Value, axis: int, half_to_float: bool) -> Value:
-    return views.reshape(reductions.softmax(at_least_1d(call.value(x)), axis, log=log), call.dim)
+    return views.reshape(reductions.softmax(views.with_rank(call.value(x), 1), axis, log=log), call.dim)
 
 
-converts("_softmax")(partial(_softmax, False))
-converts("_log_softmax")(partial(_softmax, True))
+converts_each(_softmax, {"_softmax": False, "_log_softmax": True})
+
+
+@converts("_softmax_backward_data")
+def softmax_backward(call: Call, dy: Value, y: Value, axis: int, dtype: Any) -> Value:
+    y = ew.widened(y)
+    products = ew.apply("MUL", [dy, y], y.dtype)
+    return ew.sub(products, ew.mul(y, reductions.reduce("ADD", products, [axis], keepdims=True)))
+
+
+@converts("_log_softmax_backward_data")
+def log_softmax_backward(call: Call, dy: Value, y: Value, axis: int, dtype: Any) -> Value:
+    dy = ew.widened(dy)
+    total = reductions.reduce("ADD", dy, [axis], keepdims=True)
+    return ew.sub(dy, ew.mul(ew.apply("EXP", [y], dy.dtype), total))

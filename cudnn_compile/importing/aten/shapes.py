@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing import indexing, views
-from cudnn_compile.importing.aten.calls import Call, Number, converts
+from cudnn_compile.importing.aten.calls import Call, Number, before_widening, converts, converts_each
 from cudnn_compile.importing.values import Refused, Value
 
 
@@ -40,9 +39,11 @@ def unchecked_assertion(call: Call, *arguments: Any) -> None:
     """Tracing has checked types and shapes, and a plan has no way to raise an error about values."""
 
 
-@converts("alias", "clone", "_to_copy", "lift_fresh_copy")
+@converts("alias", "detach", "clone", "_to_copy", "lift_fresh_copy")
 def same_values(call: Call, x: Value, *placement: Any) -> Value:
-    return call.value(x)
+    """A cast that undoes a widening gives what was widened."""
+    narrow = before_widening(x)
+    return narrow if narrow.dtype is call.dtype else call.value(x)
 
 
 @converts("copy")
@@ -142,9 +143,14 @@ def _pad(mode: str, call: Call, x: Value, amounts: Sequence[int], value: Number 
     return views.pad(x, amounts[0::2][::-1], amounts[1::2][::-1], mode, value if x.dtype.is_float else int(value))
 
 
-converts("constant_pad_nd")(partial(_pad, "constant"))
-converts("reflection_pad1d", "reflection_pad2d", "reflection_pad3d")(partial(_pad, "reflect"))
-converts("replication_pad1d", "replication_pad2d", "replication_pad3d")(partial(_pad, "edge"))
+converts_each(
+    _pad,
+    {
+        "constant_pad_nd": "constant",
+        "reflection_pad1d reflection_pad2d reflection_pad3d": "reflect",
+        "replication_pad1d replication_pad2d replication_pad3d": "edge",
+    },
+)
 
 
 @converts("diagonal")
@@ -166,27 +172,56 @@ def unfold(call: Call, x: Value, axis: int, window: int, step: int) -> Value:
     return views.move_axis(windows, axis + 1, -1)
 
 
-@converts("as_strided")
-def as_strided(call: Call, x: Value, dim: Sequence[int], strides: Sequence[int], offset: int | None) -> Value:
-    """Reads x's memory as tracing laid it out, so x must be packed, and hold all that is read."""
+def _memory(
+    call: Call, x: Value, dim: Sequence[int], strides: Sequence[int], offset: int | None
+) -> tuple[list[int], int, int]:
+    """x's axes in the order that tracing laid them out, and the range of that memory which the strides reach."""
     traced = call.node.all_input_nodes[0].meta["val"]
     own_strides, own_offset = call.sizes.of(traced.stride()), call.sizes.one(traced.storage_offset())
     start = 0 if offset is None else offset - own_offset
-    last = start + sum((size - 1) * stride for size, stride in zip(dim, strides, strict=True))
+    stop = start + 1 + sum((size - 1) * stride for size, stride in zip(dim, strides, strict=True))
     order = _packed_order(x.dim, own_strides)
-    if order is None or start < 0 or last >= x.size:
-        raise Refused("it reads memory that is not its operand's own, or an operand that is not packed")
-    memory = views.reshape(views.transpose(x, order), [x.size])
-    order = _packed_order(dim, strides)
+    if order is None or start < 0 or stop > x.size:
+        raise Refused("it reaches memory that is not its operand's own, or its operand is not packed")
+    return order, start, stop
+
+
+def _flattened(x: Value, order: Sequence[int]) -> Value:
+    return views.reshape(views.transpose(x, order), [x.size])
+
+
+def _unflattened(memory: Value, dim: Sequence[int], order: list[int]) -> Value:
+    packed = views.reshape(memory, [dim[axis] for axis in order])
+    return views.transpose(packed, [order.index(axis) for axis in range(len(dim))])
+
+
+@converts("as_strided")
+def as_strided(call: Call, x: Value, dim: Sequence[int], strides: Sequence[int], offset: int | None) -> Value:
+    own_order, start, stop = _memory(call, x, dim, strides, offset)
+    memory, order = _flattened(x, own_order), _packed_order(dim, strides)
     if order is None:
         return indexing.take(memory, _offsets(dim, strides, start), 0)
-    packed = views.reshape(views.slice_axis(memory, 0, start, last + 1), [dim[axis] for axis in order])
-    return views.transpose(packed, [order.index(axis) for axis in range(len(dim))])
+    return _unflattened(views.slice_axis(memory, 0, start, stop), dim, order)
+
+
+@converts("as_strided_scatter")
+def as_strided_scatter(
+    call: Call, x: Value, source: Value, dim: Sequence[int], strides: Sequence[int], offset: int | None
+) -> Value:
+    own_order, start, _ = _memory(call, x, dim, strides, offset)
+    order, source = _packed_order(dim, strides), call.value(source)
+    if order is not None and source.size == x.size:
+        return _unflattened(_flattened(source, order), x.dim, own_order)
+    memory = indexing.put(_flattened(x, own_order), _offsets(dim, strides, start), source, 0)
+    return _unflattened(memory, x.dim, own_order)
 
 
 def _packed_order(dim: Sequence[int], strides: Sequence[int]) -> list[int] | None:
     """The axes from the outermost in memory to the innermost, or None if there are gaps or overlaps."""
-    order = sorted(range(len(dim)), key=lambda axis: -strides[axis])
+    order = list(range(len(dim)))
+    moving = [axis for axis in order if dim[axis] != 1]  # the others keep their places
+    for place, axis in zip(moving, sorted(moving, key=lambda axis: -strides[axis]), strict=True):
+        order[place] = axis
     for position, axis in enumerate(order):
         if dim[axis] != 1 and strides[axis] != math.prod(dim[inner] for inner in order[position + 1 :]):
             return None

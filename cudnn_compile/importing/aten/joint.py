@@ -1,0 +1,205 @@
+"""Rewrites AOTAutograd's joint graph before it is cut in two, so that the forward pass saves less for the backward.
+
+Whatever it writes also runs in eager PyTorch, for the parts of a graph that stay there.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._guards import detect_fake_mode
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from cudnn_compile.importing.aten.calls import per_axis
+from cudnn_compile.importing.aten.converters import LOSS_GRADIENTS, decompositions
+from cudnn_compile.importing.aten.pooling import MOST_BYTE_OFFSETS
+
+aten = torch.ops.aten
+_MEAN, _NO_REDUCTION = 1, 0  # PyTorch's codes for how a loss is reduced
+_MAX_POOL_GRADIENTS = {
+    aten.max_pool2d_with_indices_backward.default: 2,
+    aten.max_pool3d_with_indices_backward.default: 3,
+}
+# These take the forward pass's input as their second operand, and read only its shape and layout.
+_READ_ONLY_A_SHAPE = {
+    *_MAX_POOL_GRADIENTS,
+    aten.avg_pool2d_backward.default,
+    aten.avg_pool3d_backward.default,
+    aten._adaptive_avg_pool2d_backward.default,
+    aten._adaptive_avg_pool3d_backward.default,
+    aten.adaptive_max_pool2d_backward.default,
+    aten.adaptive_max_pool3d_backward.default,
+}
+
+
+def rewrite_joint(module: GraphModule) -> None:
+    """Changes the module in place."""
+    for node in module.graph.find_nodes(op="call_function", target=aten.detach.default):
+        if all(user.op != "output" for user in node.users):  # The partitioner would take it for work, and save it.
+            _replace(node, node.all_input_nodes[0])
+    for node in list(module.graph.nodes):
+        if node.target in LOSS_GRADIENTS:
+            _rewrite_loss_gradient(node)
+        if node.target in _MAX_POOL_GRADIENTS:
+            _save_window_offsets(node)
+        if node.target in _READ_ONLY_A_SHAPE:
+            _forget_values(node)
+    module.graph.lint()
+    module.recompile()
+
+
+def _example(node: Any) -> Any:
+    return node.meta["val"] if isinstance(node, Node) else node
+
+
+def _insert(place: Node, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Traces `function(*arguments)` into the graph, before `place`, and returns the nodes of its results."""
+    nodes = list(dict.fromkeys(each for each in arguments if isinstance(each, Node)))
+
+    def of_nodes(*examples: Any) -> Any:
+        return function(*(examples[nodes.index(each)] if isinstance(each, Node) else each for each in arguments))
+
+    examples = [_example(node) for node in nodes]
+    with detect_fake_mode(examples) or torch._subclasses.FakeTensorMode(), torch.no_grad(), torch._C._DisableAutocast():
+        traced = make_fx(of_nodes, decomposition_table=decompositions())(*examples).graph
+    traced.eliminate_dead_code()
+    copies = dict(zip(traced.find_nodes(op="placeholder"), nodes, strict=True))
+    with place.graph.inserting_before(place):
+        results = place.graph.graph_copy(traced, copies)
+    inherited = {key: value for key, value in place.meta.items() if key in ("partitioner_tag", "nn_module_stack")}
+    for copy in set(copies.values()) - set(nodes):
+        copy.meta |= inherited
+    return results
+
+
+def _replace(node: Node, replacement: Node) -> None:
+    node.replace_all_uses_with(replacement)
+    node.graph.erase_node(node)
+
+
+def _loss_terms(
+    grad: Tensor, scores: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, total: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Where each row's target is, and the loss's gradient with respect to that row's negated log-probability."""
+    axis, wide = min(scores.dim() - 1, 1), torch.promote_types(scores.dtype, torch.float32)
+    target = target.reshape(*scores.shape[:axis], 1, *scores.shape[axis + 1 :])
+    factor = grad.to(wide).reshape(target.shape if reduction == _NO_REDUCTION else ())
+    if reduction == _MEAN:
+        factor = factor / total.to(wide)
+    if weight is not None:
+        factor = factor * weight.to(wide)[torch.where(target == ignored, 0, target.long())]
+    classes = torch.arange(scores.shape[axis], device=scores.device).reshape(-1, *[1] * (scores.dim() - axis - 1))
+    return classes == target, torch.where(target == ignored, 0, factor)
+
+
+def _loss_gradient(grad: Tensor, scores: Tensor, *more: Any) -> Tensor:
+    is_target, factor = _loss_terms(grad, scores, *more)
+    return torch.where(is_target, -factor, 0).to(scores.dtype)
+
+
+def _log_softmax(logits: Tensor, axis: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    normalizer = torch.logsumexp(wide, axis, keepdim=True)
+    return (wide - normalizer).to(dtype), normalizer
+
+
+def _cross_entropy_gradient(normalizer: Tensor, grad: Tensor, logits: Tensor, *more: Any) -> Tensor:
+    is_target, factor = _loss_terms(grad, logits, *more)
+    probabilities = torch.exp(logits.to(normalizer.dtype) - normalizer)
+    return (torch.where(is_target, probabilities - 1, probabilities) * factor).to(logits.dtype)
+
+
+def _rewrite_loss_gradient(node: Node) -> None:
+    """After a log-softmax, the gradient needs only the logits and one number a row, and has no sum."""
+    grad, scores, *more = node.args
+    reader, forward = next(iter(node.users), node), node.all_input_nodes[1]
+    is_cross_entropy = (
+        len(node.users) == 1
+        and reader.target is aten._log_softmax_backward_data.default
+        and forward.target is aten._log_softmax.default
+        and reader.args[1] is forward
+        and forward.args[1] in (min(_example(scores).dim() - 1, 1), 1 - max(_example(scores).dim(), 2))
+    )
+    if not is_cross_entropy:
+        _replace(node, _insert(node, _loss_gradient, *node.args))
+        return
+    logits, axis, _ = forward.args
+    log_probabilities, normalizer = _insert(forward, _log_softmax, logits, axis, _example(forward).dtype)
+    _replace(reader, _insert(reader, _cross_entropy_gradient, normalizer, grad, logits, *more))
+    node.graph.erase_node(node)
+    _replace(forward, log_probabilities)
+
+
+def _window_starts(like: Tensor, axis: int, stride: Sequence[int], padding: Sequence[int]) -> Tensor:
+    spatial = len(stride)
+    windows = torch.arange(like.shape[axis - spatial], device=like.device).reshape(-1, *[1] * (spatial - axis - 1))
+    return windows * stride[axis] - padding[axis]
+
+
+@torch.library.custom_op("cudnn_compile::window_offsets", mutates_args=())  # type: ignore[untyped-decorator]
+def window_offsets(
+    indices: Tensor, image: list[int], window: list[int], stride: list[int], padding: list[int]
+) -> Tensor:
+    """Max pooling's indices, which count within the image, as bytes that count within each window."""
+    offsets = torch.zeros_like(indices)
+    for axis, size in enumerate(image):
+        position = indices // math.prod(image[axis + 1 :]) % size
+        offsets.mul_(window[axis]).add_(position - _window_starts(indices, axis, stride, padding))
+    return offsets.to(torch.int8)
+
+
+@torch.library.custom_op("cudnn_compile::image_indices", mutates_args=())  # type: ignore[untyped-decorator]
+def image_indices(
+    offsets: Tensor, image: list[int], window: list[int], stride: list[int], padding: list[int]
+) -> Tensor:
+    """The inverse of `window_offsets`."""
+    indices = torch.zeros_like(offsets, dtype=torch.int64)
+    for axis, size in enumerate(image):
+        tap = offsets.long() // math.prod(window[axis + 1 :]) % window[axis]
+        indices.mul_(size).add_(tap + _window_starts(offsets, axis, stride, padding))
+    return indices
+
+
+def _like(dtype: torch.dtype, x: Tensor, *geometry: Any) -> Tensor:
+    return torch.empty_like(x, dtype=dtype)
+
+
+window_offsets.register_fake(partial(_like, torch.int8))
+image_indices.register_fake(partial(_like, torch.int64))
+
+
+def _save_window_offsets(node: Node) -> None:
+    """The partitioner cuts where the tensor is smallest: between the two conversions."""
+    _, x, window, stride, padding, dilation, _, indices = node.args
+    assert (
+        isinstance(window, list)
+        and isinstance(stride, list)
+        and isinstance(padding, list)
+        and isinstance(dilation, list)
+    )
+    spatial = _MAX_POOL_GRADIENTS[node.target]
+    geometry = [per_axis(each, spatial) for each in (window, stride or window, padding)]
+    if (
+        set(dilation) != {1}
+        or any(isinstance(size, Node) for each in geometry for size in each)
+        or math.prod(geometry[0]) > MOST_BYTE_OFFSETS
+    ):
+        return
+
+    def converted(convert: Callable[..., Tensor], positions: Tensor, x: Tensor) -> Tensor:
+        return convert(positions, list(x.shape[-spatial:]), *geometry)
+
+    offsets = _insert(indices.next, converted, window_offsets, indices, x)
+    node.update_arg(7, _insert(node, converted, image_indices, offsets, x))
+
+
+def _forget_values(node: Node) -> None:
+    def of_same_layout(x: Tensor) -> Tensor:
+        layout = torch._prims_common.suggest_memory_format(x)
+        return torch.empty(x.shape, dtype=x.dtype, device=x.device, memory_format=layout)
+
+    node.update_arg(1, _insert(node, of_same_layout, node.args[1]))

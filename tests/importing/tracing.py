@@ -1,0 +1,77 @@
+"""Traces a function with AOTAutograd, and runs its translated forward and backward graphs through the reference."""
+
+import numpy as np
+import torch
+from functorch.compile import aot_function, make_boxed_func, min_cut_rematerialization_partition
+
+from cudnn_compile.dtypes import DType
+from cudnn_compile.importing.aten import graphs
+from cudnn_compile.importing.aten.calls import our_dtype
+from cudnn_compile.importing.aten.converters import decompositions
+from cudnn_compile.importing.aten.joint import rewrite_joint
+from cudnn_compile.importing.aten.sizes import Sizes
+from cudnn_compile.importing.builder import Builder
+from cudnn_compile.importing.values import Value, constant, empty
+from tests.importing.running import run
+
+
+def as_array(tensor):
+    raw = (
+        tensor.detach().clone(memory_format=torch.contiguous_format).as_strided([tensor.numel()], [1]).view(torch.uint8)
+    )
+    return raw.numpy().view(our_dtype(tensor.dtype).array_name).reshape(tuple(tensor.shape))
+
+
+def as_tensor(array, example):
+    tensor = torch.from_numpy(np.array(array).reshape(-1).view(np.uint8)).view(example.dtype).reshape(example.shape)
+    return torch.empty_like(tensor.new_empty_strided(example.shape, example.stride())).copy_(tensor)
+
+
+def translate(module):
+    """The graph, or None if it has no results with elements. Inputs and outputs are named by their positions."""
+    builder, inputs = Builder(), {}
+    for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        dim, dtype = node.meta["val"].shape, our_dtype(node.meta["val"].dtype)
+        inputs[node] = empty(dim, dtype) if 0 in dim else builder.input(f"in_{position}", dim, dtype)
+    for node in module.graph.find_nodes(op="get_attr"):
+        if isinstance(stored := getattr(module, node.target), torch.Tensor):
+            with torch._subclasses.fake_tensor.unset_fake_temporarily():
+                inputs[node] = constant(as_array(stored))
+    seed = builder.input("seed", [1], DType.INT64)
+    builder.output("seed_copy", seed)  # so that there is an output
+    for position, result in enumerate(graphs.convert(module.graph, inputs, builder, Sizes(), seed)):
+        if isinstance(result, Value) and result.size:
+            builder.output(f"out_{position}", result)
+    return builder.finish()
+
+
+def traced(function, documents=None):
+    """The function as translated. `documents` gets the graph of each pass."""
+
+    def compile_graph(module, examples):
+        imported = translate(module)
+        results = [node and node.meta["val"] for node in module.graph.output_node().args[0]]
+        if documents is not None:
+            documents.append(imported.document)
+
+        def call(*tensors):
+            given = {f"in_{position}": as_array(tensor) for position, tensor in enumerate(tensors)}
+            given["seed"] = as_array(torch.randint(2**62, [1]))
+            given = {name: array.reshape(array.shape or 1) for name, array in given.items()}
+            arrays = dict(zip(imported.outputs, run(imported, given), strict=True))
+            return [
+                as_tensor(arrays[f"out_{position}"], example)
+                if f"out_{position}" in arrays
+                else example
+                if example is None
+                else torch.empty(example.shape, dtype=example.dtype)
+                for position, example in enumerate(results)
+            ]
+
+        return make_boxed_func(call)
+
+    def partition(joint, *arguments, **options):
+        rewrite_joint(joint)
+        return min_cut_rematerialization_partition(joint, *arguments, **options)
+
+    return aot_function(function, compile_graph, partition_fn=partition, decompositions=decompositions())

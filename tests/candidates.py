@@ -1,0 +1,31 @@
+"""Checking one family's candidates for a graph of one region. Without a GPU, Hopper's are emulated too."""
+
+from dataclasses import replace
+
+import pytest
+
+from cudnn_compile.backends.generated.families import FAMILIES
+from cudnn_compile.backends.generated.proposals import proposals
+from cudnn_compile.passes.assembly import executable
+from cudnn_compile.passes.partition import partition
+from cudnn_compile.passes.simplify import simplify
+from cudnn_compile.workers.threads import in_parallel
+from tests import emulator
+
+
+def candidates(whole, device, family):
+    (region,) = partition(simplify(whole))
+    return region, [each.schedule for each in proposals(region, device, (f for f in FAMILIES if f.name == family))]
+
+
+def assert_family_right(whole, pools, family, *, chosen=slice(None)):
+    """The verifier, which also watches the bytes around each tensor, accepts them. Returns their engines."""
+    device = replace(pools.device, capability=90) if emulator.is_plugged_in() else pools.device
+    if not any(each.name == family and each.needs <= device.features for each in FAMILIES):
+        pytest.skip(f"this GPU lacks what `{family}` needs")
+    region, sources = candidates(whole, device, family)
+    sources = sources[chosen]
+    assert sources
+    verdicts = pools.judge(region, list(map(executable, in_parallel(pools.compile, sources))), timed=False)
+    assert {schedule.engine: v.fault for schedule, v in zip(sources, verdicts, strict=True) if v.fault} == {}
+    return [schedule.engine for schedule in sources]

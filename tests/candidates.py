@@ -27,5 +27,6 @@ def assert_family_right(whole, pools, family, *, chosen=slice(None)):
     sources = sources[chosen]
     assert sources
     verdicts = pools.judge(region, list(map(executable, in_parallel(pools.compile, sources))), timed=False)
-    assert {schedule.engine: v.fault for schedule, v in zip(sources, verdicts, strict=True) if v.fault} == {}
+    faults = {schedule.engine: v.fault for schedule, v in zip(sources, verdicts, strict=True) if v.fault}
+    assert not faults, faults
     return [schedule.engine for schedule in sources]

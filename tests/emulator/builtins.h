@@ -6,6 +6,7 @@
 #define __forceinline__ inline
 #define __noinline__
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __shared__ static
 
@@ -72,7 +73,7 @@ template <class T, class V> T atomicMax(T* at, V value) { return atomicExch(at, 
 template <class T, class V> T atomicMin(T* at, V value) { return atomicExch(at, min(*at, (T)value)); }
 
 // A kernel is exported as NAME_run, which unpacks the driver's array of arguments, and NAME_size, which gives the size
-// of each argument and then 0.
+// of each argument and then 0. NAME_cluster gives the blocks of a cluster.
 template <class... A> void call_kernel(void (*kernel)(A...), void** arguments) {
   struct InOrder { InOrder(void (*kernel)(A...), A... values) { kernel(values...); } };
   InOrder{kernel, same_bits<A>(*(char(*)[sizeof(A)])*arguments++)...};
@@ -82,7 +83,8 @@ template <class... A> int argument_size(void (*)(A...), int position) {
   return sizes[position];
 }
 #define EXPORT extern "C" __attribute__((visibility("default")))
-#define EXPORT_KERNEL(name)                                                \
+#define EXPORT_KERNEL(name, blocks)                                        \
+  EXPORT int name##_cluster() { return blocks; }                           \
   EXPORT void name##_run(void** arguments) { call_kernel(name, arguments); } \
   EXPORT int name##_size(int position) { return argument_size(name, position); }
 

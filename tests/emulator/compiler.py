@@ -17,6 +17,9 @@ _HEADERS = Path(cudnn_compile.__file__).parent / "backends" / "generated" / "inc
 _WGMMA = re.compile(
     r'asm volatile\("\{.reg .pred keep.*?\.f32\.(\w+)\.(\w+) .*?keep, 1, 1((?:, \d)*);.*?\(accumulate\)\);', re.S
 )
+_ENTRY = re.compile(
+    r"__global__\s+void\s+(?:__cluster_dims__\((\d), 1, 1\)\s+)?(?:__launch_bounds__\(.*?\)\s+)?(\w+)\("
+)
 _COMMAND = ["g++", "-std=c++17", "-shared", "-fPIC", "-pipe", "-fno-exceptions", "-U_FORTIFY_SOURCE", "-x", "c++", "-"]
 _KERNEL_FLAGS = [
     *("-Og", "-w", "-nostdlib", "-fvisibility=hidden", "-fno-gnu-unique", "-fno-threadsafe-statics"),
@@ -69,13 +72,13 @@ def _without_ptx(source):
 
 
 def compile_kernel(source):
-    entries = re.findall(r"__global__\s+void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)\(", source)
+    entries = _ENTRY.findall(source)
     parts = [
         _read("scheduler.h"),
         _read("builtins.h"),
         '#line 1 "kernel.cu"',
         _without_ptx(source),
-        *(f"EXPORT_KERNEL({entry})" for entry in entries),
+        *(f"EXPORT_KERNEL({entry}, {cluster or 1})" for cluster, entry in entries),
     ]
     return _build("\n".join(parts), _KERNEL_FLAGS).read_bytes()
 
@@ -84,7 +87,7 @@ def compile_kernel(source):
 def scheduler():
     source = _read("scheduler.h") + _read("scheduler.cpp")
     library = ctypes.CDLL(str(_build(source, ["-O2", "-Wl,--no-as-needed", "-lm"])), ctypes.RTLD_GLOBAL)
-    library.emulator_launch.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint, ctypes.c_uint]
+    library.emulator_launch.argtypes = [ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_uint] * 4]
     return library
 
 

@@ -431,6 +431,7 @@ class _Function:
     module: int
     run: object
     argument_sizes: list
+    cluster: int
     shared_limit: int = _DEFAULT_SHARED_BYTES
 
 
@@ -463,7 +464,8 @@ def cuModuleGetFunction(module, name):
     loaded, name = _find(cu.CUmodule, module), name.decode()
     _require(hasattr(loaded.library, f"{name}_run"), "NOT_FOUND")
     sizes = list(itertools.takewhile(bool, map(loaded.library[f"{name}_size"], itertools.count())))
-    loaded.functions.append(_create(cu.CUfunction, _Function(int(module), loaded.library[f"{name}_run"], sizes)))
+    function = _Function(int(module), loaded.library[f"{name}_run"], sizes, loaded.library[f"{name}_cluster"]())
+    loaded.functions.append(_create(cu.CUfunction, function))
     return loaded.functions[-1]
 
 
@@ -490,6 +492,7 @@ def _kernel_work(config, handle, parameters):
     function, shape = _find(cu.CUfunction, handle), (config.gridDimX, config.blockDimX, config.sharedMemBytes)
     _require(config.gridDimY == config.gridDimZ == config.blockDimY == config.blockDimZ == 1, "NOT_SUPPORTED")
     _require(0 < shape[0] < 2**31 and 0 < shape[1] <= 1024 and shape[2] <= function.shared_limit, "INVALID_VALUE")
+    _require(shape[0] % function.cluster == 0, "INVALID_CLUSTER_SIZE")
     # The driver copies the arguments at the launch, or when it makes a graph's node.
     addresses = ctypes.cast(parameters, ctypes.POINTER(ctypes.c_void_p))
     arguments = [ctypes.string_at(addresses[i], size) for i, size in enumerate(function.argument_sizes)]
@@ -498,7 +501,7 @@ def _kernel_work(config, handle, parameters):
         _find(cu.CUmodule, function.module)
         copies = (ctypes.c_char_p * len(arguments))(*arguments)
         with _launching:
-            if fault := compiler.scheduler().emulator_launch(function.run, copies, *shape):
+            if fault := compiler.scheduler().emulator_launch(function.run, copies, *shape, function.cluster):
                 raise _Failure(cu.CUresult(fault))
 
     return run

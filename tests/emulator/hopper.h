@@ -1,4 +1,5 @@
-// backends/generated/include/hopper.cuh in plain C++, for kernels without clusters. TMA and WGMMA finish at once.
+// backends/generated/include/hopper.cuh in plain C++, but for multicast and other blocks' mbarriers.
+// TMA and WGMMA finish at once.
 struct TensorMap {  // as fake_driver.py encodes it
   const u8* start;
   u64 byte_strides[4];
@@ -21,7 +22,13 @@ inline u8* swizzled(u32 address, u32 row_bytes) {
 }
 
 inline u32 rank_in_cluster() { __builtin_trap(); }
-inline void cluster_sync() { __builtin_trap(); }
+inline void cluster_sync() { emulator_sync_cluster(); }
+inline void cluster_arrive() {}
+inline void cluster_wait() { emulator_sync_cluster(); }
+template <int COUNT> void load_from_block(float (&to)[COUNT], u32 address, u32 rank) {
+  if (address % sizeof to) __builtin_trap();
+  memcpy(to, emulator_shared_of_block(rank) + (address - DYNAMIC_START), sizeof to);
+}
 inline void mbarrier_arrive_remote(u32, u32) { __builtin_trap(); }
 inline bool elect_one() { return threadIdx.x % 32 == 0; }
 
@@ -59,6 +66,7 @@ template <int BLOCKS> void tma_load(u32 to, const TensorMap& map, u32 barrier, i
 
 template <int COUNT> void setmaxnreg_dec() {}
 template <int COUNT> void setmaxnreg_inc() {}
+inline void fence_for_wgmma() {}
 inline void wgmma_fence() {}
 inline void wgmma_commit() {}
 template <int PENDING> void wgmma_wait() {}

@@ -1,4 +1,4 @@
-// Runs a kernel: blocks one after another, each thread on a fiber of its own. A warp runs as far as it can before the
+// Runs a kernel: clusters one after another, each thread on a fiber of its own. A warp runs as far as it can before the
 // next one starts, so a missing __syncthreads gives a wrong answer. One launch at a time.
 #include <math.h>
 #include <setjmp.h>
@@ -15,10 +15,10 @@ unsigned char* emulator_dynamic_shared;
 
 namespace {
 
-constexpr unsigned WARP = 32, MOST_THREADS = 1024, MOST_COPIES = 4096, MOST_POLLS = 10000;
+constexpr unsigned WARP = 32, MOST_THREADS = 1024, MOST_RANKS = 8, MOST_COPIES = 4096, MOST_POLLS = 10000;
 constexpr size_t STACK_BYTES = 256 << 10, SHARED_BYTES = 256 << 10, GUARD_BYTES = 64 << 10;
 enum Fault { ILLEGAL_ADDRESS = 700, MISALIGNED_ADDRESS = 716, LAUNCH_FAILED = 719 };  // the driver's numbers
-enum State { READY, AT_EXCHANGE, AT_BARRIER, POLLING, FINISHED };
+enum State { READY, AT_EXCHANGE, AT_BARRIER, AT_CLUSTER_BARRIER, POLLING, FINISHED };
 
 struct Copy { void* to; const void* from; unsigned bytes; };
 struct Fiber {
@@ -30,7 +30,9 @@ struct Fiber {
   Copy copies[MOST_COPIES];
 };
 
-Fiber fibers[MOST_THREADS];
+Fiber* fibers;  // of the block that runs
+Fiber* fibers_by_rank[MOST_RANKS];
+unsigned char* shared_by_rank[MOST_RANKS];
 Offer offers[2][WARP];  // lanes may make their next offer while others still read the last
 unsigned turn;
 jmp_buf scheduler_place;
@@ -103,8 +105,8 @@ bool run_warp(unsigned first) {
   }
 }
 
-void run_block() {
-  for (unsigned thread = 0; thread < blockDim.x; ++thread) fibers[thread].state = READY, fibers[thread].copy_count = 0;
+// Runs a block until each thread has finished or waits for the cluster, and tells whether any waits.
+bool run_block() {
   for (bool waiting = true; waiting;) {
     waiting = false;
     for (unsigned first = 0; first < blockDim.x; first += WARP) waiting |= run_warp(first);
@@ -114,6 +116,26 @@ void run_block() {
     for (unsigned thread = 0; thread < blockDim.x; ++thread)
       if (fibers[thread].state == released) fibers[thread].state = READY;
   }
+  bool waits = false;
+  for (unsigned thread = 0; thread < blockDim.x; ++thread)
+    if (fibers[thread].state == AT_CLUSTER_BARRIER) fibers[thread].state = READY, waits = true;
+  return waits;
+}
+
+void run_cluster(unsigned first_block, unsigned blocks, unsigned shared_bytes) {
+  for (unsigned rank = 0; rank < blocks; ++rank) {
+    memset(shared_by_rank[rank], 0xff, shared_bytes);  // NaN in every float type
+    for (Fiber* fiber = fibers_by_rank[rank]; fiber < fibers_by_rank[rank] + blockDim.x; ++fiber)
+      fiber->state = READY, fiber->copy_count = 0;
+  }
+  for (bool waiting = true; waiting;) {
+    waiting = false;
+    for (unsigned rank = 0; rank < blocks; ++rank) {
+      blockIdx.x = first_block + rank, fibers = fibers_by_rank[rank], emulator_dynamic_shared = shared_by_rank[rank];
+      if (run_block()) waiting = true;
+      else if (blocks > 1) memset(emulator_dynamic_shared, 0xff, shared_bytes);  // it is gone with its block
+    }
+  }
 }
 
 }  // namespace
@@ -121,12 +143,19 @@ void run_block() {
 extern "C" {
 
 // Returns a CUresult.
-int emulator_launch(void (*entry)(void**), void** arguments, unsigned grid, unsigned block, unsigned shared_bytes) {
-  static char* const shared_end = guarded(SHARED_BYTES) + SHARED_BYTES;
+int emulator_launch(void (*entry)(void**), void** arguments, unsigned grid, unsigned block, unsigned shared_bytes,
+                    unsigned cluster) {
+  static char* shared_ends[MOST_RANKS];
   static const stack_t signal_stack = {guarded(STACK_BYTES), 0, STACK_BYTES};
   kernel = entry, kernel_arguments = arguments;
   gridDim = {grid, 1, 1}, blockDim = {block, 1, 1};
-  emulator_dynamic_shared = (unsigned char*)shared_end - (shared_bytes + 15) / 16 * 16;
+  for (unsigned rank = 0; rank < cluster; ++rank) {
+    if (!shared_ends[rank]) {
+      shared_ends[rank] = guarded(SHARED_BYTES) + SHARED_BYTES;
+      fibers_by_rank[rank] = (Fiber*)guarded(MOST_THREADS * sizeof(Fiber));
+    }
+    shared_by_rank[rank] = (unsigned char*)shared_ends[rank] - (shared_bytes + 15) / 16 * 16;
+  }
 
   stack_t earlier_stack;
   struct sigaction action = {};
@@ -136,12 +165,10 @@ int emulator_launch(void (*entry)(void**), void** arguments, unsigned grid, unsi
   const int fault = sigsetjmp(launch_place, 1);
   launching = !fault;
   if (fault) {
-    for (Fiber& fiber : fibers) fiber.started = false;
+    for (unsigned rank = 0; rank < cluster; ++rank)
+      for (unsigned thread = 0; thread < block; ++thread) fibers_by_rank[rank][thread].started = false;
   } else {
-    for (blockIdx.x = 0; blockIdx.x < grid; ++blockIdx.x) {
-      memset(emulator_dynamic_shared, 0xff, shared_bytes);  // NaN in every float type
-      run_block();
-    }
+    for (unsigned first = 0; first < grid; first += cluster) run_cluster(first, cluster, shared_bytes);
   }
   launching = false;
   for (int number : SIGNALS) sigaction(number, &earlier_actions[number], 0);
@@ -150,6 +177,10 @@ int emulator_launch(void (*entry)(void**), void** arguments, unsigned grid, unsi
 }
 
 void emulator_sync_block() { pause_as(AT_BARRIER); }
+
+void emulator_sync_cluster() { pause_as(AT_CLUSTER_BARRIER); }
+
+unsigned char* emulator_shared_of_block(unsigned rank) { return shared_by_rank[rank]; }
 
 void emulator_poll(int tries) {
   if (tries == MOST_POLLS) fail(LAUNCH_FAILED, "a wait for an mbarrier that never ends");

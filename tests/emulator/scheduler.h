@@ -9,6 +9,9 @@ extern unsigned char* emulator_dynamic_shared;
 struct alignas(8) Offer { unsigned char bytes[32]; };
 
 void emulator_sync_block();
+void emulator_sync_cluster();
+// The dynamic shared memory of a block of this cluster. The blocks all share one copy of their static shared memory.
+unsigned char* emulator_shared_of_block(unsigned rank);
 // Lets the other warps run, while this thread waits for them. So many `tries` have failed so far.
 void emulator_poll(int tries);
 // Waits for the lanes in `mask`, and returns all 32 offers. They last until this lane's next exchange.

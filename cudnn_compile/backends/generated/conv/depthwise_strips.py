@@ -1,7 +1,7 @@
 """Depthwise forward convolutions and data gradients with channels last, whose filters fit in registers."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from cudnn_compile.backends.generated.codegen.index import flag, variable

@@ -1,7 +1,8 @@
 """Channels-last convolutions as boxes for TMA, which reads the padding as zeros."""
 
 from dataclasses import dataclass
-from math import gcd
+from functools import cached_property
+from math import gcd, prod
 
 from cudnn_compile.backends.generated.codegen.index import Index
 from cudnn_compile.backends.generated.conv.geometry import Geometry, is_aligned
@@ -15,23 +16,31 @@ MOST_STRIDE = 4  # a box spans at most 256 elements of an axis
 
 @dataclass(frozen=True)
 class Patches:
-    """Covers `images` by `rows` by `columns` pixels with patches of 64. Only the last images' patches may overhang."""
+    """Covers `images` by `rows` by `columns` pixels with patches of 64.
+
+    Only the last images' patches overhang, unless they `may_overhang` the rows and columns, and that saves some.
+    """
 
     images: int
     rows: int
     columns: int
+    may_overhang: bool = False
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, int, int]:
         """Columns, rows and images."""
         wide = gcd(self.columns, BOX_LINES)
         tall = gcd(self.rows, BOX_LINES // wide)
-        return wide, tall, BOX_LINES // (wide * tall)
+        sides = [1 << power for power in reversed(range(BOX_LINES.bit_length()))] if self.may_overhang else []
+        planes = [(wide, tall), *((w, h) for w in sides for h in sides if w * h <= BOX_LINES)]
+        return min(((w, h, BOX_LINES // (w * h)) for w, h in planes), key=self._count_of)
+
+    def _count_of(self, shape: tuple[int, int, int]) -> int:
+        return prod(map(ceil_div, (self.columns, self.rows, self.images), shape))
 
     @property
     def count(self) -> int:
-        wide, tall, deep = self.shape
-        return self.columns // wide * (self.rows // tall) * ceil_div(self.images, deep)
+        return self._count_of(self.shape)
 
     @property
     def is_wasteful(self) -> bool:
@@ -40,7 +49,7 @@ class Patches:
     def corner(self, number: Index) -> Coordinates:
         """The first column, row and image of a patch."""
         wide, tall, deep = self.shape
-        across, down = self.columns // wide, self.rows // tall
+        across, down = ceil_div(self.columns, wide), ceil_div(self.rows, tall)
         return number % across * wide, number // across % down * tall, number // (across * down) * deep
 
     def tiling(self, tensor: Tensor, stride_w: int = 1, stride_h: int = 1) -> TensorMap:

@@ -21,6 +21,7 @@ from cudnn_compile.plan.steps import TensorMap
 from cudnn_compile.rounding import ceil_div
 
 _CHANNELS = 64  # in a step
+_MOST_OVERHANG = 4 / 3  # the patches' pixels over the result's
 
 
 @register_tma_product
@@ -75,10 +76,11 @@ def _by_patches(filtering: Filtering) -> TmaProduct | None:
     image, rank = filtering.image, len(filtering.image.dim)
     if (shape := filtering.as_forward()) is None or max(shape.stride_h, shape.stride_w) > MOST_STRIDE:
         return None
-    patches, taps, chunks = Patches(shape.images, shape.p, shape.q), shape.r * shape.s, ceil_div(shape.c, _CHANNELS)
-    pixels = shape.images * shape.p * shape.q
+    patches = Patches(shape.images, shape.p, shape.q, may_overhang=True)
+    taps, chunks, pixels = shape.r * shape.s, ceil_div(shape.c, _CHANNELS), patches.count * BOX_LINES
+    is_wasteful = pixels > _MOST_OVERHANG * shape.images * shape.p * shape.q + BOX_LINES
     filters = _filters(filtering, taps, chunks)
-    if filters is None or (taps > 1 and shape.c % _CHANNELS) or patches.count * BOX_LINES != pixels or pixels >= 2**31:
+    if filters is None or (taps > 1 and shape.c % _CHANNELS) or is_wasteful or pixels >= 2**31:
         return None
     wide, tall, _ = patches.shape
 

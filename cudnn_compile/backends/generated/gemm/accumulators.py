@@ -1,16 +1,28 @@
 """The epilogue and the block scales for a thread's tensor-core accumulators, whose layout is in fragments.cuh."""
 
 from dataclasses import dataclass
+from math import prod
 from typing import Literal
 
-from cudnn_compile.backends.generated.codegen.index import Index, depends_on, unrolled, variable
+from cudnn_compile.backends.generated.codegen.index import ALWAYS, Condition, Index, depends_on, unrolled, variable
 from cudnn_compile.backends.generated.codegen.source import KernelSource
-from cudnn_compile.backends.generated.codegen.tile import ThreadTile, vector_number
+from cudnn_compile.backends.generated.codegen.tile import Position, ThreadTile, vector_number
 from cudnn_compile.backends.generated.gemm.contraction import Epilogue
 from cudnn_compile.backends.generated.gemm.product import BlockScale, Placer
+from cudnn_compile.ir import Shape
 
 _LANE = variable("lane", 32)
 _BATCH_OF_ELEMENTS = 32  # for each row: so many are loaded, computed and stored at a time
+
+
+def within_domain(position: Position, domain: Shape) -> tuple[Position, Condition]:
+    """A position that is safe to read, and whether it is this one: a patch of pixels may overhang its image."""
+    clamped, is_inside = [], ALWAYS
+    for axes, index in position:
+        size = prod(domain[axis] for axis in axes)
+        clamped.append((axes, index.clamped(size)))
+        is_inside &= index.within(size)
+    return clamped, is_inside
 
 
 @dataclass(frozen=True)
@@ -78,7 +90,8 @@ class Accumulators:
         position = self.position(self.batch, row.clamped(self.m), column.clamped(self.n))
         if self.order == "paired_rows":
             position[-2:] = reversed(position[-2:])
-        live, sums = row.within(self.m) & column.within(self.n), self._sums(epilogue, accumulator)
+        position, is_inside = within_domain(position, epilogue.program.domain)
+        live, sums = row.within(self.m) & column.within(self.n) & is_inside, self._sums(epilogue, accumulator)
         return epilogue.tile(source, position, sums, count=count, width=width, live=live, k_slice=self.k_slice)
 
     def prefetch(self, source: KernelSource, epilogue: Epilogue) -> str:

@@ -25,7 +25,7 @@ from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.plan.steps import KernelLaunch
 from cudnn_compile.rounding import ceil_div, round_up
 
-_ALIGNMENT = 1024  # of a stage, for the swizzle
+ALIGNMENT = 1024  # of a stage, for the swizzle
 _BAND_ROWS = 2048
 
 
@@ -73,6 +73,10 @@ class HopperKernel:
     @property
     def _a_line_bytes(self) -> int:
         return self._first.a.tensor.dtype.bytes_of(self._first.terms)
+
+    @property
+    def _stage_bytes(self) -> int:
+        return self._a_rows * self._a_line_bytes + self.tiling.bn * LINE_BYTES
 
     def boxes_of_a(self, source: KernelSource) -> str:
         a, scheduler = self._first.a, self._scheduler
@@ -150,10 +154,9 @@ class HopperKernel:
 
     def _launch(self, epilogues: list[Epilogue]) -> KernelLaunch:
         source, first, tiling, scheduler = KernelSource(), self._first, self.tiling, self._scheduler
-        stage_bytes = self._a_rows * self._a_line_bytes + tiling.bn * LINE_BYTES
-        spare_bytes = _ALIGNMENT + (tiling.bm - self._a_rows) * LINE_BYTES
+        spare_bytes = ALIGNMENT + (tiling.bm - self._a_rows) * LINE_BYTES
         room = int(self.work.device.shared_memory * tiling.shared_share) - 1024 - spare_bytes
-        stages = max(2, min(room // stage_bytes, 32))
+        stages = max(2, min(room // self._stage_bytes, 32))
         main_loop, declarations = self._main_loop()
         boxes_of_a = self.boxes_of_a(source)
         boxes_of_b = scheduler.by_branch([self.boxes_of_b(source, branch) for branch in range(len(epilogues))])
@@ -164,13 +167,13 @@ class HopperKernel:
             [epilogue.program for epilogue in epilogues],
             grid=min(scheduler.count, self.work.device.multiprocessors // tiling.cluster) * tiling.cluster,
             block=128 * (tiling.consumers + 1),
-            shared_bytes=stages * stage_bytes + spare_bytes,
+            shared_bytes=stages * self._stage_bytes + spare_bytes,
             in_place=self.work.in_place(epilogues),
             **vars(tiling),
             **self.further_settings(source),
             cluster_attribute=f"__cluster_dims__({tiling.cluster}, 1, 1)" if tiling.cluster > 1 else "",
             stages=stages,
-            stage_bytes=stage_bytes,
+            stage_bytes=self._stage_bytes,
             declarations=declarations,
             scheduler=scheduler,
             main_loop=main_loop,
@@ -190,11 +193,15 @@ class HopperKernel:
         return self.work.generate(str(self.tiling), self.tiling.slices, position, self._launch)
 
 
+def tma_branches(work: Contraction) -> list[TmaProduct]:
+    """The product of each branch, if one main loop can take them all."""
+    branches = [] if work.has_scaled_siblings else list(filter(None, map(tma_product_of, work.branches)))
+    are_alike = len(branches) == len(work.branches) and len({product.b.along_k for product in branches}) == 1
+    return branches if are_alike else []
+
+
 def hopper_kernels(work: Contraction) -> Iterator[Generated]:
-    if work.has_scaled_siblings:
-        return
-    branches = list(filter(None, map(tma_product_of, work.branches)))
-    if len(branches) == len(work.branches) and len({product.b.along_k for product in branches}) == 1:
+    if branches := tma_branches(work):
         for tiling in tilings(work, branches):
             yield HopperKernel(work, branches, tiling).generate()
 

@@ -13,6 +13,18 @@ INLINE bool elect_one() {
   return elected;
 }
 INLINE void cluster_sync() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
+// Its two halves, for work in between.
+INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+// What lies at this address in the shared memory of another block of the cluster.
+template <int COUNT> INLINE void load_from_block(float (&to)[COUNT], u32 address, u32 rank) {
+  u32 remote;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
+  if constexpr (COUNT == 4)
+    asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(to[0]), "=f"(to[1]), "=f"(to[2]), "=f"(to[3]) : "r"(remote) : "memory");
+  else FOR(e, COUNT) asm volatile("ld.shared::cluster.f32 %0, [%1];" : "=f"(to[e]) : "r"(remote + 4 * e) : "memory");
+}
 
 INLINE void mbarrier_init(u32 barrier, u32 count) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(count) : "memory");
@@ -56,6 +68,8 @@ template <int BLOCKS> INLINE void tma_load(u32 to, const TensorMap& map, u32 bar
 template <int COUNT> INLINE void setmaxnreg_dec() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> INLINE void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
+// A thread calls this between its own writes of shared memory and the barrier after which WGMMA reads them.
+INLINE void fence_for_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> INLINE void wgmma_wait() {

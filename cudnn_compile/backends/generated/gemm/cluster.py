@@ -1,0 +1,166 @@
+"""Small products and convolutions on Hopper, whose time is mostly latency: K is split within a cluster of blocks."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import gcd, lcm
+
+from cudnn_compile.backends.generated.codegen.index import variable
+from cudnn_compile.backends.generated.codegen.source import KernelSource, filled
+from cudnn_compile.backends.generated.codegen.tile import vector_number
+from cudnn_compile.backends.generated.families import Generated, family
+from cudnn_compile.backends.generated.gemm.accumulators import within_domain
+from cudnn_compile.backends.generated.gemm.contraction import Contraction, Epilogue
+from cudnn_compile.backends.generated.gemm.hopper import ALIGNMENT, HopperKernel, tma_branches
+from cudnn_compile.backends.generated.gemm.hopper_tiling import Tiling, promotes
+from cudnn_compile.backends.generated.gemm.tma import BOX_LINES, LINE_BYTES, TmaProduct
+from cudnn_compile.devices import Device
+from cudnn_compile.ir import Graph
+from cudnn_compile.ops.convolution import Convolution
+from cudnn_compile.ops.matmul import Matmul
+from cudnn_compile.rounding import ceil_div, round_up
+
+_MOST_PRODUCTS = 2**31  # multiply-adds: about 5 µs of the tensor cores
+_FEWEST_ROWS = 9  # fewer are streamed
+_MOST_SLICES = 8  # the largest portable cluster
+_MOST_STAGES = 32
+_MOST_HELD = 32  # results of a thread, whose other operands wait in registers
+_PREFETCHED_BYTES = 128 << 10  # of each tile of B
+_TRIED = 4
+# Rates in a cycle, for the model. All the multiprocessors together get less from L2 than each would alone.
+_BYTES_TO_ONE, _BYTES_TO_EACH, _BYTES_BETWEEN_BLOCKS, _PRODUCTS = 48, 36, 24, 2048
+_CLUSTER_CYCLES = 700
+
+
+@dataclass(frozen=True)
+class _ClusterKernel(HopperKernel):
+    @property
+    def _shuffles_b(self) -> bool:
+        return False
+
+    @property
+    def _width(self) -> int:
+        return gcd(4, *(product.b.lines for product in self.branches))
+
+    @property
+    def _share(self) -> int:
+        """The vectors of a tile that a block finishes."""
+        return ceil_div(self._a_rows * self._columns // self._width, self.tiling.slices)
+
+    @property
+    def _count(self) -> int:
+        return ceil_div(self._share, 128 * self.tiling.consumers)
+
+    @property
+    def is_sensible(self) -> bool:
+        tiling, first = self.tiling, self._first
+        sums = tiling.bn // 2 * (2 if promotes(self.work, first, tiling) else 1)
+        held = self._count * self._width * first.sides
+        has_room = held <= _MOST_HELD and sums + held <= (128 if tiling.consumers == 1 else 80)
+        return has_room and tiling.bm < first.a.lines + 64 and tiling.slices == self._even_slices
+
+    @property
+    def _even_slices(self) -> int:
+        return ceil_div(self._first.steps, ceil_div(self._first.steps, self.tiling.slices))
+
+    @property
+    def cycles(self) -> float:
+        tiling, blocks, multiprocessors = self.tiling, self._scheduler.count, self.work.device.multiprocessors
+        usable = multiprocessors if tiling.slices <= 2 else multiprocessors // 16 * 16 or multiprocessors
+        waves, steps = ceil_div(blocks, usable), ceil_div(self._first.steps, tiling.slices)
+        loading = self._stage_bytes * max(waves / _BYTES_TO_ONE, blocks / multiprocessors / _BYTES_TO_EACH)
+        step = max(loading, waves * tiling.bm * max(tiling.bn, 32) * self._first.terms / _PRODUCTS)
+        sums = self._a_rows * tiling.bn
+        joining = _CLUSTER_CYCLES + 4 * sums / _BYTES_BETWEEN_BLOCKS if tiling.slices > 1 else 0
+        return steps * step + waves * (joining + sums / 32 + sums / tiling.slices / 8)
+
+    def _branch(self, source: KernelSource, branch: int, epilogue: Epilogue) -> str:
+        """The epilogue's loads come before the main loop, which hides them."""
+        product, scheduler, threads = self.branches[branch], self._scheduler, 128 * self.tiling.consumers
+        across, count, width = self._columns // self._width, self._count, self._width
+        own = variable("thread", threads) + vector_number(count) * threads
+        number, vectors = scheduler.k_slice * self._share + own, self._a_rows * across
+        is_own = own.within(self._share) & number.within(vectors)
+        number = number.clamped(vectors)
+        row, column = number // across, number % across * width
+        m, n = scheduler.m * self.tiling.bm + row, scheduler.n(branch) * self._columns + column
+        position = product.position(scheduler.batch, m.clamped(product.a.lines), n.clamped(product.b.lines))
+        position, is_inside = within_domain(position, epilogue.program.domain)
+        live = is_own & m.within(product.a.lines) & n.within(product.b.lines) & is_inside
+        sums = [f"totals[{side}][u][e]" for side in range(product.sides)]
+        tile = epilogue.tile(source, position, sums, count=count, width=width, live=live)
+        return filled(
+            "gemm/cluster_branch.cuh",
+            fetch=tile.fetch(store.value for store in epilogue.program.stores),
+            store=tile.store(epilogue.program.stores),
+            sides=product.sides,
+            count=count,
+            width=width,
+            columns=self._columns,
+            place=row * (self.tiling.bn + 8) + column,
+        )
+
+    def generate(self) -> Generated:
+        source, tiling, scheduler = KernelSource(), self.tiling, self._scheduler
+        epilogues = [branch.epilogue() for branch in self.work.branches]
+        barrier_bytes, unloaded_bytes = 16 * _MOST_STAGES, (tiling.bm - self._a_rows) * LINE_BYTES
+        room = self.work.device.shared_memory // 2 - 1024 - ALIGNMENT - barrier_bytes - unloaded_bytes
+        stages = min(ceil_div(scheduler.steps, tiling.slices), room // self._stage_bytes, _MOST_STAGES)
+        used_bytes = max(stages * self._stage_bytes + unloaded_bytes, 4 * tiling.bm * (tiling.bn + 8))
+        main_loop, declarations = self._main_loop()
+        boxes_of_a = self.boxes_of_a(source)
+        boxes_of_b = scheduler.by_branch([self.boxes_of_b(source, branch) for branch in range(len(epilogues))])
+        launch = source.launch(
+            "gemm/cluster",
+            [epilogue.program for epilogue in epilogues],
+            grid=scheduler.count,
+            block=128 * tiling.consumers + 32,
+            shared_bytes=ALIGNMENT + used_bytes + barrier_bytes,
+            carveout=100,
+            in_place=self.work.in_place(epilogues),
+            **vars(tiling),
+            cluster_attribute=f"__cluster_dims__({tiling.slices}, 1, 1)" if tiling.slices > 1 else "",
+            stages=stages,
+            stage_bytes=self._stage_bytes,
+            barriers_offset=used_bytes,
+            declarations=declarations,
+            scheduler=scheduler,
+            tiles=scheduler.tiles_m * sum(scheduler.tiles_n),
+            tiles_m=scheduler.tiles_m,
+            main_loop=main_loop,
+            boxes_of_a=boxes_of_a,
+            boxes_of_b=boxes_of_b,
+            prefetch_descriptors=" ".join(f"tma_prefetch_descriptor({name});" for name in source.tensor_maps),
+            branches=scheduler.by_branch([self._branch(source, *each) for each in enumerate(epilogues)]),
+        )
+        return Generated(f"{tiling}, {tiling.slices} slices" if tiling.slices > 1 else str(tiling), (launch,))
+
+
+def _kernels(work: Contraction, branches: Sequence[TmaProduct]) -> Iterator[_ClusterKernel]:
+    first = branches[0]
+    granule = (
+        lcm(8 if first.b.along_k else BOX_LINES, *(getattr(product.b, "run", 1) for product in branches)) * first.sides
+    )
+    widest = round_up(max(product.b.lines for product in branches) * first.sides, granule)
+    for bn in sorted({min(round_up(each, granule), widest) for each in (16, 24, 32, 48, 64, 96, 128)}):
+        prefetched = _PREFETCHED_BYTES // (bn * LINE_BYTES)
+        for consumers in (1, 2):
+            for slices in range(1, min(_MOST_SLICES, first.steps) + 1):
+                yield _ClusterKernel(work, branches, Tiling(bn, consumers, slices=slices, prefetched_steps=prefetched))
+
+
+@family("cluster", slowdown=1.2, contractions=(Matmul, Convolution), fuses=("siblings",), needs=("wgmma",))
+def _cluster(region: Graph, device: Device) -> Iterator[Generated]:
+    work = Contraction.of(region, device)
+    if not (branches := tma_branches(work)):
+        return
+    first, columns = branches[0], sum(product.b.lines * product.sides for product in branches)
+    is_plain = first.a.tensor.dtype.is_16bit and not (first.a.scale or first.b.scale)
+    is_small = first.batches * first.a.lines * columns * first.steps * first.terms <= _MOST_PRODUCTS
+    tiles = first.batches * ceil_div(first.a.lines, 128) * ceil_div(columns, 128)
+    if not (is_plain and is_small and tiles <= device.multiprocessors and first.a.lines >= _FEWEST_ROWS):
+        return
+    best_by_slices: dict[int, _ClusterKernel] = {}  # the model is least sure of what a cluster costs
+    for kernel in sorted((each for each in _kernels(work, branches) if each.is_sensible), key=lambda each: each.cycles):
+        best_by_slices.setdefault(kernel.tiling.slices, kernel)
+    best = list(best_by_slices.values())[:_TRIED]
+    yield from (kernel.generate() for kernel in best if kernel.cycles <= 1.5 * best[0].cycles)

@@ -34,22 +34,31 @@ _STATISTICS = {"Stats": "top + log(total)", "Max": "top", "Sum_exp": "total"}
 _MAXIMA = ("Amax_S", "Amax_O")
 
 
-def _group(problem: Problem) -> int:
+def shared_heads(problem: Problem) -> int:
     """How many neighbouring heads read the same K and V."""
     return gcd(*map(problem.sharing_heads, "KV"))
 
 
-def _typical_rows(problem: Problem) -> int:
-    return problem.extents.queries.typical(problem.extents.batches) * _group(problem)
+def typical_rows(problem: Problem) -> int:
+    return problem.extents.queries.typical(problem.extents.batches) * shared_heads(problem)
+
+
+def statistics(problem: Problem, source: KernelSource, condition: str) -> Iterator[str]:
+    """The stores of a row's statistics, from the variables `top` and `total`, by the thread that meets `condition`."""
+    row = problem.row_coordinates(problem.tensors["O"])
+    for port, value in _STATISTICS.items():
+        if tensor := problem.tensors.get(port):
+            target = source.address(Access.at(tensor, [*row, ZERO]), written=True)
+            yield f"if ({condition}) *({target}) = narrow<{tensor.dtype.cuda}>({value});"
 
 
 def _row_warps(problem: Problem) -> int:
     """How many runs of 16 rows a block takes."""
-    return min(4, power_of_two_from(ceil_div(_typical_rows(problem), 16)))
+    return min(4, power_of_two_from(ceil_div(typical_rows(problem), 16)))
 
 
 @dataclass(frozen=True)
-class _Tiling:
+class Tiling:
     """The work, in blocks of `bm` rows by `bn` keys. The keys are sliced until there are about `blocks` blocks."""
 
     problem: Problem
@@ -60,12 +69,12 @@ class _Tiling:
     @property
     def _tiles_of_group(self) -> int:
         extents = self.problem.extents
-        return tile_count(extents.queries, extents.batches, _group(self.problem), self.bm)
+        return tile_count(extents.queries, extents.batches, shared_heads(self.problem), self.bm)
 
     @property
     def row_tiles(self) -> int:
         batches, heads, _, _ = self.problem.tensors["Q"].dim
-        return batches * heads // _group(self.problem) * self._tiles_of_group
+        return batches * heads // shared_heads(self.problem) * self._tiles_of_group
 
     @property
     def key_tiles(self) -> int:
@@ -110,11 +119,8 @@ class _Tiling:
             "largest_weight = fmax(largest_weight, inverse), largest_result = fmax(largest_result, fabs(unscaled));",
             f"const Sum result = unscaled * {problem.product(source, ['Scale_O'])};",
             epilogue.tile(source, position, ["result"]).run(epilogue.program.stores),
+            *statistics(problem, source, "d == 0"),
         ]
-        for port, value in _STATISTICS.items():
-            if tensor := problem.tensors.get(port):
-                target = source.address(Access.at(tensor, [*row, ZERO]), written=True)
-                lines.append(f"if (d == 0) *({target}) = narrow<{tensor.dtype.cuda}>({value});")
         return filled(
             "attention/finish.cuh",
             finish="\n".join(lines),
@@ -137,9 +143,9 @@ class _Tiling:
         return "\n".join([problem.accessors(source, rows), finish, own_rows])
 
     @property
-    def _common(self) -> str:
+    def common(self) -> str:
         sizes = {"bm": self.bm, "bn": self.bn, "slices": self.slices, "tiles": self._tiles_of_group}
-        return self.problem.common + filled("attention/forward.cuh", group=_group(self.problem), **sizes)
+        return self.problem.common + filled("attention/forward.cuh", group=shared_heads(self.problem), **sizes)
 
     def _merge(self, epilogue: Epilogue, grid: int, maxima: Tensor | None) -> KernelLaunch:
         source = KernelSource()
@@ -149,7 +155,7 @@ class _Tiling:
             grid=grid,
             block=_MERGING_THREADS,
             in_place=self.problem.work.in_place([epilogue]),
-            common=self._common,
+            common=self.common,
             finish=self._finish(source, epilogue, maxima),
             partial=source.parameter(self._partial(self.slices)),
             elements=self.problem.tensors["O"].size,
@@ -190,7 +196,7 @@ class _Tiling:
             in_place=work.in_place([epilogue]) if is_whole else (),
             shared_bytes=shared_bytes,
             carveout=carveout_for(work.device, shared_bytes, ceil_div(grid, work.device.multiprocessors)),
-            common=self._common,
+            common=self.common,
             accessors=self._accessors(source, finish),
             room=shared_bytes,
             **settings,
@@ -210,7 +216,7 @@ class _Tiling:
 def _plain(region: Graph, device: Device) -> Iterator[Generated]:
     problem = Problem(Contraction.of(region, device, literal_types=True))
     if problem.is_computed:
-        tiling = _Tiling(problem, 16 * _row_warps(problem), PLAIN_KEYS, 2 * device.multiprocessors)
+        tiling = Tiling(problem, 16 * _row_warps(problem), PLAIN_KEYS, 2 * device.multiprocessors)
         tiles, shared_bytes, copies = problem.plain_tiles(tiling.bm, problem.tensors["V"].dim[3])
         yield tiling.generate("", "attention/plain", PLAIN_THREADS, shared_bytes, copies, tiles=tiles)
 
@@ -234,7 +240,7 @@ def _on_tensor_cores(problem: Problem, shapes: Sequence[_Shape]) -> Iterator[Gen
     is_fixed = not (is_paged or extents.queries.is_packed or extents.keys.is_packed or problem.op.left_bound)
     for shape in shapes:
         bn, blocks = shape.key_warps * shape.keys, shape.resident * device.multiprocessors
-        tiling = _Tiling(problem, 16 * shape.row_warps, bn, blocks)
+        tiling = Tiling(problem, 16 * shape.row_warps, bn, blocks)
         stages = 1 if tiling.slices == tiling.key_tiles else 2
         joining_bytes = 4 * shape.key_warps * tiling.bm * (padded_dv + 10) if shape.key_warps > 1 else 0
         shared_bytes = max(stored.size * stages * bn * (k_pitch + v_pitch), joining_bytes)
@@ -258,7 +264,7 @@ def _on_tensor_cores(problem: Problem, shapes: Sequence[_Shape]) -> Iterator[Gen
 @family("decode", slowdown=1.2, contractions=(Sdpa,), needs=("mma",))
 def _decode(region: Graph, device: Device) -> Iterator[Generated]:
     problem = Problem(Contraction.of(region, device))
-    if not problem.mends and _typical_rows(problem) <= _MOST_DECODE_ROWS:
+    if not problem.mends and typical_rows(problem) <= _MOST_DECODE_ROWS:
         rows = _row_warps(problem)
         shapes = _Shape(rows, 8 // rows, 16, 1), _Shape(rows, 4 // rows, 16, 2), _Shape(rows, 1, 32, 4)
         yield from _on_tensor_cores(problem, shapes)
@@ -267,7 +273,7 @@ def _decode(region: Graph, device: Device) -> Iterator[Generated]:
 @family("flash", slowdown=3, contractions=(Sdpa,), needs=("mma",))
 def _flash(region: Graph, device: Device) -> Iterator[Generated]:
     problem = Problem(Contraction.of(region, device))
-    if not problem.mends and _typical_rows(problem) > _MOST_DECODE_ROWS:
+    if not problem.mends and typical_rows(problem) > _MOST_DECODE_ROWS:
         yield from _on_tensor_cores(problem, (_Shape(4, 1, 64, 2), _Shape(8, 1, 64, 1), _Shape(4, 1, 32, 2)))
 
 

@@ -137,9 +137,7 @@ class _ClusterKernel(HopperKernel):
 
 def _kernels(work: Contraction, branches: Sequence[TmaProduct]) -> Iterator[_ClusterKernel]:
     first = branches[0]
-    granule = (
-        lcm(8 if first.b.along_k else BOX_LINES, *(getattr(product.b, "run", 1) for product in branches)) * first.sides
-    )
+    granule = lcm(8 if first.b.along_k else BOX_LINES, *(product.b.run for product in branches)) * first.sides
     widest = round_up(max(product.b.lines for product in branches) * first.sides, granule)
     for bn in sorted({min(round_up(each, granule), widest) for each in (16, 24, 32, 48, 64, 96, 128)}):
         prefetched = _PREFETCHED_BYTES // (bn * LINE_BYTES)

@@ -1,0 +1,35 @@
+"""Attention whose keys all fit in a block's shared memory."""
+
+import pytest
+
+from cudnn_compile import devices
+from cudnn_compile.cuda import nvrtc
+from tests.attention_graphs import BOTH_LENGTHS, BOTH_OFFSETS, BOTTOM_RIGHT, PAGES, TOP_LEFT, attention
+from tests.candidates import assert_family_right, candidates
+
+H100 = devices.load_target("h100")
+ONE = {"batch": 1, "heads": (1, 1)}
+CASES = {
+    "an image's patches": lambda: attention(150, 197, "Stats", **ONE),
+    "a padding bias": lambda: attention(70, 280, "Bias", **ONE | {"batch": 2}, tensors={"Bias": [2, 1, 1, 280]}),
+    "a whole bias of odd length": lambda: attention(49, 49, "Bias", "Attn_scale", batch=1, size=32, io="HALF"),
+    "causal, with wide heads": lambda: attention(140, 140, "Max", "Sum_exp", size=80, **ONE, **TOP_LEFT),
+    "lengths": lambda: attention(40, 70, *BOTH_LENGTHS, "Stats", batch=4, heads=(2, 1), size=24, **BOTTOM_RIGHT),
+    "packed": lambda: attention(60, 300, *BOTH_OFFSETS, heads=(1, 1), size=16, left_bound=21, **BOTTOM_RIGHT),
+    "pages": lambda: attention(40, 70, "SEQ_LEN_KV", *PAGES, heads=(1, 1), size=16),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_candidates_are_right(name, pools):
+    assert_family_right(CASES[name](), pools, "short", chosen=slice(2))
+
+
+def test_nvrtc_takes_it(libraries):
+    best, *_ = candidates(CASES["a padding bias"](), H100, "short")[1]
+    assert nvrtc.compile_kernel(next(best.launches).source, "sm_90a").startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("graph", [attention(128, 2048), attention(1, 128), attention(128, 128, softcap=30.0)])
+def test_other_attention_is_left_to_other_kernels(graph):
+    assert not candidates(graph, H100, "short")[1]

@@ -24,6 +24,8 @@ def assert_family_right(whole, pools, family, *, chosen=slice(None)):
     if not any(each.name == family and each.needs <= device.features for each in FAMILIES):
         pytest.skip(f"this GPU lacks what `{family}` needs")
     region, sources = candidates(whole, device, family)
+    if emulator.is_plugged_in():  # it has no multicast
+        sources = [each for each in sources if "cluster of 2" not in each.engine]
     sources = sources[chosen]
     assert sources
     verdicts = pools.judge(region, list(map(executable, in_parallel(pools.compile, sources))), timed=False)

@@ -47,6 +47,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($paramet
     }
   };
   ask_for_q(64 * warpgroup);
+  __syncwarp();  // or the compiler would put those loads off until the copies have arrived
   read_scalars();
   FOR(panel, K_PANELS) stage(k_start, panel, D, k_at);
   FOR(panel, V_PANELS) stage(v_start, panel, DV, v_at);

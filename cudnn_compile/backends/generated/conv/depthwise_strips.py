@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from cudnn_compile.backends.generated.codegen.index import flag, variable
 from cudnn_compile.backends.generated.codegen.source import KernelSource
@@ -88,7 +89,7 @@ class _Strips:
     def cost(self) -> float:
         return self._cost_with(self._band)
 
-    def _ending(self, source: KernelSource) -> dict[str, str]:
+    def _ending(self, source: KernelSource) -> dict[str, Any]:
         """The epilogue's parts. The compiler would not move the loads that all rows share out of a loop that stores."""
         conv, rows, columns = self.conv, self.conv.rows, self.conv.columns
         epilogue, count = conv.filtering.work.epilogue(), rows.up * self.wide

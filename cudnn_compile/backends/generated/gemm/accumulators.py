@@ -4,15 +4,26 @@ from dataclasses import dataclass
 from math import prod
 from typing import Literal
 
-from cudnn_compile.backends.generated.codegen.index import ALWAYS, Condition, Index, depends_on, unrolled, variable
-from cudnn_compile.backends.generated.codegen.source import KernelSource
-from cudnn_compile.backends.generated.codegen.tile import Position, ThreadTile, vector_number
+from cudnn_compile.backends.generated.codegen.index import (
+    ALWAYS,
+    ZERO,
+    Condition,
+    Index,
+    depends_on,
+    merged_axes,
+    offset_of,
+    unrolled,
+    variable,
+)
+from cudnn_compile.backends.generated.codegen.source import Access, KernelSource
+from cudnn_compile.backends.generated.codegen.tile import Names, Position, ThreadTile, is_vector, vector_number
 from cudnn_compile.backends.generated.gemm.contraction import Epilogue
 from cudnn_compile.backends.generated.gemm.product import BlockScale, Placer
-from cudnn_compile.ir import Shape
+from cudnn_compile.ir import Shape, Tensor
 
 _LANE = variable("lane", 32)
 _BATCH_OF_ELEMENTS = 32  # for each row: so many are loaded, computed and stored at a time
+_SHORTEST_RAGGED = 64  # columns: in shorter rows, the edges cost what the vectors save
 
 
 def within_domain(position: Position, domain: Shape) -> tuple[Position, Condition]:
@@ -31,6 +42,7 @@ class Accumulators:
 
     The tensor cores give a thread runs of 2 columns. For narrow types, whose stores would then be too short, they
     become runs of 8: by an exchange among four threads, unless B was loaded `shuffled` into the order that gives them.
+    Rows that do not consist of whole, aligned runs of 8 are stored by ragged_rows.cuh.
     With `paired_rows`, a thread's two rows are neighbours, and its stores run along those.
     """
 
@@ -61,13 +73,29 @@ class Accumulators:
     def _sums(self, epilogue: Epilogue, accumulator: Index) -> list[str]:
         return [f"results[slab][{side * self.columns // 2 + accumulator}]" for side in range(len(epilogue.sums))]
 
+    def _is_ragged(self, epilogue: Epilogue) -> bool:
+        program = epilogue.program
+        if self.order != "natural" or self.columns % 32 or self.n < _SHORTEST_RAGGED or self.m <= 64:
+            return False
+        domain, (axes, _), stores = program.domain, self.position(ZERO, ZERO, ZERO)[-1], program.stores
+        strides = (store.tensor.strides_over(domain) for store in stores)
+        rows = (merged_axes([domain[axis] for axis in axes], [each[axis] for axis in axes]) for each in strides)
+        are_dense = all(row == [(self.n, 1)] for row in rows)
+        are_narrow = all(s.tensor.dtype.is_16bit and s.value.ctype == "float" and not s.placement for s in stores)
+        are_vectors = self.n % 8 == 0 and all(is_vector(store.tensor, domain, axes, 8) for store in stores)
+        return are_dense and are_narrow and not are_vectors
+
     def _run_length(self, epilogue: Epilogue) -> int:
         program = epilogue.program
+        if self._is_ragged(epilogue):
+            return 2
         is_narrow = any(tensor.dtype.size < 4 for tensor in program.tensors if tensor.size == program.main.size)
         repays_exchange = is_narrow and self.columns % 32 == 0 and self.n % 8 == 0 and self.m > 64
         return 8 if self.order == "shuffled" or (self.order == "natural" and repays_exchange) else 2
 
     def _width(self, epilogue: Epilogue) -> int:
+        if self._is_ragged(epilogue):
+            return 1
         run = self._run_length(epilogue)
         return run if (self.m if self.order == "paired_rows" else self.n) % run == 0 else 1
 
@@ -102,7 +130,45 @@ class Accumulators:
         code = tile.prefetch(store.value for store in epilogue.program.stores)
         return code and f"if (lane % 2 == 0) FOR(slab, {self.slabs}) {{\n{code}\n}}"
 
+    def _ragged_rows(self, source: KernelSource, epilogue: Epilogue, name: str, tensor: Tensor) -> str:
+        """Declares the `RaggedRow` of each of the thread's two rows."""
+        row, domain = self._row(unrolled("half", 2)), epilogue.program.domain
+        position = self.position(self.batch, row.clamped(self.m), self.first_column.clamped(self.n))
+        position, is_inside = within_domain(position, domain)
+        strides = tensor.strides_over(domain)
+        terms = (offset_of(index, [domain[a] for a in axes], [strides[a] for a in axes]) for axes, index in position)
+        start = source.address(Access(tensor, sum(terms, ZERO)), written=True)
+        live = row.within(self.m) & self.first_column.within(self.n) & is_inside
+        length = f"{live} ? (int)min((Index)({self.n - self.first_column}), (Index){self.columns}) : 0"
+        kind = f"RaggedRow<{tensor.dtype.cuda}, {int(is_vector(tensor, domain, position[-1][0], 8))}>"
+        return f"{kind} {name}[2]; FOR(half, 2) {name}[half] = {{{start}, {length}}};"
+
+    def _finish_ragged(self, source: KernelSource, epilogue: Epilogue) -> str:
+        """The results of 32 columns are computed where they lie, and only then change threads."""
+        source.headers["ragged_rows.cuh"] = None
+        stores, tile = {source.variable(): store for store in epilogue.program.stores}, self._tile(source, epilogue, 16)
+        values = [store.value for store in stores.values()]
+
+        def hold(names: Names) -> str:
+            return " ".join(f"{row}_held[u % 2][u / 2] = {names[s.value]};" for row, s in stores.items())
+
+        lines = [
+            f"FOR(slab, {self.slabs}) {{",
+            *(self._ragged_rows(source, epilogue, row, store.tensor) for row, store in stores.items()),
+            f"UNROLL for (int first = 0; first < {self.columns // 2}; first += 16) {{",
+            *(f"float {row}_held[2][8];" for row in stores),
+            tile.fetch(values),
+            tile.each(values, hold),
+            *(f"FOR(half, 2) {row}[half].add(2 * first, {row}_held[half]);" for row in stores),
+            "}",
+            *(f"FOR(half, 2) {row}[half].finish({self.columns});" for row in stores),
+            "}",
+        ]
+        return "\n".join(lines)
+
     def finish(self, source: KernelSource, epilogue: Epilogue) -> str:
+        if self._is_ragged(epilogue):
+            return self._finish_ragged(source, epilogue)
         width = self._width(epilogue)
         vectors = self.columns // 2 // width
         count = next(size for size in range(2 * _BATCH_OF_ELEMENTS // width, 0, -2) if vectors % size == 0)

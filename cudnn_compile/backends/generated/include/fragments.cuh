@@ -39,11 +39,12 @@ template <class T, class Stored, int V> INLINE u32 pair_of(const Pack<Stored, V>
 }
 
 // Four neighbouring threads hold 32 columns of two rows, each in four runs of 2. Afterwards each has one run of 8.
-INLINE void exchange_runs(float* sums) {
-  FOR(level, 2) FOR(run, 4) if (!(run >> level & 1)) FOR(i, 4) {
-    float &low = sums[4 * run + i], &high = sums[4 * (run + (1 << level)) + i];
+// A run takes SIZE registers: fewer than 4 if it is of one row, or packed.
+template <int SIZE = 4, class T> INLINE void exchange_runs(T* sums) {
+  FOR(level, 2) FOR(run, 4) if (!(run >> level & 1)) FOR(i, SIZE) {
+    T &low = sums[SIZE * run + i], &high = sums[SIZE * (run + (1 << level)) + i];
     const bool upper = threadIdx.x >> level & 1;
-    const float received = __shfl_xor_sync(~0u, upper ? low : high, 1 << level);
+    const T received = __shfl_xor_sync(~0u, upper ? low : high, 1 << level);
     low = upper ? received : low, high = upper ? high : received;
   }
 }

@@ -8,8 +8,9 @@ from typing import Any
 from cudnn_compile.diagnostics import UnsupportedError
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing.document import write_document
+from cudnn_compile.importing.recognizing import recognize
 from cudnn_compile.importing.sizes import present, varies, whole
-from cudnn_compile.importing.values import Refused, Value, constant, dtype_of, upstream
+from cudnn_compile.importing.values import Refused, Value, constant, dtype_of, label
 from cudnn_compile.ir import Shape
 from cudnn_compile.reference.conversion import Array
 
@@ -74,9 +75,7 @@ class Builder:
 
     def label(self, value: Value, name: str) -> None:
         """Names an operator's result, and its intermediates after it. Values that have a name keep it."""
-        unnamed = upstream([value], stop=lambda each: each.name is not None)
-        for each in unnamed:
-            each.name = name if each is value else f"{name}.{(each.kind or 'constant').lower()}"
+        label(value, name)
 
     @contextmanager
     def operator(self, name: str, place: str) -> Iterator[None]:
@@ -92,6 +91,7 @@ class Builder:
             raise UnsupportedError("\n".join(["the model cannot be imported:", *self._refusal_lines()]))
         if not self._outputs:
             raise UnsupportedError("the model has no outputs")
+        recognize(self._outputs)
         document, weights, names = write_document(self._inputs.values(), self._outputs, allow_tf32)
         tensors = document["tensors"]
         for name, alias in self._aliases.items():

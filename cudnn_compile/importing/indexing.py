@@ -5,6 +5,8 @@ from math import prod
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
+from cudnn_compile.importing.lines import line_of
+from cudnn_compile.importing.sizes import present, surely_at_least
 from cudnn_compile.importing.values import Refused, Value, constant, empty, node
 from cudnn_compile.importing.views import (
     axis_of,
@@ -36,7 +38,28 @@ def take(x: Value, index: Value, axis: int) -> Value:
         return empty(dim, x.dtype)
     if index.size == 1 and (fixed := index.array) is not None and -x.dim[axis] <= fixed.item() < x.dim[axis]:
         return reshape(select(x, axis, int(fixed.item())), dim)
+    if view := _as_view(x, [index], axis):
+        return view
     return reshape(node("GATHER", {"X": x, "INDEX": _positions(index)}, {"Y": x.dtype}, axis=axis)[0], dim)
+
+
+def _as_view(x: Value, indices: Sequence[Value], first_axis: int) -> Value | None:
+    """`x[..., i, j]` as slices, if each index counts up along an axis of its own, as those of `arange` do."""
+    dim = broadcast_dims(*(index.dim for index in indices))
+    counted: list[int] = []
+    for axis, index in enumerate(indices, first_axis):
+        if (line := line_of(index)) is None or len(line.slopes) > 1:
+            return None
+        along, step = next(iter(line.slopes.items()), (None, 1))
+        last = line.offset + (0 if along is None else step * (dim[along] - 1))
+        is_forward = surely_at_least(line.offset, 0) and surely_at_least(step, 1)
+        if not is_forward or present(last) >= present(x.dim[axis]) or (counted and along and along <= counted[-1]):
+            return None
+        counted += [] if along is None else [along]
+        x = slice_axis(x, axis, line.offset, last + 1, step)
+    own = [size if axis in counted else 1 for axis, size in enumerate(dim, -len(dim))]
+    before, after = x.dim[:first_axis], x.dim[first_axis + len(indices) :]
+    return expand(reshape(x, (*before, *own, *after)), (*before, *dim, *after))
 
 
 def put(x: Value, index: Value, updates: Value, axis: int, add: bool = False) -> Value:
@@ -110,7 +133,8 @@ def _flattened(x: Value, indices: Sequence[Value]) -> tuple[Value, Value]:
 
 def take_nd(x: Value, indices: Sequence[Value]) -> Value:
     """`x[i, j, ...]`, where the indices broadcast."""
-    return take(*_flattened(x, indices), 0)
+    view = _as_view(x, indices, 0) if 0 < len(indices) <= x.rank and x.size else None
+    return view or take(*_flattened(x, indices), 0)
 
 
 def put_nd(x: Value, indices: Sequence[Value], updates: Value, add: bool = False) -> Value:

@@ -55,7 +55,7 @@ def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
     return product if bias is None else ew.add(product, bias)
 
 
-def _epsilon(x: Value, epsilon: float) -> Value:
+def epsilon_for(x: Value, epsilon: float) -> Value:
     return constant(epsilon, DType.DOUBLE if x.dtype is DType.DOUBLE else DType.FLOAT)
 
 
@@ -78,7 +78,7 @@ def _row_norm(tag: str, x: Value, first_axis: int, scale: Value | None, bias: Va
         scale = bias = None
     else:
         operands = {"X": reshape(x, (-1, math.prod(row)))}
-    (result,) = node(tag, {**operands, "EPSILON": _epsilon(x, epsilon)}, {"Y": x.dtype}, forward_phase="INFERENCE")
+    (result,) = node(tag, {**operands, "EPSILON": epsilon_for(x, epsilon)}, {"Y": x.dtype}, forward_phase="INFERENCE")
     return _affine(reshape(result, x.dim), scale, bias)
 
 
@@ -94,7 +94,7 @@ def rms_norm(x: Value, first_axis: int, scale: Value | None, epsilon: float) -> 
 def group_norm(x: Value, groups: int, scale: Value | None, bias: Value | None, epsilon: float) -> Value:
     """`scale` and `bias` have an element for each channel."""
     scale, bias = (each and reshape(each, [-1]) for each in (scale, bias))
-    operands = {"X": x, "SCALE": scale, "BIAS": scale and bias, "EPSILON": _epsilon(x, epsilon)}
+    operands = {"X": x, "SCALE": scale, "BIAS": scale and bias, "EPSILON": epsilon_for(x, epsilon)}
     (result,) = node("GROUP_NORM", operands, {"Y": x.dtype}, forward_phase="INFERENCE", groups=groups)
     return result if scale else _affine(result, None, bias)
 

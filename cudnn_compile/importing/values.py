@@ -144,6 +144,12 @@ def upstream(results: Iterable[Value], stop: Callable[[Value], bool] = lambda va
     return order
 
 
+def label(value: Value, name: str | None) -> None:
+    """Names a result, and its intermediates after it. Values that have a name keep it."""
+    for each in upstream([value] if name else [], stop=lambda other: other.name is not None):
+        each.name = name if each is value else f"{name}.{(each.kind or 'constant').lower()}"
+
+
 def known(value: Value, what: str = "the operand") -> Array:
     """The elements of a value that depends on no input. Those of a literal may be Sizes."""
     if value.depends_on == "inputs":

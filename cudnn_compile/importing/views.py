@@ -190,6 +190,18 @@ def _position(given: int | None, length: int, step: int, default: int) -> int:
     return lowest
 
 
+def alike(view: Value, x: Value) -> Value:
+    """The RESHAPE, TRANSPOSE or SLICE that gives `view`, of another tensor with its operand's dims."""
+    if view.kind == "TRANSPOSE":
+        return transpose(x, view.attributes["permutation"])
+    if view.kind == "RESHAPE":
+        return reshape(x, view.dim)
+    steps = view.attributes.get("slice_strides", [1] * x.rank)
+    for axis, ((start, stop), step) in enumerate(zip(view.attributes["slices"], steps, strict=True)):
+        x = slice_axis(x, axis, start, stop, step)
+    return x
+
+
 def select(x: Value, axis: int, index: int) -> Value:
     """`x[index]` along one axis, which is dropped."""
     size = x.dim[axis_of(axis, x.rank)]

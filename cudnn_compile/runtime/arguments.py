@@ -5,12 +5,13 @@ from typing import Any
 
 from cudnn_compile.cuda import driver, fork
 from cudnn_compile.diagnostics import UsageError
-from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Tensor
 from cudnn_compile.runtime import arrays, checks
 from cudnn_compile.runtime.binding import Binding
 from cudnn_compile.runtime.handover import stream_to_export_for
+from cudnn_compile.runtime.preparation import buffer_of
 from cudnn_compile.runtime.resident import Resident
+from cudnn_compile.runtime.shortcut import Shortcut
 from cudnn_compile.runtime.view import Library, View
 
 
@@ -72,8 +73,7 @@ class Arguments:
             scratch = arrays.view_of("workspace", workspace, self._stream_to_export_for)
             checks.check_workspace(scratch, resident.workspace_bytes, resident.ordinal)
             views = {**views, checks.WORKSPACE: scratch}
-            as_output = Tensor(checks.WORKSPACE, (resident.workspace_bytes,), (1,), DType.UINT8, "output")
-            placed.append((as_output, scratch.address))
+            placed.append((_workspace_of(resident), scratch.address))
         checks.check_overlaps([*placed, *resident.borrowed])
         return Binding(
             resident,
@@ -85,3 +85,20 @@ class Arguments:
             allocated=self._allocated.keys(),
             for_one_call=for_one_call,
         )
+
+    def shortcut(self, resident: Resident, workspace: Any) -> Shortcut | None:
+        """The quick way for later calls like this one, which has been bound. None if its arrays have none."""
+        library = self._library
+        given = [(self._tensors[name], view.array) for name, view in self._views.items() if name not in self._allocated]
+        if workspace is not None and resident.workspace_bytes:
+            given.append((_workspace_of(resident), workspace))
+        if library is None or not given or any(view.library is not library for view in self._views.values()):
+            return None
+        if self._stream not in (None, library.stream_getter(resident.ordinal)()):
+            return None
+        shortcut = Shortcut(resident, library, given, [self._tensors[name] for name in self._allocated])
+        return shortcut if shortcut.is_usable else None
+
+
+def _workspace_of(resident: Resident) -> Tensor:
+    return buffer_of(checks.WORKSPACE, resident.workspace_bytes, "output")

@@ -1,12 +1,11 @@
 """A plan bound to memory."""
 
-import threading
 from collections.abc import Callable, Collection, Hashable, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-from cudnn_compile.cuda import driver, fork
+from cudnn_compile.cuda import driver
 from cudnn_compile.diagnostics import DeviceError, UsageError
 from cudnn_compile.ir import Tensor
 from cudnn_compile.runtime import torch_arrays
@@ -14,11 +13,8 @@ from cudnn_compile.runtime.arrays import stream_handle
 from cudnn_compile.runtime.checks import WORKSPACE, scalar_value
 from cudnn_compile.runtime.handover import Handover
 from cudnn_compile.runtime.launches import Launches
-from cudnn_compile.runtime.resident import Resident
-from cudnn_compile.runtime.scalars import Scalar
+from cudnn_compile.runtime.resident import MAX_PREPARED_STREAMS, Resident, stream_key
 from cudnn_compile.runtime.view import View
-
-_MAX_PREPARED_STREAMS = 64  # beyond this many, a binding prepares its launches again
 
 
 class Binding:
@@ -44,7 +40,8 @@ class Binding:
         self._resident, self._views, self._allocated, self._for_one_call = resident, views, allocated, for_one_call
         self._scalar_tensors = scalars
         self._defaults = {name: scalar_value(scalars[name], value) for name, value in defaults.items()}
-        self._scalars = {name: Scalar(tensor.dtype) for name, tensor in scalars.items()}
+        self._addresses = [views[name].address for name in resident.names]
+        self._workspace = views[WORKSPACE].address if WORKSPACE in views else None
         self._current_stream = current_stream
         libraries = {view.library for view in views.values()}
         self._has_one_library = len(libraries) == 1 and None not in libraries
@@ -55,47 +52,28 @@ class Binding:
 
     def __call__(self, values: Mapping[str, Any] | None = None, /, *, stream: Any = None, **scalars: Any) -> None:
         """Launches on `stream`, or on the current one. Host scalars go by name, as keywords or in one mapping."""
-        if fork.inherited_driver:
-            fork.check()
         for name, current_address, bound_address in self._storages:
             if current_address() != bound_address:
                 raise UsageError(f"`{name or 'workspace'}` had its storage freed or moved after `bind`: bind it again")
-        resident = self._resident
-        for name, current_address, bound_address in resident.borrowed_storages:
-            if current_address() != bound_address:
-                raise UsageError(f"the weight `{name}` had its storage freed or moved: call `with_weights` again")
-        with resident.lock:
-            if resident.loaded is None:
-                raise UsageError("the plan has been closed")
-            if self._scalars or scalars or values:
-                self._set_scalars({**(values or {}), **scalars})
-            if resident.context.is_current():
-                capture = self._launch(stream)
-            else:
-                with resident.context:
-                    capture = self._launch(stream)
+        given = self._defaults
+        if scalars or values:
+            given = {**given, **(values or {}), **scalars}
+            for name in given.keys() - self._scalar_tensors.keys():
+                raise UsageError(f"the plan has no host scalar `{name}`")
+        self._resident.in_turn(given, self._launch, stream)
         if self._bump_versions:
             self._bump_versions()
-        if resident.in_flight.by_stream and not capture:
-            resident.in_flight.release_finished()
-
-    def _set_scalars(self, given: Mapping[str, Any]) -> None:
-        for name in given.keys() - self._scalars.keys():
-            raise UsageError(f"the plan has no host scalar `{name}`")
-        for name, scalar in self._scalars.items():
-            if name not in given and name not in self._defaults:
-                raise UsageError(f"host scalar `{name}` has no value")
-            scalar.set(scalar_value(self._scalar_tensors[name], given[name]) if name in given else self._defaults[name])
 
     def _launch(self, stream: Any) -> int:
         """Returns the id of the capture that took the work, or 0."""
         current = self._current_stream()
         handle = current if stream is None else stream_handle(stream)
         if capture := driver.capture_id(handle):
-            launches: Callable[[], None] = self._prepare_capture(handle, capture)
+            launches: Callable[[], None] = self._resident.prepare(self._addresses, self._workspace, handle, capture)
+        elif self._for_one_call:
+            launches = partial(self._resident.launch, self._addresses, self._workspace, handle)
         else:
-            stream_key = (handle, threading.get_ident()) if handle == driver.PER_THREAD_STREAM else handle
-            launches = self._ready.get(stream_key) or self._get_ready(stream_key, handle)
+            launches = self._ready.get(handle) or self._get_ready(handle)
         if self._has_one_library and handle == current:
             launches()
         else:
@@ -106,32 +84,19 @@ class Binding:
     def _handover(self) -> Handover:
         return Handover(self._resident, self._views, self._allocated)
 
-    def _get_ready(self, stream_key: Hashable, stream: int) -> Launches:
-        launches = self._called_once.pop(stream_key, None)
+    def _get_ready(self, stream: int) -> Callable[[], None]:
+        key = stream_key(stream)
+        if key in self._ready:
+            return self._ready[key]
+        launches = self._called_once.pop(key, None)
         if launches is None:
-            if len(self._called_once) + len(self._ready) >= _MAX_PREPARED_STREAMS:
+            if len(self._called_once) + len(self._ready) >= MAX_PREPARED_STREAMS:
                 self._called_once.clear()
                 self._ready.clear()
-            launches = self._called_once[stream_key] = self._prepare(stream_key, stream)
+            launches = self._called_once[key] = self._resident.prepare(self._addresses, self._workspace, stream)
             return launches
-        if not self._scalars:  # a second call suggests a loop, where CUDA graphs repay their cost
+        if not self._scalar_tensors:  # a second call suggests a loop, where CUDA graphs repay their cost
             with suppress(DeviceError):  # direct launches do the same work
                 launches = launches.as_graphs(self._resident.context, stream)
-        self._ready[stream_key] = launches.__call__  # a bound method is the quicker call
+        self._ready[key] = launches.__call__  # a bound method is the quicker call
         return launches
-
-    def _prepare(self, stream_key: Hashable, stream: int) -> Launches:
-        resident = self._resident
-        assert resident.loaded
-        addresses = resident.weight_addresses | {name: view.address for name, view in self._views.items()}
-        workspace = addresses.pop(WORKSPACE) if WORKSPACE in addresses else resident.workspace(stream_key)
-        return resident.loaded.prepare(addresses, self._scalars, workspace, stream)
-
-    def _prepare_capture(self, stream: int, capture: int) -> Launches:
-        for name in self._scalars:
-            raise UsageError(
-                f"a CUDA graph would freeze the host scalar `{name}`: to capture this plan, "
-                "make it a one-element device tensor in place of `is_pass_by_value`"
-            )
-        self._resident.keep_until_closed()
-        return self._prepare(("capture", capture, stream), stream)

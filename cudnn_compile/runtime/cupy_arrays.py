@@ -1,7 +1,7 @@
 """CuPy's arrays, streams and allocator. CuPy is used only once the caller has imported it."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -29,6 +29,17 @@ class _CuPy:
     def view_of(self, name: str, array: Any) -> View:
         # The export orders no stream: each launch is ordered after the stream that is current in CuPy by then.
         return dlpack.view_of(name, array, lambda ordinal: None)._replace(library=self)
+
+    def signature(self, array: Any, nbytes: int) -> Hashable:
+        if type(array) is not sys.modules["cupy"].ndarray:
+            return None
+        return array.dtype, array.shape, array.strides, array.data.device_id
+
+    def address(self, array: Any) -> int:
+        return int(array.data.ptr)
+
+    def note_writes(self, arrays: Sequence[Any]) -> None:
+        """CuPy keeps no count of them."""
 
     def current_ordinal(self) -> int:
         return int(sys.modules["cupy"].cuda.Device().id)

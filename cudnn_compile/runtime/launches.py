@@ -1,6 +1,6 @@
 """Launches whose arguments are in place, and what each kind of launch provides to make them."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple, Protocol
 
@@ -30,6 +30,12 @@ class Loader(Protocol):
         """Unloads the code, which the GPU must have finished with."""
 
 
+def as_graph(kernels: Sequence[Prepared], context: driver.Context, stream: int) -> Prepared:
+    """Launches that all have a `graph_node`, as one. That freezes their host scalars."""
+    graph = graphs.chain(context, [kernel.graph_node for kernel in kernels if kernel.graph_node])
+    return Prepared(graph.prepare(stream), keep_alive=graph)
+
+
 class Launches:
     """Every launch of an executable, with its arguments, for one stream. It runs in the context that is current."""
 
@@ -44,14 +50,9 @@ class Launches:
                 driver.check(status)
 
     def as_graphs(self, context: driver.Context, stream: int) -> "Launches":
-        """The same work, with consecutive generated kernels as one CUDA graph. That freezes their host scalars."""
+        """The same work, with consecutive generated kernels as one CUDA graph."""
         merged = []
-        for _, group in groupby(self.prepared, key=lambda launch: launch.graph_node is not None):
+        for are_kernels, group in groupby(self.prepared, key=lambda launch: launch.graph_node is not None):
             consecutive = list(group)
-            nodes = [launch.graph_node for launch in consecutive if launch.graph_node]
-            if len(nodes) > 1:
-                graph = graphs.chain(context, nodes)
-                merged.append(Prepared(graph.prepare(stream), keep_alive=graph))
-            else:
-                merged += consecutive
+            merged += [as_graph(consecutive, context, stream)] if are_kernels and len(consecutive) > 1 else consecutive
         return Launches(merged)

@@ -6,7 +6,7 @@ from cudnn_compile.cuda import driver
 from cudnn_compile.plan.steps import CudnnLaunch, Executable, KernelLaunch, Launch
 from cudnn_compile.runtime.cudnn_loader import CudnnLoader
 from cudnn_compile.runtime.kernel_loader import KernelLoader
-from cudnn_compile.runtime.launches import Launches, Loader
+from cudnn_compile.runtime.launches import Launches, Loader, Prepared
 from cudnn_compile.runtime.scalars import Scalar
 
 _LOADER_TYPES: Mapping[str, Callable[[driver.Context], Loader]] = {
@@ -48,8 +48,16 @@ class Loaded:
         """
         executable = part or self.executable
         located = executable.workspace.locate(addresses, workspace)
-        needed = (launch for launch in executable.launches if not _copies_onto_itself(launch, located))
-        return Launches([self._loaders[launch.kind].prepare(launch, located, scalars, stream) for launch in needed])
+        prepared = (self.prepare_launch(launch, located, scalars, stream) for launch in executable.launches)
+        return Launches(launch for launch in prepared if launch)
+
+    def prepare_launch(
+        self, launch: Launch, addresses: Mapping[str, int], scalars: Mapping[str, Scalar], stream: int
+    ) -> Prepared | None:
+        """`addresses` has all of the launch's tensors. None if it has nothing to do there."""
+        if _copies_onto_itself(launch, addresses):
+            return None
+        return self._loaders[launch.kind].prepare(launch, addresses, scalars, stream)
 
     def close(self) -> None:
         """Unloads the code, once the GPU has finished with it."""

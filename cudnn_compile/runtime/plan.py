@@ -3,7 +3,7 @@
 import os
 import shlex
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
@@ -19,8 +19,11 @@ if TYPE_CHECKING:
     from cudnn_compile.runtime.arguments import Arguments
     from cudnn_compile.runtime.binding import Binding
     from cudnn_compile.runtime.resident import Resident
+    from cudnn_compile.runtime.shortcut import Shortcut
 
 Finisher = Callable[[PlanFile, int], PlanFile]
+
+_MOST_SHORTCUTS = 64
 
 
 def _rebuild_command(origin: str | None) -> str:
@@ -82,6 +85,7 @@ class Plan:
         self._scalars = {tensor.name: tensor for tensor in content.tensors if tensor.role == "scalar"}
         self._outputs = {tensor.name: tensor for tensor in content.tensors if tensor.role == "output"}
         self._residents: dict[int, Resident] = {}
+        self._shortcuts: dict[Hashable, Shortcut] = {}  # by the method, and the names that it was given
         self._lock = threading.Lock()
         self._closed = False
 
@@ -112,20 +116,35 @@ class Plan:
         self, inputs: Mapping[str, Any] | None = None, /, *, stream: Any = None, **named: Any
     ) -> dict[str, Any]:
         """Allocates the outputs, launches, and returns them. Inputs go by name, as keywords or in one mapping."""
-        given = {**(inputs or {}), **named}
+        given = {**inputs, **named} if inputs else named
+        kind = ("call", *given)
+        if (shortcut := self._shortcuts.get(kind)) and (outputs := shortcut(given, stream, None)) is not None:
+            return outputs
         self._check_names({**self._outputs, **given})
         arguments = self._arguments(given, stream)
         resident = self.on_gpu(arguments.ordinal())
         if missing := [tensor for name, tensor in self._outputs.items() if name not in given]:
             given |= arguments.allocate(missing, resident.ordinal)
-        arguments.bind(resident, None, for_one_call=True)(stream=stream)
+        self._launch_checked(kind, arguments, resident, stream, None)
         return {name: given[name] for name in self._outputs}
 
     def execute(self, tensors: Mapping[str, Any], *, stream: Any = None, workspace: Any = None) -> None:
         """Launches on `tensors`, which holds every input, host scalar and output."""
+        kind = ("execute" if workspace is None else "execute in a workspace", *tensors)
+        if (shortcut := self._shortcuts.get(kind)) and shortcut(tensors, stream, workspace) is not None:
+            return
         self._check_names(tensors)
         arguments = self._arguments(tensors, stream)
-        arguments.bind(self.on_gpu(arguments.ordinal()), workspace, for_one_call=True)(stream=stream)
+        self._launch_checked(kind, arguments, self.on_gpu(arguments.ordinal()), stream, workspace)
+
+    def _launch_checked(
+        self, kind: Hashable, arguments: "Arguments", resident: "Resident", stream: Any, workspace: Any
+    ) -> None:
+        arguments.bind(resident, workspace, for_one_call=True)(stream=stream)
+        if shortcut := arguments.shortcut(resident, workspace):
+            if len(self._shortcuts) >= _MOST_SHORTCUTS:
+                self._shortcuts.clear()
+            self._shortcuts[kind] = shortcut
 
     def bind(self, tensors: Mapping[str, Any], *, workspace: Any = None) -> "Binding":
         """Checks the tensors once, and returns a call that launches on them. Host scalars here are its defaults."""
@@ -147,7 +166,7 @@ class Plan:
         with self._lock:
             self._check_is_open()
             self._make_ready(opened.ordinal)
-        return Model(self.content, resident_with_weights(self.content.executable, weights, opened))
+        return Model(self.content, resident_with_weights(self.content, weights, opened))
 
     def _arguments(self, given: Mapping[str, Any], stream: Any) -> "Arguments":
         from cudnn_compile.runtime.arguments import Arguments  # to describe a plan needs no CUDA packages
@@ -187,7 +206,7 @@ class Plan:
 
         self._make_ready(ordinal)
         try:
-            return Resident(ordinal, self.content.executable)
+            return Resident(ordinal, self.content.executable, self.content.tensors)
         except DeviceError:
             _check_driver(self.content, self._origin)  # some of cuDNN's plans hold code from NVRTC too
             raise
@@ -196,6 +215,7 @@ class Plan:
         """Waits for the GPU and frees the plan's kernels and workspaces. CUDA graphs that captured it must be gone."""
         with self._lock:
             self._closed = True
+            self._shortcuts.clear()
             while self._residents:
                 self._residents.popitem()[1].close()
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Collection
 
 from cudnn_compile.cuda import driver
 from cudnn_compile.dtypes import DType
-from cudnn_compile.ir import Tensor
+from cudnn_compile.ir import Role, Tensor
 from cudnn_compile.plan.steps import Executable, Workspace, memory_uses
 from cudnn_compile.runtime.loaded import Loaded
 from cudnn_compile.runtime.view import View
 
-_ALLOCATION_ALIGNMENT = 256  # what the driver promises
+ALLOCATION_ALIGNMENT = 256  # what the driver promises, and PyTorch and CuPy too
 
 
 def view_in(memory: driver.Memory, tensor: Tensor, ordinal: int | None = None) -> View:
@@ -19,7 +19,11 @@ def view_in(memory: driver.Memory, tensor: Tensor, ordinal: int | None = None) -
 
 
 def allocate(context: driver.Context, tensor: Tensor) -> driver.Memory:
-    return driver.Memory(context, tensor.nbytes + max(0, tensor.alignment - _ALLOCATION_ALIGNMENT))
+    return driver.Memory(context, tensor.nbytes + max(0, tensor.alignment - ALLOCATION_ALIGNMENT))
+
+
+def buffer_of(name: str, size: int, role: Role = "virtual") -> Tensor:
+    return Tensor(name, (size,), (1,), DType.UINT8, role)
 
 
 def prepare_weights(
@@ -29,10 +33,12 @@ def prepare_weights(
     fetch: Callable[[str], View],
     kept: Collection[str],
     stream: int,
+    allocator: Callable[[Tensor], View] | None = None,
 ) -> dict[str, View]:
     """Runs the executable's preparation, whose code `loaded` has. Returns the weights and buffers that are `kept`.
 
     A weight is fetched, and a buffer allocated, at its first use. Any other than those is let go after its last.
+    Without an `allocator`, the buffers are the driver's memory.
     """
     context, windows, sizes = loaded.context, executable.workspace.windows, executable.workspace.prepared
     held: dict[str, View] = {}
@@ -43,8 +49,8 @@ def prepare_weights(
         if name in weights:
             held[name] = fetch(name)
         else:
-            buffer = Tensor(name, (sizes[name],), (1,), DType.UINT8, "virtual")
-            held[name] = view_in(allocate(context, buffer), buffer)
+            buffer = buffer_of(name, sizes[name])
+            held[name] = allocator(buffer) if allocator else view_in(allocate(context, buffer), buffer)
 
     uses = memory_uses(executable.preparation, windows)
     last_use = {name: position for position, names in enumerate(uses) for name in names}

@@ -2,7 +2,7 @@
 
 import operator
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -58,6 +58,18 @@ def _type_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+@cache
+def _plain_types() -> tuple[type, ...]:
+    torch = sys.modules["torch"]
+    return torch.Tensor, torch.nn.Parameter
+
+
+@cache
+def _placement(type_name: str, ordinal: int) -> dict[str, Any]:
+    torch = sys.modules["torch"]
+    return {"dtype": getattr(torch, type_name), "device": torch.device("cuda", ordinal)}
+
+
 def as_cuda_stream(stream: Any) -> Any:
     """A `torch.Stream` as a `torch.cuda.Stream`, which has the handle. None for any other object."""
     torch = sys.modules.get("torch")
@@ -82,6 +94,22 @@ class _PyTorch:
         type_name = _type_name(array.dtype)
         return View(array.data_ptr(), tuple(array.shape), array.stride(), type_name, ordinal, storage, array, self)
 
+    def signature(self, array: Any, nbytes: int) -> Hashable:
+        if type(array) not in _plain_types():
+            return None
+        try:
+            storage = array.untyped_storage()
+            if array.data_ptr() + nbytes > storage.data_ptr() + storage.nbytes() or not storage.data_ptr():
+                return None
+            return array.dtype, array.shape, array.stride(), array.device, array.is_neg()
+        except (RuntimeError, ValueError):
+            return None
+
+    address = staticmethod(operator.methodcaller("data_ptr"))
+
+    def note_writes(self, arrays: Sequence[Any]) -> None:
+        sys.modules["torch"]._C._increment_version(arrays)
+
     def current_ordinal(self) -> int:
         return int(sys.modules["torch"].cuda.current_device())
 
@@ -91,11 +119,7 @@ class _PyTorch:
     def allocate(self, tensors: Sequence[Tensor], ordinal: int, stream: int | None) -> list[Any]:
         torch = sys.modules["torch"]
         if stream is None or stream == self.stream_getter(ordinal)():
-            device = torch.device("cuda", ordinal)
-            return [
-                torch.empty_strided(t.dim, t.stride, dtype=getattr(torch, t.dtype.array_name), device=device)
-                for t in tensors
-            ]
+            return [torch.empty_strided(t.dim, t.stride, **_placement(t.dtype.array_name, ordinal)) for t in tensors]
         if stream in _DEFAULT_STREAMS:  # ExternalStream(0) would be a new stream
             wrapped = torch.cuda.default_stream(ordinal)
         else:
@@ -125,7 +149,7 @@ def version_bumper(views: Collection[View], written: Collection[int]) -> Callabl
     An input that is written in place counts too: it may not share its version counter with the output.
     """
     changed = {id(view.array): view.array for view in views if view.library is PYTORCH and view.address in written}
-    return partial(sys.modules["torch"]._C._increment_version, tuple(changed.values())) if changed else None
+    return partial(PYTORCH.note_writes, tuple(changed.values())) if changed else None
 
 
 def storage_addresses(views: Mapping[str, View]) -> list[tuple[str, Callable[[], int], int]]:

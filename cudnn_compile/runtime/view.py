@@ -1,6 +1,6 @@
 """What the runtime knows of a caller's array, and what it asks of the libraries that it works with directly."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from cudnn_compile.ir import Shape, Tensor
@@ -24,6 +24,15 @@ class Library(Protocol):
     """PyTorch or CuPy: a library that has a current stream, and allocates memory for one stream at a time."""
 
     def view_of(self, name: str, array: Any) -> View: ...
+
+    def signature(self, array: Any, nbytes: int) -> Hashable:
+        """Quickly, all that the checks ask about an array of `nbytes`, but for its address. None for an unusual one."""
+
+    def address(self, array: Any) -> int:
+        """The address of an array that has a signature."""
+
+    def note_writes(self, arrays: Sequence[Any]) -> None:
+        """Tells the library that a plan has written these arrays."""
 
     def current_ordinal(self) -> int: ...
 

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 from cudnn_compile.cuda import driver
 from cudnn_compile.diagnostics import UsageError, check_weights
 from cudnn_compile.ir import Tensor
+from cudnn_compile.plan.plan_file import PlanFile
 from cudnn_compile.plan.steps import Executable, Workspace, memory_uses
 from cudnn_compile.runtime import arrays, checks
 from cudnn_compile.runtime.loaded import Loaded
@@ -75,8 +76,9 @@ def open_source(source: object, weights: Mapping[str, Tensor], device: int | Non
     )
 
 
-def resident_with_weights(executable: Executable, weights: Mapping[str, Tensor], source: WeightSource) -> Resident:
-    """The executable's calls on the source's GPU, with all that they read of the weights, ready for any stream."""
+def resident_with_weights(content: PlanFile, weights: Mapping[str, Tensor], source: WeightSource) -> Resident:
+    """The plan's calls on the source's GPU, with all that they read of the weights, ready for any stream."""
+    executable = content.executable
     calls = executable.calls
     read = dict.fromkeys(name for names in memory_uses(calls.launches, calls.workspace.windows) for name in names)
     with driver.context(source.ordinal) as context, driver.capture_exempt():
@@ -92,4 +94,5 @@ def resident_with_weights(executable: Executable, weights: Mapping[str, Tensor],
                 f"{context.device.name} has {driver.free_memory() / 2**30:.1f} GiB free"
             )
     borrowed = [(weights[name].as_passed, view.address) for name, view in held.items() if view.array is not None]
-    return Resident(source.ordinal, calls, held, borrowed)
+    given = [tensor for tensor in content.tensors if not tensor.weight]
+    return Resident(source.ordinal, calls, given, held, borrowed)

@@ -60,6 +60,8 @@ class CuPyArray(Array):
         """It also takes CuPy's arguments: a shape, a type, memory and strides."""
         super().__init__(0 if layout else factor)
         self.device = SimpleNamespace(id=0)
+        self.dtype, self.shape, self.strides = np.float32, (8, 8), (32, 4)
+        self.data = SimpleNamespace(ptr=self.address, device_id=0)
 
 
 class FakeCuPy:

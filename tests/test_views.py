@@ -186,7 +186,7 @@ def run_in_memory(whole, inputs):
 
 
 def lone_operands(region):
-    lone = (t for t in region.having("input", "scalar", "constant") if t.size == 1)
+    lone = (t for t in region.having("input", "scalar", "constant", "virtual") if t.size == 1)
     return [t for t in lone if all(getattr(n.op, "mode", "GEN_INDEX") != "GEN_INDEX" for n in region.consumers[t.name])]
 
 

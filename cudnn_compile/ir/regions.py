@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import count, starmap
 
 from cudnn_compile.ir import Graph, Node, Tensor
 
@@ -66,9 +66,12 @@ def anonymize(region: Graph) -> Anonymous:
         stride = tuple(step if size > 1 else 1 for size, step in zip(tensor.dim, tensor.stride, strict=True))
         return replace(tensor, name=numbers[tensor.name], stride=stride, uid=None, alignment=min(tensor.alignment, 16))
 
-    nodes = tuple(
-        replace(n, name=f"n{i}", inputs=ports(n.inputs), outputs=ports(n.outputs)) for i, n in enumerate(region.nodes)
-    )
+    def numbered(number: int, node: Node) -> Node:
+        rounds = node.rounds_result and any(region.consumers[name] for name in node.outputs.values())  # a store rounds
+        connections = {"inputs": ports(node.inputs), "outputs": ports(node.outputs)}
+        return replace(node, name=f"n{number}", rounds_result=rounds, **connections)
+
+    nodes = tuple(starmap(numbered, enumerate(region.nodes)))
     return Anonymous(
         Graph("", {numbers[name]: canonical(tensor) for name, tensor in region.tensors.items()}, nodes, region.options),
         {number: name for name, number in numbers.items()},

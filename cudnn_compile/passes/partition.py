@@ -12,6 +12,7 @@ from cudnn_compile.ops.indexing import Overwrite, Update
 from cudnn_compile.ops.pointwise import Pointwise
 from cudnn_compile.ops.shapes import trimmed
 from cudnn_compile.passes.amax import is_amax, is_whole_amax
+from cudnn_compile.passes.deferral import deferred_nodes
 from cudnn_compile.passes.joins import join_prologues, join_siblings
 from cudnn_compile.passes.placement import place_views
 from cudnn_compile.passes.projections import projection_region, projections
@@ -59,6 +60,7 @@ class _Partitioner:
         self.graph, self.prologues, self.norms = graph, prologues, norms
         self.order = {id(node): position for position, node in enumerate(graph.nodes)}
         self.projections = {id(node): members for members in projections for node in members}
+        self.deferred = deferred_nodes(graph)
         self.groups: list[_Group] = []
         self.home: dict[str, int] = {}
         self.loose: dict[str, Node] = {}
@@ -180,7 +182,8 @@ class _Partitioner:
             self.put(nodes)
             return
         latest = max((self.home[name] for name in inputs_of(nodes) if name in self.home), default=None)
-        if latest is not None and self.accepts(latest, nodes):
+        waits = latest is not None and id(node) in self.deferred and self.groups[latest].has("contraction")
+        if latest is not None and not waits and self.accepts(latest, nodes):
             self.put(nodes, latest)
         elif node.op.pattern == "rows" or len(nodes) >= _MOST_LOOSE:
             self.put(nodes)
@@ -325,6 +328,14 @@ def _coefficient_work(region: Graph, contraction: Node) -> list[Node]:
     return list(found.values())
 
 
+def _epilogue_before(norm: Node, region: Graph) -> list[Node]:
+    """The product, and the work between it and the norm that leaves the fewest bytes to store."""
+    deferred, before = deferred_nodes(region), ancestors(norm.inputs.values(), region.producers)
+    return ancestors(
+        (name for node in before if id(node) not in deferred for name in node.outputs.values()), region.producers
+    )
+
+
 def _cuts_of_projection(region: Graph) -> Iterator[Cut]:
     """Without its prologue, if it has one; and with its products stored, so that the views are windows on them."""
     operands = [name for node in region.contractions for name in node.inputs.values()]
@@ -368,7 +379,7 @@ def cuts(region: Graph) -> Iterator[Cut]:
     if not node.op.is_staged and (coefficients := _coefficient_work(region, node)):  # cuDNN fuses the rest alone
         yield Cut(region, split(region, coefficients))
     norm = next((other for other in region.nodes if other.op.pattern == "rows"), None)
-    if norm and len(before := ancestors(norm.inputs.values(), region.producers)) > 1:
+    if norm and len(before := _epilogue_before(norm, region)) > 1:
         yield Cut(region, split(region, before))
     if len(region.nodes) > 1:
         yield Cut(region, split(region, [node]))

@@ -19,6 +19,7 @@ from cudnn_compile.ops.pointwise import is_positionless
 from cudnn_compile.ops.rope import Rotation
 from cudnn_compile.ops.shapes import packed_like
 from cudnn_compile.ops.views import Slice, View
+from cudnn_compile.passes.deferral import deferred_nodes
 from cudnn_compile.passes.editing import Editor
 from cudnn_compile.passes.product_parts import in_parts
 from cudnn_compile.passes.siblings import MOST_PRODUCTS
@@ -42,7 +43,7 @@ def _is_arithmetic(node: Node, graph: Graph) -> bool:
 
 class _Finder:
     def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+        self.graph, self.deferred = graph, deferred_nodes(graph)
         self.positions = {id(node): position for position, node in enumerate(graph.nodes)}
         self.last_product: dict[str, int] = defaultdict(lambda: -1)  # the position of the last that a tensor needs
         for position, node in enumerate(graph.nodes):
@@ -91,13 +92,17 @@ class _Finder:
                     heapq.heappush(waiting, position)
         return members
 
-    def _without_last_views(self, members: list[Node]) -> list[Node]:
-        """Those cost nothing outside. A slice stays if its source is read inside too, so that it alone is stored."""
+    def _without_loose_ends(self, members: list[Node]) -> list[Node]:
+        """Drops the last views, which cost nothing outside, and the last work that is best left to its readers.
+
+        A slice stays if its source is read inside too, so that it alone is stored.
+        """
         readers = Counter(name for node in members for name in set(node.inputs.values()))
         kept, read = [], set[str]()
         for node in reversed(members):
             is_share = isinstance(node.op, Slice) and readers[node.inputs["X"]] > 1
-            if node.op.pattern != "view" or is_share or node.outputs["Y"] in read:
+            may_go = id(node) in self.deferred or (node.op.pattern == "view" and not is_share)
+            if not (may_go and read.isdisjoint(node.outputs.values())):
                 kept.append(node)
                 read.update(node.inputs.values())
         return kept[::-1]
@@ -137,7 +142,7 @@ class _Finder:
     def found(self) -> Iterator[list[Node]]:
         for products in self.siblings():
             grown = self._grown(products)
-            members = self._with_own_operands(self._without_last_views(grown))
+            members = self._with_own_operands(self._without_loose_ends(grown))
             is_small = max(len(grown), len(members)) <= _MOST_NODES
             if is_small and self._gains(members) and in_parts(projection_region(self.graph, members)):
                 yield members

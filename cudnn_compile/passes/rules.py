@@ -94,6 +94,12 @@ def statistic_dim(op: Operation, node: Node, graph: Graph) -> Shape | None:
     return None
 
 
+@singledispatch
+def reshaped(op: Operation, dims: Mapping[str, Shape], new: Mapping[str, Shape]) -> Operation | None:
+    """For a node that sums: the op that does the same once a reshape of X has changed the `dims` at its ports."""
+    return None
+
+
 def common_16bit_type(a: DType, b: DType) -> DType | None:
     """A tensor-core type that holds every value of both, if their product is not one of integers."""
     wide = {dtype for dtype in (a, b) if dtype.size > 1}

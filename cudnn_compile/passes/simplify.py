@@ -13,6 +13,7 @@ from cudnn_compile.passes.narrowing import narrow
 from cudnn_compile.passes.projections import copy_leaving_views
 from cudnn_compile.passes.rules import expand
 from cudnn_compile.passes.scales import fold_scales
+from cudnn_compile.passes.view_chains import shorten_chains
 from cudnn_compile.passes.view_motion import hoist_views, sink_views
 
 
@@ -23,7 +24,7 @@ def simplify(graph: Graph) -> Graph:
     graph = fold_filter_scales(graph, precision.fixed)
     graph = _merge_duplicates(_drop_dead(graph))
     if any(node.op.pattern == "view" for node in graph.nodes):
-        for motion in (narrow, sink_views, hoist_views):
+        for motion in (shorten_chains, narrow, sink_views, shorten_chains, hoist_views, shorten_chains):
             graph = _merge_duplicates(_drop_dead(motion(graph)))
     return copy_leaving_views(_mark_full_precision(widen_int4(graph)))
 

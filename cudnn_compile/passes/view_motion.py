@@ -8,12 +8,17 @@ that read slices of its input and write the parts of its result: one kernel.
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from math import prod
 
 from cudnn_compile.ir import Graph, Node, Shape
+from cudnn_compile.ops.matmul import Matmul
+from cudnn_compile.ops.norm import STATISTICS
 from cudnn_compile.ops.pointwise import is_positionless
 from cudnn_compile.ops.shapes import packed_like
 from cudnn_compile.ops.views import Concatenate, Reshape, View
 from cudnn_compile.passes.editing import Editor
+from cudnn_compile.passes.prologues import MOST_RECOMPUTED
+from cudnn_compile.passes.rules import reshaped
 
 # These bound the copies that are made of one node.
 _LONGEST_CHAIN = 4
@@ -112,10 +117,67 @@ class _Sinker(_Mover):
             self.transient.add(name)
         return name
 
+    def _can_precede(self, node: Node, source: str, moves: Moves) -> bool:
+        """Whether the node's operands follow `moves`, and no view then hides a later product or sum than `source`."""
+
+        def is_at_hand(name: str) -> bool:
+            if self.last_heavy[name] <= self.last_heavy[source]:
+                return True
+            views = _operand_views(moves, self.tensors[name].dim) or []
+            return len(views) == 1 and self._existing_view(views[0], name) is not None
+
+        return self.can_follow(node, moves) and all(map(is_at_hand, node.inputs.values()))
+
+    def sink_sums(self, node: Node) -> None:
+        """Adds a node that sums above the reshape of a computed tensor that it reads, if its rows allow."""
+        dims = self.graph.dims_at(node)
+        whole = [name for port, name in node.inputs.items() if dims[port] == dims.get("X") and prod(dims[port]) > 1]
+        for name in whole:
+            reshape = self.producers.get(name)
+            producer = self.producers.get(reshape.inputs["X"]) if reshape and isinstance(reshape.op, Reshape) else None
+            if not reshape or not producer or producer.op.pattern == "view":
+                continue
+            source = self.tensors[reshape.inputs["X"]]
+            moves = [(Reshape(source.dim), dims["X"])]
+            views = {port: _operand_views(moves, dim) for port, dim in dims.items()}
+            if None in views.values() or not self._can_precede(node, source.name, moves):
+                continue
+            lone = (1,) * len(source.dim)
+            new = {port: own[-1].result_dim(dims[port]) if own else lone for port, own in views.items()}
+            if op := reshaped(node.op, dims, new):
+                outputs = {
+                    port: self.tensor_like(result, dim=new[port], stride=packed_like(source, new[port]))
+                    for port, result in node.outputs.items()
+                }
+                inputs = self.follow(node, moves)
+                for port in inputs.keys() & STATISTICS:  # even one of a single element must have X's rank
+                    inputs[port] = self.view(node, Reshape(new[port]), self.in_memory(node, inputs[port]))
+                self.add(replace(node, op=op, inputs=inputs, outputs=outputs))
+                for port, result in node.outputs.items():
+                    self.view(node, Reshape(dims[port]), outputs[port], result)
+                return
+        self.keep(node)
+
+    def sink_product(self, node: Node) -> None:
+        """Adds a product above the reshapes of a small, computed A, so that the work on A can be its prologue."""
+        x, b = (self.tensors[node.inputs[port]] for port in "AB")
+        while (producer := self.producers.get(x.name)) and isinstance(producer.op, Reshape):
+            x = self.tensors[producer.inputs["X"]]
+        is_computed = producer is not None and producer.op.pattern in ("elementwise", "rows")
+        has_rows = len(x.dim) >= len(b.dim) and x.dim[-1] == b.dim[-2] and prod(b.dim[:-2]) == 1
+        if x.name == node.inputs["A"] or not (is_computed and has_rows and x.size <= MOST_RECOMPUTED):
+            self.keep(node)
+            return
+        result = self.tensors[node.outputs["C"]]
+        shape = Reshape((*x.dim[:-1], result.dim[-1]))
+        unflattened = self.tensor_like(result.name, dim=shape.dim, stride=shape.packed_result(result))
+        self.keep(node, {"A": x.name}, {"C": unflattened})
+        self.view(node, Reshape(result.dim), unflattened, result.name)
+
     def sink(self, node: Node, *, splits: bool = True) -> None:
         """Adds the node above a chain of views that it reads, and then the views.
 
-        The chain must start at a computed tensor, and no other operand may depend on a later product or sum.
+        The chain must start at a computed tensor. With `splits`, it also moves into the parts of a concatenation.
         """
         add = self._split if splits else self.add
         for name in self._whole_operands(node):
@@ -129,8 +191,7 @@ class _Sinker(_Mover):
                 chain.append(producer)
                 moves.append((inverse, self.tensors[name].dim))
                 name = producer.inputs["X"]
-            is_latest = all(self.last_heavy[name] >= self.last_heavy[other] for other in node.inputs.values())
-            if chain and producer and not isinstance(producer.op, View) and is_latest and self.can_follow(node, moves):
+            if chain and producer and not isinstance(producer.op, View) and self._can_precede(node, name, moves):
                 name = self._result_like(node, name)
                 add(replace(node, inputs=self.follow(node, moves), outputs={"OUT_0": name}))
                 for viewing in reversed(chain):
@@ -165,6 +226,10 @@ def sink_views(graph: Graph) -> Graph:
     for node in graph.nodes:
         if _is_movable(node):
             sinker.sink(node)
+        elif node.op.pattern == "rows":
+            sinker.sink_sums(node)
+        elif type(node.op) is Matmul:
+            sinker.sink_product(node)
         else:
             sinker.keep(node)
     return sinker.result()

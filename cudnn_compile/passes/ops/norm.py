@@ -1,16 +1,17 @@
 """The norms and their gradients."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
-from cudnn_compile.ir import Graph, Node, Shape
+from cudnn_compile.ir import Graph, Node, Operation, Shape
 from cudnn_compile.ops.group_norm import Grouping
-from cudnn_compile.ops.norm import LayerNorm, Norm, NormForward, RmsNorm
+from cudnn_compile.ops.norm import LayerNorm, LayerNormBprop, Norm, NormForward, RmsNorm, RmsNormBprop
 from cudnn_compile.ops.shapes import collapsed
 from cudnn_compile.ops.views import Reshape
 from cudnn_compile.passes.boxes import Box, whole_along
 from cudnn_compile.passes.composing import Composition
 from cudnn_compile.passes.editing import Editor
-from cudnn_compile.passes.rules import Narrowed, broadcasting, expand, narrowed, statistic_dim, sum_length
+from cudnn_compile.passes.rules import Narrowed, broadcasting, expand, narrowed, reshaped, statistic_dim, sum_length
 
 
 @sum_length.register
@@ -42,3 +43,11 @@ def _in_groups(op: Grouping, node: Node, editor: Editor) -> None:
 def _narrowed(op: LayerNorm | RmsNorm, node: Node, graph: Graph, box: Box) -> Narrowed:
     dims = graph.dims_at(node)
     return broadcasting(node, graph, whole_along(box, dims["X"], op.axes(dims)))
+
+
+@reshaped.register
+def _reshaped(
+    op: LayerNorm | RmsNorm | LayerNormBprop | RmsNormBprop, dims: Mapping[str, Shape], new: Mapping[str, Shape]
+) -> Operation | None:
+    statistic = Reshape(new["X"]).of_operand(dims["X"], collapsed(dims["X"], op.axes(dims)))
+    return op if op.axes(dims) and statistic == Reshape(collapsed(new["X"], op.axes(new))) else None

@@ -1,10 +1,12 @@
 """REDUCTION."""
 
-from cudnn_compile.ir import Graph, Node, Shape
+from collections.abc import Mapping
+
+from cudnn_compile.ir import Graph, Node, Operation, Shape
 from cudnn_compile.ops.reduction import Reduction
 from cudnn_compile.ops.shapes import collapsed_axes
 from cudnn_compile.passes.boxes import Box, whole_along
-from cudnn_compile.passes.rules import Narrowed, narrowed, statistic_dim, sum_length
+from cudnn_compile.passes.rules import Narrowed, narrowed, reshaped, statistic_dim, sum_length
 
 
 @sum_length.register
@@ -21,3 +23,8 @@ def _statistic(op: Reduction, node: Node, graph: Graph) -> Shape:
 def _narrowed(op: Reduction, node: Node, graph: Graph, box: Box) -> Narrowed:
     dims = graph.dims_at(node)
     return Narrowed(op, box, {"X": whole_along(box, dims["X"], collapsed_axes(dims["X"], dims["Y"]))})
+
+
+@reshaped.register
+def _reshaped(op: Reduction, dims: Mapping[str, Shape], new: Mapping[str, Shape]) -> Operation:
+    return op

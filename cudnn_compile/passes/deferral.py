@@ -1,0 +1,42 @@
+"""Elementwise work that belongs with its readers, and not in the epilogue before it."""
+
+from cudnn_compile.ir import Graph, Node, Tensor
+from cudnn_compile.ops.pointwise import is_positionless
+
+
+def _large_operands(node: Node, graph: Graph) -> list[Tensor]:
+    size = max(graph.tensors[name].size for name in (*node.inputs.values(), *node.outputs.values()))
+    operands = (graph.tensors[name] for name in dict.fromkeys(node.inputs.values()))
+    return [operand for operand in operands if operand.size == size]
+
+
+def _summed(graph: Graph) -> set[str]:
+    """The tensors that lead to a sum through elementwise work of their own size."""
+    found: set[str] = set()
+    for node in reversed(graph.nodes):
+        if node.op.pattern == "rows" or (is_positionless(node.op) and node.outputs["OUT_0"] in found):
+            found.update(operand.name for operand in _large_operands(node, graph))
+    return found
+
+
+def deferred_nodes(graph: Graph) -> set[int]:
+    """The ids of the nodes whose results would cost more to store than to compute again from their operands.
+
+    A loss widens the logits. A norm that is spelled out widens its input, or needs it as well as its square.
+    """
+    summed, deferred = _summed(graph), dict[str, int]()
+    for node in (node for node in graph.nodes if is_positionless(node.op)):
+        result, large = graph.tensors[node.outputs["OUT_0"]], _large_operands(node, graph)
+        readers = graph.consumers[result.name]
+        if (
+            not large
+            or result.role != "virtual"
+            or any(each.op.pattern not in ("elementwise", "rows") for each in readers)
+        ):
+            continue
+        growth = result.dtype.size - large[0].dtype.size if len(large) == 1 else -1
+        is_kept_anyway = large[0].role != "virtual" or len(graph.consumers[large[0].name]) > 1
+        follows = all(operand.name in deferred for operand in large)
+        if growth > 0 or (result.name in summed and (follows or (growth == 0 and is_kept_anyway))):
+            deferred[result.name] = id(node)
+    return set(deferred.values())

@@ -186,7 +186,12 @@ def run_in_memory(whole, inputs):
 
 
 def lone_operands(region):
-    lone = (t for t in region.having("input", "scalar", "constant", "virtual") if t.size == 1)
+    def outranks_a_reader(tensor):
+        results = (name for node in region.consumers[tensor.name] for name in node.outputs.values())
+        return any(len(region.tensors[name].dim) < len(tensor.dim) for name in results)
+
+    given = region.having("input", "scalar", "constant")
+    lone = (t for t in (*given, *filter(outranks_a_reader, region.having("virtual"))) if t.size == 1)
     return [t for t in lone if all(getattr(n.op, "mode", "GEN_INDEX") != "GEN_INDEX" for n in region.consumers[t.name])]
 
 

@@ -68,8 +68,8 @@ def anonymize(region: Graph) -> Anonymous:
 
     def numbered(number: int, node: Node) -> Node:
         rounds = node.rounds_result and any(region.consumers[name] for name in node.outputs.values())  # a store rounds
-        connections = {"inputs": ports(node.inputs), "outputs": ports(node.outputs)}
-        return replace(node, name=f"n{number}", rounds_result=rounds, **connections)
+        inputs, outputs = ports(node.inputs), ports(node.outputs)
+        return replace(node, name=f"n{number}", inputs=inputs, outputs=outputs, rounds_result=rounds)
 
     nodes = tuple(starmap(numbered, enumerate(region.nodes)))
     return Anonymous(

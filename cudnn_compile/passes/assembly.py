@@ -11,6 +11,7 @@ from cudnn_compile.plan.steps import Executable, KernelLaunch, Schedule, Step, W
 from cudnn_compile.rounding import round_up
 
 _ALIGNMENT = 256
+_MOST_COPIES = 64  # in one launch
 
 
 def owners(graph: Graph, names: Iterable[str]) -> list[Tensor]:
@@ -66,14 +67,15 @@ def clobbering_outputs(graph: Graph, schedule: Schedule) -> list[Tensor]:
 
 
 def protect_aliases(graph: Graph, schedule: Schedule, solve: Callable[[Graph], tuple[Anonymous, Schedule]]) -> Schedule:
-    """Sends each clobbering output to a buffer, and copies it into place at the end. `solve` schedules a copy."""
+    """Sends each clobbering output to a buffer, and copies it into place at the end. `solve` schedules the copies."""
     editor = Editor(graph)
     staged: dict[str, str] = {}
     for tensor in clobbering_outputs(graph, schedule):
         staged[tensor.name] = editor.tensor_like(tensor.name)
         editor.pointwise(graph.producers[tensor.name], "IDENTITY", tensor.name, staged[tensor.name])
     copying = replace(editor.result(), windows={})
-    copies = compose(copying, (solve(extract(copying, [node], staged)) for node in copying.nodes))
+    batches = (copying.nodes[start : start + _MOST_COPIES] for start in range(0, len(staged), _MOST_COPIES))
+    copies = compose(copying, (solve(extract(copying, nodes, staged)) for nodes in batches))
     buffers = {**schedule.buffers, **{buffer: graph.tensors[name].nbytes for name, buffer in staged.items()}}
     redirected = schedule.renamed(staged)
     return Schedule(redirected.steps + copies.steps, buffers, redirected.windows)

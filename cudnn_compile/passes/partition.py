@@ -14,6 +14,7 @@ from cudnn_compile.ops.shapes import trimmed
 from cudnn_compile.passes.amax import is_amax, is_whole_amax
 from cudnn_compile.passes.deferral import deferred_nodes
 from cudnn_compile.passes.joins import join_prologues, join_siblings
+from cudnn_compile.passes.ordering import freeing_first
 from cudnn_compile.passes.placement import place_views
 from cudnn_compile.passes.projections import projection_region, projections
 from cudnn_compile.passes.prologues import MOST_RECOMPUTED
@@ -271,7 +272,9 @@ def partition(graph: Graph, *, ambitious: bool = True, leading_norms: bool = Tru
     """
     if not is_preparation(graph) and (calls := calls_of(graph)) is not graph:
         return _with_preparation(graph, partition(calls, ambitious=ambitious, leading_norms=leading_norms))
-    return _joined(graph, projections(graph) if ambitious else [], ambitious, leading_norms)
+    if not ambitious:
+        return _joined(graph, [], ambitious, leading_norms)
+    return freeing_first(graph, _joined(graph, projections(graph), ambitious, leading_norms))
 
 
 def _joined(graph: Graph, projections: list[list[Node]], ambitious: bool, leading_norms: bool) -> list[Graph]:

@@ -10,6 +10,7 @@ from cudnn_compile.passes.editing import Editor
 from cudnn_compile.passes.filter_scales import fold_filter_scales
 from cudnn_compile.passes.int4 import widen_int4
 from cudnn_compile.passes.narrowing import narrow
+from cudnn_compile.passes.pitches import pad_operands
 from cudnn_compile.passes.projections import copy_leaving_views
 from cudnn_compile.passes.rules import expand
 from cudnn_compile.passes.scales import fold_scales
@@ -26,7 +27,7 @@ def simplify(graph: Graph) -> Graph:
     if any(node.op.pattern == "view" for node in graph.nodes):
         for motion in (shorten_chains, narrow, sink_views, shorten_chains, hoist_views, shorten_chains):
             graph = _merge_duplicates(_drop_dead(motion(graph)))
-    return copy_leaving_views(_mark_full_precision(widen_int4(graph)))
+    return pad_operands(copy_leaving_views(_mark_full_precision(widen_int4(graph))))
 
 
 def _mark_full_precision(graph: Graph) -> Graph:

@@ -86,6 +86,23 @@ def linear_blocks(source: KernelSource, program: Program, width: int, count: int
     return Blocks(program, blocks, code)
 
 
+def blocks_by_row(source: KernelSource, program: Program, width: int, count: int, threads: int) -> list[Blocks]:
+    """For rows that start aligned but are no whole number of vectors: their vectors, and then their last elements."""
+    outer, inner = program.axes[:-1], program.axes[-1:]
+    rows, (vectors, rest) = program.size(outer), divmod(program.size(inner), width)
+
+    def blocks(first: int, each: int, width: int, count: int) -> Blocks:
+        """For `each` vectors of every row, from the column `first` on."""
+        number = ceil_div(rows * each, threads * count)
+        vector = (variable("block", number) * count + vector_number(count)) * threads + variable("threadIdx.x", threads)
+        safe = vector.clamped(rows * each)
+        position = [(outer, safe // each), (inner, first + safe % each * width)]
+        tile = ThreadTile(source, program.domain, position, count, width, vector.within(rows * each))
+        return Blocks(program, number, tile.run(program.stores))
+
+    return [blocks(0, vectors, width, count), blocks(vectors * width, rest, 1, 1)]
+
+
 def crossing_axis(program: Program) -> int | None:
     """The innermost axis of a large tensor whose layout disagrees with the main one's, if there is such a tensor."""
     for tensor in program.tensors:

@@ -14,6 +14,7 @@ from cudnn_compile.backends.generated.pointwise import transposing
 from cudnn_compile.backends.generated.pointwise.elementwise import (
     TRANSPOSING_THREADS,
     Blocks,
+    blocks_by_row,
     crossing_axis,
     linear_blocks,
     map_kernel,
@@ -54,6 +55,14 @@ def linear_map(program: Program, width: int, count: int) -> Generated:
 def linear_maps(program: Program, device: Device) -> Iterator[Generated]:
     width = widest_vector(program, program.axes, whole=False)
     least = max(1, 4 // width)
+    inner = program.axes[-1:]
+    along_rows = widest_vector(program, inner, whole=False)
+    is_whole, is_by_row = (is_vector(program.main, program.domain, axes, along_rows) for axes in (program.axes, inner))
+    if is_by_row and not is_whole and program.size(inner) % along_rows:
+        for count in (2, 1):
+            source = KernelSource()
+            launch = map_kernel(source, blocks_by_row(source, program, along_rows, count, _THREADS), _THREADS)
+            yield Generated(f"{count}x{along_rows} elements of a row", (launch,))
     if prod(patch := patch_of(program)) > 1:
         source = KernelSource()
         launch = map_kernel(source, [patch_blocks(source, program, patch, width, _THREADS)], _THREADS)

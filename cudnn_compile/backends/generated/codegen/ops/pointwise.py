@@ -16,6 +16,9 @@ def _pointwise(op: Pointwise, operands: Operands) -> Mapping[str, Value]:
         dim = operands.tensors["OUT_0"].dim
         return {"OUT_0": Coordinate("i64", op.axis - len(dim)) if dim[op.axis] > 1 else apply("i64", "0")}
     arguments = [operands[f"IN_{i}"] for i in range(min(mode.arity, 2))]
+    if op.mode == "POW" and operands.ctype in ("float", "double") and operands.tensors["IN_1"].value in (2, 3):
+        factors = ["{0}"] * int(operands.tensors["IN_1"].value or 0)  # `pow` takes some forty instructions
+        return {"OUT_0": apply(operands.ctype, " * ".join(factors), arguments[0])}
     if mode.arity == 3:
         arguments.append(operands.values["IN_2"])  # a condition keeps its own type
     attributes = {name: literal(getattr(op, name), operands.ctype) for name in mode.attributes}

@@ -1,0 +1,85 @@
+"""What a backward pass needs of the passes: short lives for its gradients, aligned rows, and few small launches."""
+
+import numpy as np
+import pytest
+
+from cudnn_compile.backends import generated
+from cudnn_compile.passes.partition import partition
+from cudnn_compile.passes.placement import place_views
+from cudnn_compile.passes.simplify import simplify
+from tests.lowering.graphs import graph, matmul, pointwise
+from tests.plans import assert_candidates_right, build, on_machine
+from tests.projection_graphs import view
+from tests.random_graphs import random_inputs
+from tests.random_graphs.campaign import run_plan
+
+
+def backward_pass(layers):
+    """The data gradients of a stack of linear layers, and only then their weight gradients."""
+    tensors = {"dy0": [256, 32]} | {
+        f"{name}{i}": dim for i in range(layers) for name, dim in (("w", [32, 32]), ("x", [32, 256]))
+    }
+    nodes = [matmul(f"dy{i}", f"w{i}", f"dy{i + 1}") for i in range(layers)]
+    nodes += (matmul(f"x{i}", f"dy{i + 1}", f"dw{i}") for i in range(layers))
+    return graph(tensors, *nodes, outputs=[f"dw{i}" for i in range(layers)], io="HALF")
+
+
+def test_the_workspace_does_not_grow_with_the_layers(pools):
+    few, many = (build(backward_pass(layers), pools) for layers in (3, 9))
+    assert few.workspace.size == many.workspace.size
+    assert run_plan(few, backward_pass(3), random_inputs(backward_pass(3), 0)) == {}
+
+
+def test_an_update_in_place_waits_for_the_readers_of_its_alias():
+    whole = graph(
+        {"x": [32, 32], "w": [32, 32], "next": {"alias": "w"}},
+        matmul("x", "x", "step"),
+        matmul("x", "w", "y"),
+        view("TRANSPOSE", "step", "turned", permutation=[1, 0]),
+        matmul("turned", "step", "next"),
+        outputs=["y", "next"],
+    )
+    assert [region.nodes[-1].outputs["C"] for region in partition(place_views(simplify(whole)))][-2:] == ["y", "next"]
+
+
+def logits_gradient(columns):
+    return graph(
+        {"logits": [24, columns], "table": [columns, 16], "hidden": [24, 16]},
+        pointwise("TANH_FWD", ["logits"], "gradient"),
+        matmul("gradient", "table", "y"),
+        view("TRANSPOSE", "gradient", "turned", permutation=[1, 0]),
+        matmul("turned", "hidden", "z"),
+        outputs="yz",
+        io="BFLOAT16",
+    )
+
+
+@pytest.mark.parametrize(("columns", "pitch"), [(67, 72), (100, 104), (64, 64), (13, 13)])
+def test_an_operand_with_odd_rows_gets_aligned_ones(columns, pitch, pools):
+    whole = logits_gradient(columns)
+    assert simplify(whole).tensors["gradient"].stride == (pitch, 1)
+    assert run_plan(build(whole, pools), whole, random_inputs(whole, 0)) == {}
+
+
+def test_aligned_rows_of_odd_length_are_written_in_vectors(pools):
+    whole = graph({"x": [3, 5, 67], "y": {"stride": [360, 72, 1]}}, pointwise("NEG", "x"), io="HALF")
+    assert "8 elements of a row" in generated.fast(whole, pools.device)[0].engine
+    assert_candidates_right(whole, pools, "of a row")
+
+
+def test_outputs_that_wait_for_their_alias_are_copied_in_one_launch(pools):
+    tensors, nodes = {}, []
+    for i in range(5):
+        tensors |= {f"x{i}": [2 + i, 2 + i], f"y{i}": {"alias": f"x{i}"}}
+        nodes += view("TRANSPOSE", f"x{i}", f"t{i}", permutation=[1, 0]), pointwise("SUB", [f"x{i}", f"t{i}"], f"y{i}")
+    whole = graph(tensors, *nodes, outputs=[f"y{i}" for i in range(5)])
+    content = build(whole, pools)
+    assert len(content.steps) == 2
+    assert run_plan(content, whole, random_inputs(whole, 0)) == {}
+
+
+@pytest.mark.parametrize("exponent", [2, 3.0])
+def test_a_small_power_is_a_product(exponent, pools):
+    whole = graph({"x": [7], "n": {"value": exponent}}, pointwise("POW", "xn"))
+    x = np.array([-1.5, 0.0, -0.0, 3.0, np.inf, -np.inf, np.nan], np.float32)
+    np.testing.assert_array_equal(on_machine(whole, {"x": x}, pools)["y"], x**exponent)

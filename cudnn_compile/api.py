@@ -59,13 +59,16 @@ def compile(
 def import_model(model: PathLike, *, params: Mapping[str, int] | None = None) -> "Imported":
     """Translates a .onnx or .pt2 file to a graph, `document`, and its `weights`. Loading a .pt2 can run any code.
 
-    `params` gives the model's named dimensions their sizes.
+    The model's named dimensions become the graph's `params`, with these defaults.
     """
     from cudnn_compile.importing.models import import_file
 
     if not isinstance(model, str | os.PathLike):
         raise UsageError(f"a model is the path of a .onnx or .pt2 file, not {type(model).__name__}")
-    return import_file(Path(model), params or {})
+    imported = import_file(Path(model), params or {})
+    # A weight that is mapped from the model's file would change with that file.
+    imported.weights.update({name: each.copy() for name, each in imported.weights.items() if not each.flags.writeable})
+    return imported
 
 
 def load(path: PathLike, *, cache: bool | PathLike = True) -> Plan:

@@ -47,6 +47,11 @@ class Code(Enum):
         "An expression or the sweep names something that `params` lacks, or a block has no use for a parameter.",
         "Correct the name, or add it under `params` with a default.",
     )
+    UNMET_REQUIREMENT = (
+        "error",
+        "The parameters do not satisfy a comparison under `requires`.",
+        "Choose other values. An imported graph may hold for them if the model is imported at those sizes.",
+    )
     UNKNOWN_TAG = (
         "error",
         "A node's tag is not a supported node type.",

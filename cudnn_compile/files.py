@@ -1,7 +1,8 @@
 """Writing files so that nothing is lost: a failure leaves what was there, and only an earlier output is replaced."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from cudnn_compile.diagnostics import UsageError
@@ -39,17 +40,26 @@ def first_bytes(path: Path, count: int) -> bytes:
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     """Replaces `path` with `data`, all at once or not at all. Creates missing folders."""
+    with replacing(path) as written:
+        written.write_bytes(data)
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Gives a file to write, which takes the place of `path` if the block ends without an error."""
     target = Path(os.path.realpath(path))
     temporary = target.parent / f".{os.urandom(8).hex()}.tmp"
     try:
         if target.exists() and not target.is_file():  # a device or a pipe must not be replaced
-            target.write_bytes(data)
+            yield target
             return
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with temporary.open("xb") as file:
-                file.write(data)
-                file.flush()
+            temporary.touch(exist_ok=False)
+            mode = temporary.stat().st_mode
+            yield temporary
+            temporary.chmod(mode)  # a library may have put a private file there
+            with temporary.open("rb+") as file:
                 os.fsync(file.fileno())
             temporary.replace(target)
         finally:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from cudnn_compile.diagnostics import UnsupportedError
@@ -22,13 +22,15 @@ class Imported:
     """A model as a graph and its weights.
 
     `inputs` and `outputs` have the model's own order and shapes: a tensor of rank 0 is `[1]` in the graph.
-    The graph leaves out an input that nothing reads.
+    The graph leaves out an input that nothing reads. `fixed` has the named dimensions that could not become `params`.
     """
 
     document: dict[str, Any]
     weights: dict[str, Array]
     inputs: dict[str, Shape]
     outputs: dict[str, Shape]
+    fixed: dict[str, int] = field(default_factory=dict)
+    places: dict[str, str] = field(default_factory=dict, repr=False)  # the model's name for each output's operator
 
 
 class Builder:
@@ -100,7 +102,8 @@ class Builder:
         weights |= {name: array.reshape(array.shape or 1) for name, array in self._states.items() if name in tensors}
         inputs = {name: present(value.dim) for name, value in self._inputs.items()}
         outputs = {names[name]: present(value.dim) for name, value in self._outputs.items()}
-        return Imported(document, weights, inputs, outputs)
+        places = {names[name]: value.name for name, value in self._outputs.items() if value.source and value.name}
+        return Imported(document, weights, inputs, outputs, places=places)
 
     def _refusal_lines(self) -> Iterator[str]:
         for (name, reason), places in self._refusals.items():

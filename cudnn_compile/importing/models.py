@@ -1,12 +1,17 @@
-"""Chooses the translator for a model file, and the sizes to translate it at."""
+"""From a model's file to a graph that a person can read: chooses the translator, and the sizes to translate at."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
-from cudnn_compile.diagnostics import InstallationError, UsageError
+from cudnn_compile import spec
+from cudnn_compile.diagnostics import GraphError, InstallationError, UnsupportedError, UsageError
+from cudnn_compile.importing.blocks import with_blocks
 from cudnn_compile.importing.builder import Imported
+from cudnn_compile.importing.parameters import Translate, with_params
 
 _TRANSLATORS = {".onnx": ("onnx", "onnx"), ".pt2": ("aten", "torch")}  # our package, and the library that it needs
 
@@ -21,17 +26,40 @@ def import_file(path: Path, params: Mapping[str, int]) -> Imported:
         raise InstallationError(f"importing {path} needs `{library}`; run: pip install {library}")
     translator = import_module(f"cudnn_compile.importing.{package}")
     model = translator.load(path)
-    imported: Imported = translator.translate(model, _sizes(path, translator.named_sizes(model), params))
+    named = translator.named_sizes(model)
+    _check_params(path, named, params)
+    sizes = {**named, **params}
+    guessed = [name for name, size in sizes.items() if size is None]
+    guesses = translator.guessed_sizes(model) if package == "onnx" else {}
+    sizes |= {name: guesses.get(name, 1) for name in guessed}
+    try:
+        imported = readable(partial(translator.translate, model), sizes)
+    except UnsupportedError as error:
+        if not guessed:
+            raise
+        tried = " ".join(f"--set {name}={sizes[name]}" for name in guessed)
+        raise UnsupportedError(f"{error}\nThe model leaves sizes open, so it was tried with {tried}") from None
+    if missing := [name for name in guessed if name in imported.fixed]:
+        options = " ".join(f"--set {name}=N" for name in missing)
+        raise UsageError(f"{path} leaves sizes open that its graph must fix; give them: {options}")
     return imported
 
 
-def _sizes(path: Path, named: Mapping[str, int | None], params: Mapping[str, int]) -> dict[str, int]:
+def readable(translate: Translate, sizes: Mapping[str, int]) -> Imported:
+    """The translation with `params` and `blocks`."""
+    imported = with_params(translate, sizes)
+    folded = with_blocks(imported.document, imported.places)
+    try:
+        spec.load(folded)
+    except GraphError:  # the model's names leave a block's copies none of their own
+        spec.load(imported.document)
+        return imported
+    return replace(imported, document=folded)
+
+
+def _check_params(path: Path, named: Mapping[str, int | None], params: Mapping[str, int]) -> None:
     for name, size in params.items():
         if name not in named:
             raise UsageError(f"{path} has no dimension `{name}`; it has {', '.join(named) or 'only fixed sizes'}")
-        if not isinstance(size, int) or size < 1:
+        if type(size) is not int or size < 1:
             raise UsageError(f"dimension `{name}` must be an integer of 1 or more, not {size!r}")
-    sizes = {name: size for name, size in {**named, **params}.items() if size is not None}
-    if missing := [name for name in named if name not in sizes]:
-        raise UsageError(f"{path} leaves sizes open; give them: {' '.join(f'--set {name}=N' for name in missing)}")
-    return sizes

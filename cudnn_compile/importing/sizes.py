@@ -21,6 +21,7 @@ import numpy as np
 from cudnn_compile.importing.polynomials import Factor, Polynomial
 
 Relation = Literal[">=", "==", "!="]
+_RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
 
 
 @dataclass
@@ -45,6 +46,9 @@ class Dimensions:
         is_certain = expression.least() >= 0 if relation == ">=" else expression.is_number
         if not is_certain and not (relation == "!=" and max(expression.least(), (-expression).least()) > 0):
             self.conditions.add((expression, relation))
+
+    def allow(self, values: Mapping[str, int]) -> bool:
+        return all(_RELATIONS[relation](expression.evaluate(values), 0) for expression, relation in self.conditions)
 
     def requirements(self) -> list[str]:
         """The conditions as a graph file's `requires`. Of several bounds on one expression, the tightest is enough."""

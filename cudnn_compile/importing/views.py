@@ -45,7 +45,7 @@ def reshape(x: Value, dim: Iterable[int]) -> Value:
     wanted = tuple(map(whole, dim))
     rest = prod(size for size in wanted if size != -1)
     sizes = with_size(wanted, wanted.index(-1), x.size // rest) if -1 in wanted and rest else wanted
-    if present(prod(sizes)) != present(x.size) or any(size < 0 for size in present(sizes)):
+    if not happen_equal(prod(sizes), x.size) or any(size < 0 for size in present(sizes)):
         raise Refused(f"{list(x.dim)} cannot be reshaped to {list(wanted)}")
     if x.kind == "RESHAPE" and sizes != x.dim:
         (x,) = x.operands

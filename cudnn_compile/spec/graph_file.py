@@ -18,6 +18,7 @@ from cudnn_compile.spec.faults import Fault, Faults, Refusal, Where, describe, d
 from cudnn_compile.spec.flat import FlatGraph, flatten, without_repeats
 from cudnn_compile.spec.inference import Resolver
 from cudnn_compile.spec.models import GraphModel
+from cudnn_compile.spec.requirements import check_requirements
 from cudnn_compile.spec.source import SourceText
 from cudnn_compile.spec.values import read_fixed_integer, read_graph_name
 
@@ -107,6 +108,7 @@ class GraphFile:
 
     def _resolve(self, flat: FlatGraph, params: Params) -> tuple[Graph, list[Fault]]:
         faults = Faults()
+        check_requirements(self._graph.top.values.get("requires", ()), params, faults)
         graph = Resolver(flat.graph, flat.wiring, params, faults).resolve(self.name)
         return graph, without_repeats([*flat.faults, *faults])
 
@@ -151,6 +153,9 @@ class GraphFile:
         """Reports each unknown parameter at its first use, and returns the names that are used."""
         for name, (where, subject) in self._graph.parameters.items():
             self._check_parameter(name, where, subject, faults)
+        for index, requirement in enumerate(self._graph.top.values.get("requires", ())):
+            for name in requirement.names:
+                self._check_parameter(name, ("requires", index), "`requires`", faults)
         # A block's are checked as it is copied, since a node may give it more.
         return set(self._graph.parameters).union(*(block.parameters for block in self._blocks.values()))
 

@@ -36,6 +36,9 @@ class GraphModel(Model):
     params: Annotated[dict[v.ParameterName, v.FixedInteger], v.AsMapping] | None = _key(
         "Named integers for the expressions in dims, strides, values and attributes. `--set NAME=VALUE` overrides one."
     )
+    requires: Annotated[list[v.Comparison], v.AsList] | None = _key(
+        "Comparisons that `params` must satisfy, such as `T <= 512`. Any other setting is an error."
+    )
     sweep: Annotated[dict[v.ParameterName, Annotated[list[v.FixedInteger], v.AsList]], v.AsMapping] | None = _key(
         "Lists of values for some of `params`. `validate` checks every combination, and `cache build` compiles them."
     )

@@ -18,6 +18,7 @@ from cudnn_compile.ops.shapes import channels_last, column_major
 from cudnn_compile.spec import expressions, limits, spelling
 from cudnn_compile.spec.expressions import Expression, Number
 from cudnn_compile.spec.faults import Refusal, describe, did_you_mean
+from cudnn_compile.spec.requirements import read_requirement
 
 Strides = Callable[[Shape], Shape]
 
@@ -217,6 +218,7 @@ Ranges = Annotated[
 Real = Annotated[Any, PlainValidator(_read_real), _json("number", "string")]
 Reals = Annotated[tuple[Real, ...], BeforeValidator(_require_axes)]
 Scalar = Annotated[Any, PlainValidator(_read_scalar), _json("number", "string", "boolean")]
+Comparison = Annotated[Any, PlainValidator(read_requirement), _json("string")]
 Flag = Annotated[bool, PlainValidator(read_flag), _json("boolean")]
 
 _layout_reader, _layout_schema = choice({name: name for name in LAYOUTS})

@@ -15,7 +15,7 @@ from onnx.reference import ReferenceEvaluator
 
 from cudnn_compile import reference, spec
 from cudnn_compile.diagnostics import UnsupportedError
-from cudnn_compile.importing.onnx import named_sizes, translate
+from cudnn_compile.importing.onnx import Model, named_sizes, translate
 
 # The inputs that set a shape or choose an algorithm. A test gives them as data, where a model has constants.
 SHAPE_LIKE = {
@@ -112,7 +112,7 @@ def difference(tensor, ours, expected, rtol, atol):
 def outcome(case):
     model, inputs, expected = prepared(case)
     try:
-        imported = translate(model, dict.fromkeys(named_sizes(model), 1))
+        imported = translate(Model(model), dict.fromkeys(named_sizes(Model(model)), 1))
     except UnsupportedError as error:
         return Outcome("refused", str(error))
     if is_unreachable := UNREACHABLE.match(case.name):

@@ -28,7 +28,7 @@ def test_an_onnx_file_becomes_a_graph_and_weights(tmp_path):
     text = """<ir_version: 8, opset_import: ["" : 17]>
         g (float[N, 2] x) => (float[N, 2] y) <float[2] w = {2, 3}> { y = Mul(x, w) }"""
     onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
-    assert "--set N=" in call("import", tmp_path / "m.onnx", "-o", tmp_path).output
+    assert "Params: N=1" in call("import", tmp_path / "m.onnx", "-o", tmp_path).output
     for size in (3, 1):
         assert call("import", tmp_path / "m.onnx", "-o", tmp_path, "--set", f"N={size}").exit_code == 0
     inputs = {"x": [[1, 2]], **safetensors.numpy.load_file(tmp_path / "m.safetensors")}

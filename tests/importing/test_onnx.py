@@ -9,7 +9,7 @@ import pytest
 pytest.importorskip("onnx")
 
 from cudnn_compile.diagnostics import UnsupportedError, UsageError
-from cudnn_compile.importing.onnx import load, translate
+from cudnn_compile.importing.onnx import Model, load, translate
 from tests.importing import onnx_cases
 from tests.importing.running import run
 
@@ -30,7 +30,7 @@ def test_one_error_lists_every_unsupported_operator_and_its_place():
         d = Det(x)  p = Pad <mode = "other"> (d, pads)  c = my.Custom(p)  y = NonZero(c) }""")
     model.graph.initializer.append(onnx_cases.numpy_helper.from_array(np.array([1, 1]), "pads"))
     with pytest.raises(UnsupportedError) as raised:
-        translate(model, {})
+        translate(Model(model), {})
     for operator, result in {"Det": "d", "Pad": "p", "my.Custom": "c", "NonZero": "y"}.items():
         assert re.search(f"{operator}: .+\n +at the node that writes {result}", str(raised.value))
 
@@ -39,7 +39,7 @@ def test_a_models_own_function_takes_its_callers_attributes():
     model = parsed("""g (float[n] x) => (float[n] y) { y = my.Leak <slope = 0.5> (x) }
         <domain: "my", opset_import: ["" : 18]>
         Leak <slope> (a) => (b) { b = LeakyRelu <alpha: float = @slope> (a) }""")
-    (y,) = run(translate(model, {"n": 2}), {"x": np.array([-4.0, 3.0])})
+    (y,) = run(translate(Model(model), {"n": 2}), {"x": np.array([-4.0, 3.0])})
     assert y.tolist() == [-2, 3]
 
 

@@ -1,5 +1,6 @@
 """`cudnn-compile import`."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import click
@@ -10,15 +11,18 @@ import safetensors.numpy
 from cudnn_compile import spec
 from cudnn_compile.cli.graph_text import as_yaml
 from cudnn_compile.cli.options import set_option, single_option
-from cudnn_compile.files import check_output, first_bytes, write_atomically
+from cudnn_compile.diagnostics import UsageError
+from cudnn_compile.files import check_output, first_bytes, replacing, write_atomically
 from cudnn_compile.importing.models import import_file
+from cudnn_compile.reference.conversion import Array
 
 _HEADING = b"# Written by `cudnn-compile import`, which replaces a file that starts with this line.\n"
 _METADATA = {"written_by": "cudnn-compile import"}
 
 
 def _is_imported_graph(path: Path) -> bool:
-    return first_bytes(path, len(_HEADING)) == _HEADING
+    """Git may have changed its line endings."""
+    return first_bytes(path, len(_HEADING) - 1) == _HEADING[:-1]
 
 
 def _is_imported_weights(path: Path) -> bool:
@@ -30,6 +34,16 @@ def _is_imported_weights(path: Path) -> bool:
         return False
 
 
+def _save_weights(weights: Mapping[str, Array], file: Path, destination: Path) -> None:
+    """Straight from where they lie, which for ONNX is the model's own file."""
+    try:
+        safetensors.numpy.save_file(
+            {name: np.ascontiguousarray(each) for name, each in weights.items()}, file, _METADATA
+        )
+    except safetensors.SafetensorError as error:
+        raise UsageError(f"cannot write {destination}: {error}") from None
+
+
 @click.command()
 @click.argument("model", type=click.Path(dir_okay=False, path_type=Path))
 @single_option(
@@ -39,14 +53,21 @@ def _is_imported_weights(path: Path) -> bool:
 def command(model: Path, output: Path, params: dict[str, int]) -> None:
     """Translate NAME.onnx or NAME.pt2 to DIR/NAME.yaml and DIR/NAME.safetensors.
 
-    --set gives the model's named dimensions their sizes. Needs no GPU. Loading a .pt2 file can run any code.
+    Named dimensions become `params`, and --set gives their defaults. Needs no GPU.
+    Loading a .pt2 file can run any code.
     """
     graph, weights = output / f"{model.stem}.yaml", output / f"{model.stem}.safetensors"
     check_output(graph, "a graph that `import` wrote", _is_imported_graph, [model])
     check_output(weights, "a file of weights that `import` wrote", _is_imported_weights, [model])
     imported = import_file(model, params)
-    nodes = spec.load(imported.document).nodes
-    arrays = {name: np.ascontiguousarray(array) for name, array in imported.weights.items()}
-    write_atomically(weights, safetensors.numpy.save(arrays, _METADATA))
-    write_atomically(graph, _HEADING + as_yaml(imported.document, one_line_nodes=True).encode())
-    click.echo(f"Wrote {graph} (nodes: {len(nodes)}) and {weights} (tensors: {len(arrays)})")
+    with replacing(weights) as file:  # if either file cannot be written, both stay as they were
+        _save_weights(imported.weights, file, weights)
+        write_atomically(graph, _HEADING + as_yaml(imported.document, one_line_nodes=True).encode())
+    nodes = len(spec.load(imported.document).nodes)
+    click.echo(f"Wrote {graph} (nodes: {nodes}) and {weights} (tensors: {len(imported.weights)})")
+    for title, sizes in {
+        "Params": imported.document.get("params"),
+        "Fixed, since the graph changes with them": imported.fixed,
+    }.items():
+        if sizes:
+            click.echo(f"{title}: {', '.join(f'{name}={size}' for name, size in sizes.items())}")

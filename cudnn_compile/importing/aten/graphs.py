@@ -14,10 +14,12 @@ from cudnn_compile.importing.aten.calls import Call, Walk, our_dtype
 from cudnn_compile.importing.aten.converters import converter_of
 from cudnn_compile.importing.aten.sizes import Sizes
 from cudnn_compile.importing.builder import Builder
+from cudnn_compile.importing.sizes import comparing_values, present
 from cudnn_compile.importing.values import Refused, Value
 
 LOST = object()  # the result of a refused operator, where not even its shape is known
 _NUMBERS = (int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool)
+_ON_SIZES: dict[Any, Any] = {torch.sym_max: max, torch.sym_min: min}
 _CONVOLUTIONS = {"convolution", "_convolution", "convolution_backward"}
 _MATMULS = {"mm", "bmm", "mv", "dot", "matmul", "linear", "addmm", "addmv", "addbmm", "baddbmm"}
 _MATMULS |= {"_grouped_mm", "grouped_mm_fallback"}
@@ -86,11 +88,12 @@ def _convert_node(node: Node, results: Mapping[Node, Any], walk: Walk) -> Any:
             raise Refused(f"result {args[1]} of {_operator_name(node.all_input_nodes[0])} has no translation")
         result = result() if callable(result) else result
     else:
-        return node.target(*args, **kwargs)  # arithmetic on sizes, which are plain numbers here
+        with comparing_values(args):  # arithmetic on sizes, which are Python's own numbers here
+            return _ON_SIZES.get(node.target, node.target)(*args, **kwargs)
     if not isinstance(result, Value):
         return result
     expected = walk.sizes.of(example.shape)
-    if tuple(result.dim) != expected:
+    if present(tuple(result.dim)) != present(expected):
         raise Refused(f"its translation has the shape {list(result.dim)}, where PyTorch has {list(expected)}")
     return _in_type(result, our_dtype(example.dtype))
 

@@ -1,6 +1,8 @@
 """A program's dynamic sizes: their names, and their values in one translation."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +10,19 @@ import torch
 from torch.export import ExportedProgram
 
 from cudnn_compile.diagnostics import UsageError
+from cudnn_compile.importing.sizes import comparing_values, fixed, whole
 from cudnn_compile.importing.values import Refused
+
+# SymPy's and PyTorch's functions of integers, by the names of their classes.
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "Add": lambda *terms: sum(terms),
+    "Mul": lambda *factors: math.prod(factors),
+    "Max": max,
+    "Min": min,
+    **dict.fromkeys(("Pow", "PowByNatural"), lambda base, exponent: math.prod([base] * fixed(exponent))),
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+}
 
 
 @dataclass(frozen=True)
@@ -20,10 +34,18 @@ class Sizes:
     def one(self, size: int | torch.SymInt) -> int:
         if isinstance(size, int):
             return size
-        value = size.node.expr.subs(self.symbols)
-        if value.free_symbols:
+        if not size.node.expr.free_symbols <= self.symbols.keys():
             raise Refused("a size depends on a tensor's values")
-        return int(value)
+        return self._evaluate(size.node.expr)
+
+    def _evaluate(self, expression: Any) -> int:
+        """In Python's arithmetic, through which a Size keeps its own expression."""
+        if expression.is_Symbol:
+            return self.symbols[expression]
+        function = _FUNCTIONS.get(type(expression).__name__)
+        if function and all(operand.is_integer for operand in expression.args):
+            return whole(function(*map(self._evaluate, expression.args)))
+        return int(expression.subs({symbol: fixed(self.symbols[symbol]) for symbol in expression.free_symbols}))
 
     def of(self, sizes: Iterable[int | torch.SymInt]) -> tuple[int, ...]:
         return tuple(map(self.one, sizes))
@@ -43,7 +65,8 @@ def bind(program: ExportedProgram, given: Mapping[str, int]) -> Sizes:
             raise UsageError(f"the size {name} has no value: give one with --set {name}=N")
         bounds = program.range_constraints.get(symbol)
         # PyTorch traces as if no size were 1, but lets a program whose lower bound is 2 run at 1.
-        if bounds is not None and (value > bounds.upper or value < (bounds.lower if bounds.lower > 2 else 1)):
+        is_low = bounds is not None and bounds.lower > 2 and value < int(bounds.lower)
+        if is_low or (bounds is not None and bounds.upper.is_Integer and value > int(bounds.upper)):
             upper = f"to {bounds.upper}" if bounds.upper.is_Integer else "up"
             raise UsageError(f"{name} is {value}, but the program was exported for sizes from {bounds.lower} {upper}")
         values[symbol] = value
@@ -82,6 +105,22 @@ def _symbols(program: ExportedProgram) -> dict[Any, tuple[str, int | None]]:
     return symbols
 
 
+@dataclass(frozen=True)
+class _Packed:
+    """What a guard may ask of an input."""
+
+    shape: tuple[int, ...]
+
+    def size(self) -> tuple[int, ...]:
+        return self.shape
+
+    def stride(self) -> tuple[int, ...]:
+        return tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+
+    def storage_offset(self) -> int:
+        return 0
+
+
 def _check_guards(program: ExportedProgram, sizes: Sizes) -> None:
     """Runs PyTorch's check of what tracing assumed about the sizes, such as that one is even."""
     guards = getattr(program.module(), "_guards_fn", None)
@@ -90,10 +129,11 @@ def _check_guards(program: ExportedProgram, sizes: Sizes) -> None:
 
     def stand_in(example: Any) -> Any:
         if isinstance(example, torch.Tensor):
-            return torch.empty(sizes.of(example.shape), dtype=example.dtype, device="meta")
+            return _Packed(sizes.of(example.shape))
         return sizes.one(example) if isinstance(example, torch.SymInt) else example
 
     try:
-        guards(*(stand_in(example) for _, example in _inputs(program)))
+        with comparing_values(list(sizes.symbols.values())):
+            guards(*(stand_in(example) for _, example in _inputs(program)))
     except AssertionError as error:
         raise UsageError(f"the program was not exported for these sizes: {error}") from None

@@ -1,18 +1,12 @@
-"""Reads an ONNX file, and the types, dims and data of its tensors."""
+"""The types and dims that an ONNX model declares."""
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
 
-import numpy as np
 import onnx
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
-from onnx import numpy_helper
 
-from cudnn_compile.diagnostics import UsageError
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing.values import Refused
-from cudnn_compile.reference.conversion import Array
 
 TYPES: dict[int, DType] = {
     onnx.TensorProto.DOUBLE: DType.DOUBLE,
@@ -30,20 +24,11 @@ TYPES: dict[int, DType] = {
 TYPE_NUMBERS = {dtype: number for number, dtype in TYPES.items()}
 
 
-def load(path: Path) -> onnx.ModelProto:
-    """The model with its external data, which `onnx` reads only from within the model's folder."""
-    try:
-        model = onnx.load(path, format="protobuf")
-    except (DecodeError, onnx.checker.ValidationError, OSError, ValueError) as error:
-        raise UsageError(f"cannot read {path} as an ONNX model: {error}") from error
-    if not model.graph.output:
-        raise UsageError(f"cannot read {path} as an ONNX model: it has no graph with outputs")
-    return model
-
-
-def named_sizes(model: onnx.ModelProto) -> dict[str, int | None]:
-    """The dimensions that the inputs leave open. ONNX records no value for them."""
-    return {size: None for declared in inputs_of(model.graph) for size in _sizes(declared) if isinstance(size, str)}
+def named_sizes(graph: onnx.GraphProto) -> dict[str, bool]:
+    """The dimensions that the inputs leave open, and whether each is the first of some input's several axes."""
+    dims = [_sizes(declared) for declared in inputs_of(graph)]
+    batches = {dim[0] for dim in dims if len(dim) > 1}
+    return {size: size in batches for dim in dims for size in dim if isinstance(size, str)}
 
 
 def inputs_of(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
@@ -66,16 +51,6 @@ def element_type(number: int) -> DType:
         names = {value: name for name, value in onnx.TensorProto.DataType.items()}
         raise Refused(f"the type {names.get(number, number)} is not supported")
     return TYPES[number]
-
-
-def array_of(tensor: onnx.TensorProto) -> Array:
-    element_type(tensor.data_type)
-    if tensor.data_location == onnx.TensorProto.EXTERNAL:
-        raise UsageError(f"the external data of {tensor.name!r} is not loaded: import the model by its path")
-    try:
-        return np.asarray(numpy_helper.to_array(tensor))
-    except ValueError as error:
-        raise UsageError(f"the data of {tensor.name!r} is damaged: {error}") from error
 
 
 def _sizes(declared: onnx.ValueInfoProto) -> list[int | str]:

@@ -1,6 +1,7 @@
 """Operators that make constants, tell dims or move elements by a fixed pattern."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing import indexing, views
 from cudnn_compile.importing.onnx.calls import Call, converts
-from cudnn_compile.importing.onnx.loading import array_of, element_type
+from cudnn_compile.importing.onnx.loading import element_type
 from cudnn_compile.importing.values import Refused, Value, constant, dtype_of
 
 
@@ -16,7 +17,7 @@ from cudnn_compile.importing.values import Refused, Value, constant, dtype_of
 def literal(call: Call) -> Value:
     ((name, value),) = call.attributes.items()
     if name == "value":
-        return constant(array_of(value))
+        return constant(value)
     if name in ("value_int", "value_ints", "value_float", "value_floats"):
         return constant(np.array(value, np.int64 if "int" in name else np.float32))
     raise Refused(f"`{name}` is not supported")
@@ -24,7 +25,7 @@ def literal(call: Call) -> Value:
 
 @converts("ConstantOfShape")
 def filled(call: Call, shape: Value) -> Value:
-    value = np.zeros(1, np.float32) if call["value"] is None else array_of(call["value"])
+    value = np.zeros(1, np.float32) if call["value"] is None else call["value"]
     return ew.full(tuple(call.numbers("shape", shape)), value.item(), dtype_of(value.dtype))
 
 
@@ -41,7 +42,7 @@ def eye(call: Call, x: Value) -> Value:
 
 @converts("Shape")
 def shape_of(call: Call, x: Value) -> Value:
-    return constant(np.array(x.dim[call["start"] : call["end"]], np.int64))
+    return constant(np.array(x.dim[call["start"] : call["end"]], object))
 
 
 @converts("Size")
@@ -52,7 +53,9 @@ def size_of(_call: Call, x: Value) -> Value:
 @converts("Reshape")
 def reshape(call: Call, x: Value, shape: Value) -> Value:
     sizes = call.numbers("shape", shape)
-    return views.reshape(x, [size if size or call["allowzero"] else x.dim[axis] for axis, size in enumerate(sizes)])
+    return views.reshape(
+        x, [size if size != 0 or call["allowzero"] else x.dim[axis] for axis, size in enumerate(sizes)]
+    )
 
 
 @converts("Flatten")
@@ -97,7 +100,8 @@ def split(call: Call, x: Value, lengths: Value | None = None) -> list[Value]:
     if sizes is None:
         whole, count = x.dim[call["axis"]], len(call.outputs)
         each = -(-whole // count)
-        sizes = [min(each, max(whole - part * each, 0)) for part in range(count)]
+        ends = [min(part * each, whole) for part in range(count + 1)]
+        sizes = [stop - start for start, stop in pairwise(ends)]
     return views.split(x, call["axis"], sizes)
 
 
@@ -109,7 +113,7 @@ def slice_axes(call: Call, x: Value, *operands: Value | None) -> Value:
         axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True
     ):
         # Going backwards from before the first element, ONNX starts at that element, where Python gives nothing.
-        x = views.slice_axis(x, axis, max(start, -x.dim[axis]), end, step)
+        x = views.slice_axis(x, axis, max(start, -x.dim[axis]) if step < 0 else start, end, step)
     return x
 
 

@@ -12,6 +12,7 @@ from cudnn_compile.diagnostics import UnsupportedError, UsageError
 from cudnn_compile.importing.builder import Builder, Imported
 from cudnn_compile.importing.onnx import loading, schemas
 from cudnn_compile.importing.onnx.calls import CONVERTERS, Call
+from cudnn_compile.importing.onnx.files import Model
 from cudnn_compile.importing.values import Refused, Value, constant
 
 OPERATORS = 200_000  # the most in a model, with its functions and loops written out
@@ -41,45 +42,48 @@ class Scope:
         return value
 
 
-def translate(model: onnx.ModelProto, sizes: Mapping[str, int]) -> Imported:
+def translate(model: Model, sizes: Mapping[str, int]) -> Imported:
     """The model as a graph, at these values of its named dimensions."""
-    if missing := [name for name in loading.named_sizes(model) if name not in sizes]:
+    graph = model.proto.graph
+    if missing := [name for name in loading.named_sizes(graph) if name not in sizes]:
         raise UsageError(f"the model's inputs need a size for {', '.join(missing)}")
-    walk = Walk(model.functions)
-    builder, scope = walk.builder, Scope(schemas.opsets_of(model))
-    for declared in loading.inputs_of(model.graph):
+    walk = Walk(model)
+    builder, scope = walk.builder, Scope(schemas.opsets_of(model.proto))
+    for declared in loading.inputs_of(graph):
         scope.values[declared.name] = None
         with builder.operator("input", declared.name):
             scope.values[declared.name] = builder.input(declared.name, *loading.declared_type(declared, sizes))
-    walk.graph(model.graph, scope)
-    for declared in model.graph.output:
+    walk.graph(graph, scope)
+    for declared in graph.output:
         with builder.operator("output", declared.name), suppress(Skipped):
             builder.output(declared.name, scope[declared.name])
     return builder.finish()
 
 
 class Walk:
-    def __init__(self, functions: Iterable[onnx.FunctionProto]) -> None:
-        self.builder = Builder()
-        self._functions = {(function.domain, function.name, function.overload): function for function in functions}
+    def __init__(self, model: Model) -> None:
+        self.builder, self._model = Builder(), model
+        self._functions = {(each.domain, each.name, each.overload): each for each in model.proto.functions}
         self._operators = 0
 
     def graph(self, graph: onnx.GraphProto, scope: Scope) -> None:
-        for tensor in graph.initializer:
+        for position, tensor in enumerate(graph.initializer):
             scope.values[tensor.name] = None
             with self.builder.operator("initializer", tensor.name):
-                scope.values[tensor.name] = self._initializer(tensor, scope)
+                scope.values[tensor.name] = self._initializer(tensor, None if scope.callers else position)
         for sparse in graph.sparse_initializer:
             scope.values[sparse.values.name] = None
             with self.builder.operator("initializer", sparse.values.name):
                 raise Refused("sparse tensors are not supported")
         self._nodes(graph.node, scope)
 
-    def _initializer(self, tensor: onnx.TensorProto, scope: Scope) -> Value:
-        array = loading.array_of(tensor)
+    def _initializer(self, tensor: onnx.TensorProto, position: int | None) -> Value:
+        """A subgraph's has no `position`. It is a constant, since it may be translated many times under one name."""
+        array = self._model.array(tensor, position)
         is_small = array.size <= (1 if loading.element_type(tensor.data_type).is_float else SHAPE_LIKE_ELEMENTS)
-        # A subgraph may be translated many times, and its names need not be unique in the model.
-        return constant(array) if is_small or scope.callers else self.builder.weight(tensor.name, array)
+        if position is None or (is_small and not tensor.name.endswith(("weight", "bias"))):
+            return constant(array)
+        return self.builder.weight(tensor.name, array)
 
     def _nodes(self, nodes: Iterable[onnx.NodeProto], scope: Scope) -> None:
         if len(scope.callers) > NESTING:
@@ -91,7 +95,7 @@ class Walk:
             operator = ".".join(filter(None, (schemas.domain_of(node.domain), node.op_type)))
             name = node.name or next(filter(None, node.output), "")
             place = f"node {name}" if node.name else f"the node that writes {name}"
-            label = scope.prefix + re.sub(r"[^\w.]+", ".", name).strip(".")
+            label = scope.prefix + _label(node)
             inner = replace(scope, callers=(f"{operator} ({place})", *scope.callers), prefix=f"{label}.")
             results: dict[str, Value | None] = dict.fromkeys(filter(None, node.output))
             with self.builder.operator(operator, " in ".join((place, *scope.callers))), suppress(Skipped):
@@ -141,7 +145,10 @@ class Walk:
             self.graph(graph, inner)
             return [inner[declared.name] for declared in graph.output]
 
-        values = {name: schemas.python_value(attribute) for name, attribute in attributes.items()}
+        values = {
+            name: self._model.array(each.t) if each.type == each.TENSOR else schemas.python_value(each)
+            for name, each in attributes.items()
+        }
         try:
             if schema.domain or node.op_type not in CONVERTERS:
                 return expand()
@@ -166,6 +173,16 @@ class Walk:
         if any(name in scope.values and scope.values[name] is None for name in function.output):
             raise Skipped
         return [scope.values.get(name) for name in function.output]
+
+
+def _label(node: onnx.NodeProto) -> str:
+    """The node's module and operator, as `encoder.layer.0.output.dense.MatMul`."""
+    name = node.name or next(filter(None, node.output), "")
+    scopes = next((entry.value for entry in node.metadata_props if entry.key == "pkg.torch.onnx.name_scopes"), "")
+    if len(modules := re.findall(r"'([^']*)'", scopes)) > 1:  # a list of each module's path, and then the operator
+        name = f"{modules[-2]}.{node.op_type}"
+    name = re.sub(r"(?<![^/])([^/]+)/(?=\1\.\d)", "", name)  # the older exporter writes `/layer1/layer1.0/conv1`
+    return re.sub(r"[^\w.]+", ".", name).strip(".")
 
 
 def _inputs(node: onnx.NodeProto, scope: Scope) -> list[Value | None]:

@@ -1,4 +1,4 @@
-"""GATHER, SCATTER, PAD and TOP_K in PyTorch.
+"""GATHER, SCATTER, PAD, TOP_K and SCAN in PyTorch.
 
 Its calls fault on an index out of range, and leave repeats and ties open. So each node has a second form, which first
 settles those as the graph format does. That one is for checking; the peers are timed on the bare calls.
@@ -14,6 +14,7 @@ from torch import Tensor
 from benchmarks.pytorch_ops import Function, Ports, translate, translate_for_timing
 from cudnn_compile.ir import Shape
 from cudnn_compile.ops.indexing import AlongAxis, Gather, Pad, Scatter
+from cudnn_compile.ops.scan import Scan
 from cudnn_compile.ops.top_k import TopK
 
 
@@ -111,3 +112,13 @@ def _top_k(op: TopK, ports: Ports) -> Function:
 @translate_for_timing.register
 def _bare_top_k(op: TopK, ports: Ports) -> Function:
     return lambda given: dict(zip(("Y", "INDEX"), given["X"].topk(op.k, op.axis), strict=True))
+
+
+@translate.register
+def _scan(op: Scan, ports: Ports) -> Function:
+    def scan(given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        function = {"ADD": torch.cumsum, "MUL": torch.cumprod, "MIN": torch.cummin, "MAX": torch.cummax}[op.mode]
+        result = function(given["X"], op.axis)
+        return {"Y": result if isinstance(result, Tensor) else result.values}
+
+    return scan

@@ -1,7 +1,7 @@
 """Quantized tensors in PyTorch, and the calls that its users multiply them with."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,13 +11,19 @@ from benchmarks.rewriting import private_producer
 from cudnn_compile import ir
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ops.matmul import Matmul
-from cudnn_compile.ops.quantized import BlockScaleDequantize, BlockScaleQuantize, MatmulFp8
+from cudnn_compile.ops.quantized import BlockScaleDequantize, BlockScaleQuantize, MatmulFp8, UnpackInt4
 
 
 def unpacked(tensor: ir.Tensor, data: Tensor) -> Tensor:
     """An INT4 tensor's values in int8, from its bytes."""
     signed = data.view(torch.int8)
     return torch.stack([signed << 4 >> 4, signed >> 4], tensor.axis_order[-1] + 1).reshape(tensor.dim)
+
+
+@translate.register
+def _unpack_int4(op: UnpackInt4, ports: Ports) -> Function:
+    row_major = replace(ports["Y"], stride=ir.packed_strides(ports["Y"].dim))
+    return lambda given: {"Y": unpacked(row_major, given["X"].to(torch.uint8))}
 
 
 def _arithmetic(values: Tensor) -> Tensor:

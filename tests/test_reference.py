@@ -13,7 +13,7 @@ from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph, Node, Tensor, packed_strides
 from cudnn_compile.ops.convolution import ConvWgrad
 from cudnn_compile.ops.matmul import Matmul
-from cudnn_compile.ops.modes import MODES
+from cudnn_compile.ops.modes import FLOAT_MODES, MODES
 from cudnn_compile.ops.norm import RmsNorm, RmsNormBprop
 from cudnn_compile.ops.pointwise import Pointwise
 
@@ -81,7 +81,7 @@ ACTIVATIONS = [
 
 def test_every_mode_is_tested():
     activations = {f"{name}_{direction}" for name, _, _ in ACTIVATIONS for direction in ("FWD", "BWD")}
-    assert {*IN_TORCH, *activations, "ADD_SQUARE", "BINARY_SELECT", "GEN_INDEX"} == set(MODES)
+    assert {*IN_TORCH, *activations, "ADD_SQUARE", "BINARY_SELECT", "GEN_INDEX"} == set(FLOAT_MODES)
 
 
 @pytest.mark.parametrize("mode", IN_TORCH)
@@ -126,7 +126,7 @@ def test_tails_keep_their_relative_accuracy():
     np.testing.assert_allclose(*np.array([(got[0], expected) for got, expected in tails]).T, rtol=1e-12)
 
 
-@pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "GEN_INDEX"])
+@pytest.mark.parametrize("mode", [mode for mode in FLOAT_MODES if mode != "GEN_INDEX"])
 def test_rounded_evaluation_computes_in_float32(mode):
     operands = [abs(normal(50, seed=i)).astype(np.float32) for i in range(MODES[mode].arity)]
     rounded = pointwise(mode, *operands, compute=DType.FLOAT, rounded=True)

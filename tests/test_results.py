@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cudnn_compile import UnsupportedError, reference
-from cudnn_compile.ops.modes import MODES
+from cudnn_compile.ops.modes import FLOAT_MODES
 from cudnn_compile.tune.settings import Settings
 from cudnn_compile.workers.threads import in_parallel
 from tests.lowering.graphs import graph, matmul, norm, pointwise
@@ -27,11 +27,11 @@ def test_a_short_campaign(pools):
 def test_nan_and_infinity_pass_through_every_mode(io, engine, pools):
     nodes = [
         pointwise(name, "abc"[: mode.arity], name, **({"axis": 0} if name == "GEN_INDEX" else {}))
-        for name, mode in MODES.items()
+        for name, mode in FLOAT_MODES.items()
     ]
     values = [np.nan, np.inf, -np.inf, 0.0, 1.0, -1.0, 0.5, -2.0]
     inputs = dict(zip("abc", np.reshape(np.meshgrid(values, values, values), (3, -1)), strict=True))
-    region = graph(dict.fromkeys(inputs, (len(values) ** 3,)), *nodes, outputs=MODES, io=io)
+    region = graph(dict.fromkeys(inputs, (len(values) ** 3,)), *nodes, outputs=FLOAT_MODES, io=io)
     results = run(region, inputs, pools, engines=[engine])
     wrong = {}
     for mode, expected in reference.evaluate(region, inputs, rounded=True).items():

@@ -170,6 +170,8 @@ class _Writer:
                 self.tensors[self.names[operand]]["data_type"] = operand.dtype.name
 
     def _has_default_type(self, value: Value, source: Source) -> bool:
+        if source.tag == "UNPACK_INT4":  # the builder counts its INT4 as INT8
+            return True
         if source.tag in _VIEWS:
             return value.dtype is source.inputs["X"].dtype
         if source.tag == "POINTWISE" and MODES[source.attributes["mode"]].boolean:

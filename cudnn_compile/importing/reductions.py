@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterable
+from functools import partial
 
 import numpy as np
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
-from cudnn_compile.importing.sizes import varies
 from cudnn_compile.importing.values import Refused, Value, node
-from cudnn_compile.importing.views import axis_of, iota, pad, reshape, squeeze, unsqueeze, with_rank, with_size
+from cudnn_compile.importing.views import axis_of, reshape, squeeze, with_rank
 
 _OF_NOTHING = {"ADD": 0, "NORM1": 0, "NORM2": 0, "AMAX": 0, "MUL": 1, "MUL_NO_ZEROS": 1}
 
@@ -73,20 +73,15 @@ def logsumexp(x: Value, axes: Iterable[int] | None, keepdims: bool = False) -> V
     return result if keepdims else squeeze(result, reduced)
 
 
-def cumsum(x: Value, axis: int) -> Value:
-    """A scan in log2(n) steps, each of which adds the sums so far to themselves, shifted twice as far."""
+def scan(mode: str, x: Value, axis: int) -> Value:
+    """Any mode of SCAN. An integer result wraps around."""
     if x.rank == 0 or x.size == 0:
         return x
-    axis, sums, shift = axis_of(axis, x.rank), ew.widened(x), 1
-    if varies(x.dim[axis]):  # the number of steps would vary, so each element sums all that come before it
-        square = (x.dim[axis], x.dim[axis], *(1,) * (x.rank - axis - 1))
-        earlier = ew.where(ew.le(iota(square, 1), iota(square, 0)), unsqueeze(sums, [axis]), 0)
-        return ew.cast(reduce("ADD", earlier, [axis + 1]), x.dtype)
-    none = (0,) * x.rank
-    while shift < x.dim[axis]:
-        sums = ew.add(sums, pad(sums, with_size(none, axis, shift), with_size(none, axis, -shift)))
-        shift *= 2
-    return ew.cast(sums, x.dtype)
+    wide = DType.INT64 if mode in ("ADD", "MUL") and not x.dtype.is_float else x.dtype
+    return ew.cast(node("SCAN", {"X": x}, {"Y": wide}, mode=mode, axis=axis_of(axis, x.rank))[0], x.dtype)
+
+
+cumsum = partial(scan, "ADD")
 
 
 def softmax(x: Value, axis: int, log: bool = False) -> Value:

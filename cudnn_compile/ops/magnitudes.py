@@ -11,6 +11,7 @@ from cudnn_compile.ops.indexing import Pad
 from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.ops.pointwise import Pointwise
 from cudnn_compile.ops.reduction import Reduction
+from cudnn_compile.ops.scan import Scan
 
 _NO_LARGER_THAN_AN_OPERAND = {"IDENTITY", "MAX", "MIN", "MOD", "FLOOR_MOD", "CEIL", "FLOOR", "BINARY_SELECT"}
 
@@ -40,6 +41,8 @@ def largest_result(op: Operation, largest: Mapping[str, float], dims: Mapping[st
         return max(*largest.values(), abs(op.value) + 1 if isinstance(op, Pad) else 0)
     if isinstance(op, Matmul):
         return max(dims["A"][-1] * largest["A"] * largest["B"], abs(op.padding_value))
+    if isinstance(op, Scan) and op.mode == "ADD":
+        return largest["X"] * dims["X"][op.axis]
     if isinstance(op, MoeRoute):
         return prod(dims["Experts"])
     if isinstance(op, Convolution):
@@ -58,4 +61,5 @@ def _pointwise(op: Pointwise, a: float, b: float, dim: Shape) -> float:
     if op.axis is not None:
         return dim[op.axis] - 1
     bounds = {"ADD": a + b, "SUB": a + b, "MUL": a * b, "ADD_SQUARE": a + b * b, "DIV": a, "ABS": a, "NEG": a}
+    bounds |= {"SHIFT_RIGHT": a, **dict.fromkeys(("BITWISE_AND", "BITWISE_OR", "BITWISE_XOR"), 2 * max(a, b))}
     return bounds.get(op.mode, inf)

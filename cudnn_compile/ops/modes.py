@@ -19,6 +19,7 @@ class Mode:
     attributes: tuple[str, ...] = ()
     integer: bool = False  # on integers alone it is exact, and stays integer
     boolean: bool = False  # its result is true or false
+    takes_floats: bool = True
     sensitive: tuple[int, ...] = ()  # operands at which it jumps or has a pole, so that rounding can grow unbounded
 
 
@@ -36,6 +37,10 @@ def _real(arity: int, meaning: str, cuda: str, numpy: Callable[..., Any], *sensi
 
 def _predicate(arity: int, meaning: str, cuda: str, numpy: Callable[..., Any], *sensitive: int) -> Mode:
     return Mode(arity, meaning, cuda, numpy, integer=True, boolean=True, sensitive=sensitive)
+
+
+def _on_bits(meaning: str, cuda: str, numpy: Callable[..., Any]) -> Mode:
+    return Mode(2, f"{meaning}; integers only", cuda, numpy, integer=True, takes_floats=False)
 
 
 MODES: dict[str, Mode] = {
@@ -148,6 +153,17 @@ MODES: dict[str, Mode] = {
     "LOGICAL_AND": _predicate(2, "neither is 0", "{a} != 0 && {b} != 0", lambda m, op, a, b: (a != 0) & (b != 0)),
     "LOGICAL_OR": _predicate(2, "either is not 0", "{a} != 0 || {b} != 0", lambda m, op, a, b: (a != 0) | (b != 0)),
     "LOGICAL_NOT": _predicate(1, "a == 0", "{a} == 0", lambda m, op, a: a == 0),
+    "BITWISE_AND": _on_bits("the bits that both have", "{a} & {b}", lambda m, op, a, b: a & b),
+    "BITWISE_OR": _on_bits("the bits that either has", "{a} | {b}", lambda m, op, a, b: a | b),
+    "BITWISE_XOR": _on_bits("the bits in which they differ", "{a} ^ {b}", lambda m, op, a, b: a ^ b),
+    "SHIFT_LEFT": _on_bits("a << b", "shift_left({a}, {b})", lambda m, op, a, b: m.shift_left(a, b)),
+    "SHIFT_RIGHT": _on_bits("a >> b, with a's sign", "shift_right({a}, {b})", lambda m, op, a, b: m.shift_right(a, b)),
+    "WRAPPING_ADD": _on_bits("a + b modulo 2^64", "wrapping_plus({a}, {b})", lambda m, op, a, b: a + b),
+    "WRAPPING_SUB": _on_bits("a - b modulo 2^64", "(i64)((u64){a} - {b})", lambda m, op, a, b: a - b),
+    "WRAPPING_MUL": _on_bits("a * b modulo 2^64", "wrapping_times({a}, {b})", lambda m, op, a, b: a * b),
+    "WRAPPING_POW": _on_bits(
+        "a to the power b modulo 2^64", "power<i64, true>({a}, {b})", lambda m, op, a, b: m.wrapping_power(a, b)
+    ),
     "BINARY_SELECT": _exact(
         3, "a where c is not 0, else b", "{c} != 0 ? {a} : {b}", lambda m, op, a, b, c: m.where(c != 0, a, b)
     ),
@@ -156,3 +172,4 @@ MODES: dict[str, Mode] = {
         1, "each element's index along `axis`", "{a}", lambda m, op, a: m.index_along(a, op.axis), ("axis",), True
     ),
 }
+FLOAT_MODES = {name: mode for name, mode in MODES.items() if mode.takes_floats}

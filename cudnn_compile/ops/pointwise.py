@@ -12,6 +12,8 @@ from cudnn_compile.ops.base import Inference, Op, Port, Result, Use
 from cudnn_compile.ops.modes import MODES
 from cudnn_compile.ops.shapes import broadcast, packed_like
 
+_INTEGERS = (DType.INT32, DType.INT64, DType.INT8, DType.UINT8, DType.INT4, DType.BOOLEAN)
+
 
 @dataclass(frozen=True)
 class Pointwise(Op):
@@ -67,6 +69,8 @@ class Pointwise(Op):
             message = f"{' and '.join(map(use.show, use.inputs))} do not broadcast"
             use.fault(Code.SHAPE_MISMATCH, "IN_1", message, "counted from the last axis, sizes must be equal or 1")
             return None
+        for port in () if MODES[self.mode].takes_floats else use.inputs:
+            use.expect_type(port, *_INTEGERS)
         attributes = {key: getattr(self, key) for key in MODES[self.mode].attributes}
         if self.mode == "GEN_INDEX":
             axis = -1 if self.axis is None else self.axis

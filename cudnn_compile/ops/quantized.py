@@ -1,14 +1,15 @@
-"""MATMUL_FP8, BLOCK_SCALE_QUANTIZE and BLOCK_SCALE_DEQUANTIZE."""
+"""MATMUL_FP8, BLOCK_SCALE_QUANTIZE, BLOCK_SCALE_DEQUANTIZE and UNPACK_INT4."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated
 
 from cudnn_compile.codes import Code
 from cudnn_compile.dtypes import DType
-from cudnn_compile.ir import Shape
+from cudnn_compile.ir import Shape, packed_strides
 from cudnn_compile.ops.base import Inference, Op, Port, Result, Use
 from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.ops.shapes import broadcast, packed_like
+from cudnn_compile.ops.views import Rearrangement
 from cudnn_compile.rounding import ceil_div
 
 _FACTORS = {
@@ -155,3 +156,18 @@ def _counts(dim: Shape, block_sizes: Shape) -> Shape:
 
 def _covers(scale_dim: Shape, counts: Shape) -> bool:
     return broadcast(scale_dim, counts) == counts
+
+
+@dataclass(frozen=True)
+class UnpackInt4(Rearrangement):
+    """Each byte as two INT4 elements, the first in the low bits. It is a view: they stay packed in memory."""
+
+    tag = "UNPACK_INT4"
+    input_ports = (Port("X", "The bytes.", default_type=DType.UINT8),)
+    output_ports = (Port("Y", "X's dims, with the last one doubled. Row-major; as an output, INT8."),)
+
+    def infer(self, use: Use) -> Inference | None:
+        use.expect_type("X", DType.UINT8)
+        *outer, count = use.inputs["X"].dim
+        dim = (*outer, 2 * count)
+        return self, {"Y": Result(dim, packed_strides(dim), DType.INT4)}

@@ -7,6 +7,7 @@ element is copied only where no strides can put it in its place.
 from dataclasses import dataclass, replace
 
 from cudnn_compile.ir import Graph, Node, Shape, Tensor, packed_strides
+from cudnn_compile.ops.quantized import UnpackInt4
 from cudnn_compile.ops.views import Concatenate, View
 from cudnn_compile.passes.editing import Editor
 
@@ -108,12 +109,22 @@ class _Placer(Editor):
             self.keep(node, {"X": source}, {"Y": window})
             self.pointwise(node, "IDENTITY", y.name, window)
 
+    def place_nibbles(self, node: Node) -> None:
+        """Makes the INT4 result a window on the bytes, or on a row-major copy of them. Its place counts nibbles."""
+        x, y = self.tensors[node.inputs["X"]], self.tensors[node.outputs["Y"]]
+        source, place = x.name, self.place(x.name)
+        if not place.is_at(replace(place, stride=packed_strides(x.dim))):
+            source = self.copy(node, x.name, stride=packed_strides(x.dim))
+            place = self.own(source)
+        self.places[y.name] = _Place(place.base, y.dim, y.stride, 2 * place.offset)
+        self.keep(node, {"X": source})
+
     def result(self) -> Graph:
         windows = {}
         for name, place in (self.requested | self.places).items():
             if place.base != name:
                 base = self.tensors[place.base]
-                offset = base.dtype.bytes_of(place.offset)
+                offset = self.tensors[name].dtype.bytes_of(place.offset)
                 alignment = window_alignment(base, offset)
                 self.tensors[name] = replace(self.tensors[name], stride=place.stride, alignment=alignment)
                 windows[name] = base.name, offset
@@ -124,13 +135,15 @@ def place_views(graph: Graph) -> Graph:
     """The graph with `windows`, and with the copies that it needs. Its view nodes then only order the others."""
     placer = _Placer(graph)
     for node in reversed(graph.nodes):
-        if node.op.pattern == "view":
+        if isinstance(node.op, View | Concatenate):
             placer.request_in_place(node)
     for node in graph.nodes:
         if isinstance(node.op, View):
             placer.place_view(node.op, node)
         elif isinstance(node.op, Concatenate):
             placer.place_inputs(node)
+        elif isinstance(node.op, UnpackInt4):
+            placer.place_nibbles(node)
         else:
             placer.keep(node)
     return placer.result()

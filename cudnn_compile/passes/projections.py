@@ -16,6 +16,7 @@ from cudnn_compile.ir.regions import extract
 from cudnn_compile.ops.indexing import Overwrite
 from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.ops.pointwise import is_positionless
+from cudnn_compile.ops.quantized import UnpackInt4
 from cudnn_compile.ops.rope import Rotation
 from cudnn_compile.ops.shapes import packed_like
 from cudnn_compile.ops.views import Slice, View
@@ -67,7 +68,7 @@ class _Finder:
         if any(name not in made and self.last_product[name] >= start for name in node.inputs.values()):
             return False
         if node.op.pattern == "view":
-            return made.issuperset(node.inputs.values())
+            return made.issuperset(node.inputs.values()) and not isinstance(node.op, UnpackInt4)
         if isinstance(node.op, Overwrite):
             x, index, updates = (node.inputs[port] for port in ("X", "INDEX", "UPDATES"))
             picked = node.op.picked_dim(tensors[node.outputs["Y"]].dim, tensors[index].dim)

@@ -13,6 +13,7 @@ from typing import Any
 
 from cudnn_compile.ir import Graph, Tensor
 from cudnn_compile.ir.regions import ancestors, anonymize
+from cudnn_compile.ops.quantized import UnpackInt4
 from cudnn_compile.ops.shapes import packed_like
 from cudnn_compile.ops.views import View
 from cudnn_compile.plan.steps import Executable, Workspace, memory_uses
@@ -66,7 +67,7 @@ class Sections:
 
     def _is_view_of(self, name: str, buffer: str) -> bool:
         """Whether the graph derives the tensor from that buffer, and not the other way, as from a part of it."""
-        while name != buffer and (node := self.producers.get(name)) and isinstance(node.op, View):
+        while name != buffer and (node := self.producers.get(name)) and isinstance(node.op, View | UnpackInt4):
             name = node.inputs["X"]
         return name == buffer and buffer in self.graph.tensors
 

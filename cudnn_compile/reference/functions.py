@@ -56,6 +56,18 @@ def power(a: Array, b: Array) -> Array:
     return where((b < 0) & (abs(a) != 1), 0, saturated(np.power(a, exponent), estimate))
 
 
+def wrapping_power(a: Array, b: Array) -> Array:
+    return where((b < 0) & (abs(a) != 1), 0, np.power(a, where(b < 0, b & 1, b)))
+
+
+def shift_left(a: Array, b: Array) -> Array:
+    return where((b >= 0) & (b < 64), a << (b & 63), 0)
+
+
+def shift_right(a: Array, b: Array) -> Array:
+    return a >> where((b >= 0) & (b < 64), b, 63)
+
+
 def ceil(a: Array) -> Array:
     return a if _is_integer(a) else np.ceil(a)
 

@@ -1,15 +1,17 @@
-"""MATMUL_FP8, BLOCK_SCALE_QUANTIZE and BLOCK_SCALE_DEQUANTIZE."""
+"""MATMUL_FP8, BLOCK_SCALE_QUANTIZE, BLOCK_SCALE_DEQUANTIZE and UNPACK_INT4."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from cudnn_compile.dtypes import DType
-from cudnn_compile.ir import Shape
+from cudnn_compile.ir import Shape, packed_strides
 from cudnn_compile.ops.matmul import Matmul
-from cudnn_compile.ops.quantized import BlockScaleDequantize, BlockScaleQuantize, MatmulFp8
+from cudnn_compile.ops.quantized import BlockScaleDequantize, BlockScaleQuantize, MatmulFp8, UnpackInt4
 from cudnn_compile.reference.conversion import Array, to_storage
 from cudnn_compile.reference.evaluation import Ports, apply, summed_terms
+from cudnn_compile.reference.packing import unpacked
 
 
 @apply.register
@@ -51,3 +53,9 @@ def _dequantize(op: BlockScaleDequantize, ports: Ports) -> dict[str, Array]:
         if scales.shape[axis] > 1:
             scales = scales.take(np.arange(x.shape[axis]) // op.block_size[axis], axis)
     return {"Y": x * scales}
+
+
+@apply.register
+def _unpack_int4(op: UnpackInt4, ports: Ports) -> dict[str, Array]:
+    y = ports.outputs["Y"]
+    return {"Y": unpacked(replace(y, stride=packed_strides(y.dim)), ports.stored["X"]).astype(np.int8)}

@@ -9,6 +9,7 @@ from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph, Node, Options, Role, Tensor, packed_strides
 from cudnn_compile.ir.regions import fresh_names
 from cudnn_compile.ops.base import Op, Port, Result, Target, Use
+from cudnn_compile.ops.quantized import UnpackInt4
 from cudnn_compile.ops.shapes import packed_like
 from cudnn_compile.ops.views import View
 from cudnn_compile.spec import constants, tensors
@@ -20,6 +21,8 @@ from cudnn_compile.spec.models import attributes
 from cudnn_compile.spec.wiring import Wiring
 
 _ABOUT_TYPES = (Code.TYPE_MISMATCH, Code.NO_TENSOR_CORES)
+
+_INT4_VIEWS = (View, UnpackInt4)
 
 
 def _is_wide_float(dtype: DType) -> bool:
@@ -227,7 +230,9 @@ class Resolver:
         if integer and not (is_output and usual and usual.kind in ("int", "uint")):
             usual = integer
         default = result.dtype or self._port_type(node, port) or usual
-        is_int4_view = result.dtype is DType.INT4 and not is_output and bool(node.op and issubclass(node.op, View))
+        is_int4_view = (
+            result.dtype is DType.INT4 and not is_output and bool(node.op and issubclass(node.op, _INT4_VIEWS))
+        )
         dtype = self._type(entry, DType.INT8 if default is DType.INT4 and not is_int4_view else default)
         if dtype is DType.INT4 and not is_int4_view:
             message = f"only an input can be INT4, but {node.subject} writes it"

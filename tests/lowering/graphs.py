@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from cudnn_compile import spec
-from cudnn_compile.ops.modes import MODES
+from cudnn_compile.ops.modes import FLOAT_MODES, MODES
 
 SUITE = Path(__file__).parents[2] / "graphs"
 # The modes that every supported cuDNN is given.
 LOWERED_MODES = sorted(
-    MODES.keys() - {"FLOOR_MOD", "SIN", "COS", "TAN", "TANH_BWD", "SIGMOID_BWD", "SOFTPLUS_FWD", "SWISH_BWD"}
+    FLOAT_MODES.keys() - {"FLOOR_MOD", "SIN", "COS", "TAN", "TANH_BWD", "SIGMOID_BWD", "SOFTPLUS_FWD", "SWISH_BWD"}
 )
 
 

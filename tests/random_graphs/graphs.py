@@ -12,7 +12,7 @@ import numpy as np
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ops.convolution import ConvDgrad, ConvFprop, ConvWgrad
-from cudnn_compile.ops.modes import MODES
+from cudnn_compile.ops.modes import FLOAT_MODES, MODES
 from cudnn_compile.ops.reduction import Mode
 from cudnn_compile.ops.shapes import collapsed
 from tests.random_graphs.builder import FLOATS, FP8, INTEGERS, SIXTEEN_BITS, Builder
@@ -62,7 +62,7 @@ def _partner(b, x):
 
 
 def pointwise(b, x):
-    modes = [mode for mode in MODES if MODES[mode].integer or b.io.is_float] if b.wild else _COMMON_MODES
+    modes = [mode for mode in FLOAT_MODES if MODES[mode].integer or b.io.is_float] if b.wild else _COMMON_MODES
     mode = b.rng.choice(modes)
     operands = [x, *(_partner(b, x) for _ in range(MODES[mode].arity - 1))]
     b.rng.shuffle(operands)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from cudnn_compile import spec
 from cudnn_compile.diagnostics import GraphError, UsageError
 from cudnn_compile.dtypes import DType
-from cudnn_compile.ops.modes import MODES
+from cudnn_compile.ops.modes import FLOAT_MODES, MODES
 from cudnn_compile.ops.shapes import broadcast, crowded_axis
 
 from .samples import (
@@ -102,7 +102,7 @@ def test_attributes_take_their_normal_form():
     assert (op.pre_padding, op.post_padding, op.stride, op.dilation) == ((1,), (1,), (1,), (1,))
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", FLOAT_MODES)
 def test_every_mode_loads_with_its_arity(mode, check):
     assert check(pointwise(mode.lower(), *[[4]] * MODES[mode].arity)) == []
 

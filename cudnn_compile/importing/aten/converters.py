@@ -30,8 +30,20 @@ LOSS_GRADIENTS = (torch.ops.aten.nll_loss_backward.default, torch.ops.aten.nll_l
 
 # PyTorch can decompose these, but does not by default.
 _ALSO_DECOMPOSED = (
+    "_addmm_activation",
     "_native_batch_norm_legit",
+    "as_strided_copy",
+    "dist",
     "grid_sampler_2d",
+    "ldexp",
+    "lift_fresh",
+    "narrow_copy",
+    "permute_copy",
+    "rrelu_with_noise_backward",
+    "tril_indices",
+    "triu_indices",
+    "unbind_copy",
+    "view_copy",
 )
 
 

@@ -8,9 +8,8 @@ import torch
 from torch.fx import Node
 
 from cudnn_compile.dtypes import DType
-from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing import values, views
-from cudnn_compile.importing.aten.calls import Call, Walk, our_dtype
+from cudnn_compile.importing.aten.calls import Call, Walk, as_value, our_dtype
 from cudnn_compile.importing.aten.converters import converter_of
 from cudnn_compile.importing.aten.sizes import Sizes
 from cudnn_compile.importing.builder import Builder
@@ -112,7 +111,7 @@ def _in_type(result: Value, dtype: DType) -> Value:
         return views.reshape(
             values.node(source.tag, source.inputs, {result.port: dtype}, **source.attributes)[0], result.dim
         )
-    return ew.cast(result, dtype)
+    return as_value(result, dtype)
 
 
 def _in_schema_order(target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Iterator[Any]:

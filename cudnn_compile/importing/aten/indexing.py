@@ -1,5 +1,6 @@
 """Converters of the operators that read or write at computed positions."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing import indexing, reductions, views
+from cudnn_compile.importing.aten import pointwise
 from cudnn_compile.importing.aten.calls import Call, Operand, before_widening, converts
 from cudnn_compile.importing.values import Refused, Value, constant
 
@@ -77,9 +79,29 @@ def scatter_add(call: Call, x: Value, axis: int, index: Value, source: Value) ->
 
 @converts("scatter_reduce.two")
 def scatter_reduce(call: Call, x: Value, axis: int, index: Value, source: Value, how: str, include_self: bool) -> Value:
-    if how != "sum":
-        raise Refused(f"it combines by {how!r}, and only 'sum' is supported")
-    return scatter_add(call, x if include_self else scatter(call, x, axis, index, 0), axis, index, source)
+    if how not in ("sum", "mean"):
+        raise Refused(f"it combines by {how!r}, and only 'sum' and 'mean' are supported")
+    total = scatter_add(call, x if include_self else scatter(call, x, axis, index, 0), axis, index, source)
+    if how == "sum":
+        return total
+    ones = ew.full(views.with_rank(index, 1).dim, 1, DType.INT32)
+    counts = indexing.put_along(ew.full(x.dim, int(include_self), DType.INT32), index, ones, axis, add=True)
+    return pointwise.div(call, total, ew.maximum(counts, 1), None if x.dtype.is_float else "floor")
+
+
+@converts("masked_scatter")
+def masked_scatter(call: Call, x: Value, mask: Value, source: Value) -> Value:
+    """Where the mask is the same along the last axes, as it is for a token's features, whole rows are counted."""
+    x, mask = views.expand(x, call.dim), views.with_rank(views.unexpanded(mask), len(call.dim))
+    if source.size == 0:
+        return x
+    outer = max((axis + 1 for axis, size in enumerate(mask.dim) if size != 1), default=0)
+    rows, width = math.prod(call.dim[:outer]), math.prod(call.dim[outer:])
+    mask = views.reshape(views.expand(views.reshape(mask, mask.dim[:outer]), call.dim[:outer]), [rows])
+    whole_rows = views.pad(views.reshape(source, [-1]), [0], [-source.size % width])
+    positions = ew.sub(reductions.cumsum(ew.cast(mask, DType.INT64), 0), 1)
+    picked = indexing.take(views.reshape(whole_rows, [-1, width]), positions, 0)
+    return views.reshape(ew.where(views.reshape(mask, [rows, 1]), picked, views.reshape(x, [rows, width])), call.dim)
 
 
 @converts("slice_scatter")

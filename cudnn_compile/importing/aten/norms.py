@@ -23,6 +23,12 @@ def _number(x: Value, number: float) -> Value:
     return constant(float(number), _statistics_type(x))
 
 
+def _checked(eps: float) -> float:
+    if eps < 0:
+        raise Refused("its eps is negative")
+    return eps
+
+
 def _shaped(call: Call, results: list[Value]) -> Results:
     """The results that are read, in the shapes that PyTorch gives them."""
     return [views.reshape(each, call.dim_of(i)) if call.is_read(i) else None for i, each in enumerate(results)]
@@ -66,7 +72,7 @@ def _training_row_norm(
         rows = views.reshape(rows, [-1, rows.dim[-1]])
     parameters = _parameters(x, (1,) * (rows.rank - 1) + rows.dim[-1:], scale, bias)
     statistics = dict.fromkeys(["INV_VARIANCE"] if tag == "RMS_NORM" else ["MEAN", "INV_VARIANCE"], _statistics_type(x))
-    operands = {"X": rows, **parameters, "EPSILON": _number(x, eps)}
+    operands = {"X": rows, **parameters, "EPSILON": _number(x, _checked(eps))}
     return _shaped(call, node(tag, operands, {"Y": x.dtype, **statistics}, forward_phase="TRAINING"))
 
 
@@ -82,7 +88,7 @@ def _row_gradients(
 def layer_norm(
     call: Call, x: Value, shape: Ints, scale: Value | None, bias: Value | None, eps: float, *_: Any
 ) -> Value:
-    return layers.layer_norm(x, x.rank - len(shape), scale, bias, eps)
+    return layers.layer_norm(x, x.rank - len(shape), scale, bias, _checked(eps))
 
 
 @converts("native_layer_norm")
@@ -102,7 +108,7 @@ def layer_norm_backward(
 
 
 def _rms_epsilon(x: Value, eps: float | None) -> float:
-    return float(np.finfo(_statistics_type(x).array_name).eps) if eps is None else eps
+    return float(np.finfo(_statistics_type(x).array_name).eps) if eps is None else _checked(eps)
 
 
 @converts("rms_norm")
@@ -132,7 +138,7 @@ def _channel_dim(x: Value) -> tuple[int, ...]:
 def group_norm(
     call: Call, x: Value, groups: int, scale: Value | None, bias: Value | None, eps: float, *_: Any
 ) -> Value:
-    return layers.group_norm(x, groups, scale, bias, eps)
+    return layers.group_norm(x, groups, scale, bias, _checked(eps))
 
 
 @converts("native_group_norm")
@@ -140,8 +146,8 @@ def native_group_norm(
     call: Call, x: Value, scale: Value | None, bias: Value | None, n: int, c: int, pixels: int, groups: int, eps: float
 ) -> Results:
     if not call.is_read(1, 2):
-        return [layers.group_norm(x, groups, scale, bias, eps)]
-    operands = {"X": x, **_parameters(x, _channel_dim(x), scale, bias), "EPSILON": _number(x, eps)}
+        return [layers.group_norm(x, groups, scale, bias, _checked(eps))]
+    operands = {"X": x, **_parameters(x, _channel_dim(x), scale, bias), "EPSILON": _number(x, _checked(eps))}
     results = {"Y": x.dtype, "MEAN": _statistics_type(x), "INV_VARIANCE": _statistics_type(x)}
     return _shaped(call, node("GROUP_NORM", operands, results, forward_phase="TRAINING", groups=groups))
 
@@ -176,7 +182,7 @@ def _training_batch_norm(
 ) -> list[Value]:
     """Y, the batch's statistics, and the next running ones, if there are any."""
     dim = _channel_dim(x)
-    operands = {"X": x, **_parameters(x, dim, scale, bias), "EPSILON": _number(x, eps)}
+    operands = {"X": x, **_parameters(x, dim, scale, bias), "EPSILON": _number(x, _checked(eps))}
     ports = {"Y": x.dtype, "MEAN": _statistics_type(x), "INV_VARIANCE": _statistics_type(x)}
     for name, statistic in zip(("MEAN", "VAR"), running, strict=False):
         operands |= {f"PREV_RUNNING_{name}": views.reshape(statistic, dim), "MOMENTUM": _number(x, momentum)}
@@ -208,6 +214,25 @@ def batch_norm(
     if training:
         return [*_training_batch_norm(x, scale, bias, eps, mean, var, momentum=momentum)]
     return [*inference_batch_norm(call, x, scale, bias, mean, var, momentum, eps)[:3], mean, var]
+
+
+@converts("native_batch_norm")
+def batch_norm_in_place(
+    call: Call,
+    x: Value,
+    scale: Value | None,
+    bias: Value | None,
+    mean: Value | None,
+    var: Value | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Results:
+    if mean is None or var is None:
+        return [*_training_batch_norm(x, scale, bias, eps)]
+    if training:
+        raise Refused("it updates the running statistics in place, which a functional graph does not")
+    return inference_batch_norm(call, x, scale, bias, mean, var, momentum, eps)
 
 
 @converts("_batch_norm_with_update_functional")

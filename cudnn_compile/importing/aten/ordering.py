@@ -8,10 +8,11 @@ from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing import indexing, reductions, views
 from cudnn_compile.importing.aten import experts
 from cudnn_compile.importing.aten.calls import Call, Operand, as_value, common_dtype, converts
-from cudnn_compile.importing.values import Refused, Value, node
+from cudnn_compile.importing.values import Refused, Value, constant, node
 
 _COMPARISONS_A_STEP = 2**20  # what a step of a search may do, since one launch takes about as long
 _LEAST_RADIX = 8
+_BAG_SUM, _BAG_MEAN = 0, 1  # PyTorch's codes
 
 
 @converts("topk")
@@ -43,6 +44,16 @@ def stable_sort(call: Call, x: Value, stable: bool | None, axis: int, descending
 @converts("kthvalue")
 def kth_value(call: Call, x: Value, k: int, axis: int, keepdim: bool) -> list[Value]:
     return [views.reshape(views.slice_axis(each, axis, k - 1, k), call.dim) for each in _sorted(x, axis, False)]
+
+
+@converts("median", "median.dim")
+def median(call: Call, x: Value, axis: int | None = None, keepdim: bool = False) -> Value | list[Value]:
+    """The lower of two middle elements; or NaN, which is sorted last, if there is one."""
+    along = axis or 0
+    results = _sorted(views.reshape(x, [x.size]) if axis is None else x, along, False)
+    middle, has_nan = (results[0].dim[along] - 1) // 2, ew.is_nan(views.select(results[0], along, -1))
+    chosen = [ew.where(has_nan, views.select(each, along, -1), views.select(each, along, middle)) for each in results]
+    return chosen[0] if axis is None else [views.reshape(each, call.dim) for each in chosen]
 
 
 def _count_below(sequence: Value, wanted: Value, inclusive: bool) -> Value:
@@ -99,3 +110,39 @@ def histogram(call: Call, x: Value, bins: int, low: Any, high: Any) -> Value:
     position = ew.cast(ew.div(ew.mul(ew.sub(x, low), bins), high - low), DType.INT64)
     inside = ew.cast(ew.logical_and(ew.ge(x, low), ew.le(x, high)), DType.INT32)
     return indexing.put(ew.full([bins], 0, DType.INT32), ew.clip(position, 0, bins - 1), inside, 0, add=True)
+
+
+@converts("repeat_interleave.Tensor")
+def repeated_positions(call: Call, counts: Value, total: int | None) -> Value:
+    if total is None:
+        raise Refused("its size depends on the values: give `output_size`")
+    ends = reductions.cumsum(ew.cast(views.with_rank(counts, 1), DType.INT64), 0)
+    return _count_below(ends, ew.arange(0, total), inclusive=True)
+
+
+@converts("_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(
+    call: Call,
+    table: Value,
+    index: Value,
+    starts: Value,
+    by_frequency: bool,
+    mode: int,
+    sparse: bool,
+    weights: Value | None,
+    has_last_end: bool,
+    padding: int,
+) -> list[Value | None]:
+    """The other results are for its gradient."""
+    if mode not in (_BAG_SUM, _BAG_MEAN):
+        raise Refused("only the modes sum and mean are supported")
+    count, index = call.dim[0], ew.cast(index, DType.INT64)
+    bags = ew.sub(_count_below(ew.cast(starts, DType.INT64), ew.arange(0, index.size), inclusive=True), 1)
+    bags = bags if padding < 0 else ew.where(ew.eq(index, padding), count, bags)  # One out of range is skipped.
+    rows = indexing.take(table, index, 0)
+    rows = rows if weights is None else ew.mul(rows, views.unsqueeze(weights, [1]))
+    sums = indexing.put(ew.full(call.dim, 0, table.dtype), bags, rows, 0, add=True)
+    if mode == _BAG_MEAN:
+        sizes = indexing.put(ew.full([count, 1], 0, DType.INT32), bags, constant(1, DType.INT32), 0, add=True)
+        sums = ew.apply("DIV", [sums, ew.maximum(sizes, 1)], sums.dtype)
+    return [sums, None, None, None]

@@ -6,9 +6,9 @@ from functools import partial
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
-from cudnn_compile.importing.aten import experts
+from cudnn_compile.importing.aten import experts, integers
 from cudnn_compile.importing.aten.calls import Call, Number, Operand, as_value, common_dtype, converts, converts_each
-from cudnn_compile.importing.values import Refused, Value
+from cudnn_compile.importing.values import Value
 
 
 def _cosine_of(sine: Value) -> Value:
@@ -34,6 +34,13 @@ def _acosh(x: Value) -> Value:
     return _asinh(ew.mul(ew.pointwise("SQRT", ew.sub(x, 1.0)), ew.pointwise("SQRT", ew.add(x, 1.0))))
 
 
+def _erfc(x: Value) -> Value:
+    """1 - erf(x) would cancel in the tail. There it is twice the normal CDF, which is GELU over its argument."""
+    t = ew.mul(ew.minimum(x, 30.0), -math.sqrt(2))
+    tail = ew.mul(ew.div(ew.pointwise("GELU_FWD", t), t), 2.0)
+    return ew.where(ew.gt(x, 0.5), tail, ew.sub(1.0, ew.pointwise("ERF", x)))
+
+
 def _mode(mode: str, call: Call, x: Value) -> Value:
     return ew.pointwise(mode, call.value(x))
 
@@ -51,28 +58,30 @@ def _comparison(compare: Callable[[Value, Value], Value], call: Call, a: Value, 
     return compare(as_value(a, dtype), as_value(b, dtype))
 
 
-def _logic(combine: Callable[[Value, Value], Value], call: Call, a: Value, b: Operand) -> Value:
+def _logic(combine: Callable[..., Value], call: Call, a: Operand, b: Operand) -> Value:
     return combine(as_value(a, DType.BOOLEAN), as_value(b, DType.BOOLEAN))
 
 
-def _bitwise(combine: Callable[[Value, Value], Value], call: Call, a: Value, b: Operand) -> Value:
+def _bitwise(mode: str, call: Call, a: Operand, b: Operand) -> Value:
     if call.dtype is DType.BOOLEAN:
-        return _logic(combine, call, a, b)
-    flag, other = (a, b) if a.dtype is DType.BOOLEAN else (b, a)
-    if combine is ew.logical_and and isinstance(flag, Value) and flag.dtype is DType.BOOLEAN:
-        return _logic(combine, call, flag, ew.pointwise("FLOOR_MOD", call.value(other), 2))
-    raise Refused("bitwise operations on integers are not supported")
+        return _logic(ew.logical_xor if mode == "XOR" else partial(ew.pointwise, f"LOGICAL_{mode}"), call, a, b)
+    return ew.apply(f"BITWISE_{mode}", [call.value(a), call.value(b)], call.dtype)
+
+
+def _shift(direction: str, call: Call, a: Operand, b: Operand) -> Value:
+    operands = [call.value(a), call.value(b)]
+    if direction == "RIGHT":
+        return ew.apply("SHIFT_RIGHT", operands, call.dtype)
+    return integers.narrowed(ew.apply("SHIFT_LEFT", operands, DType.INT64), call.dtype)
 
 
 converts_each(
     _mode,
     {
-        "abs": "ABS",
         "cos": "COS",
         "erf": "ERF",
         "exp": "EXP",
         "log": "LOG",
-        "neg": "NEG",
         "reciprocal": "RECIPROCAL",
         "rsqrt": "RSQRT",
         "sigmoid": "SIGMOID_FWD",
@@ -93,6 +102,7 @@ converts_each(
         "atan": lambda x: ew.pointwise("ATAN2", x, 1.0),
         "atanh": lambda x: ew.mul(ew.sub(ew.log1p(x), ew.log1p(ew.neg(x))), 0.5),
         "cosh": _cosh,
+        "erfc": _erfc,
         "exp2": lambda x: ew.power(2.0, x),
         "expm1": ew.expm1,
         "log10": lambda x: ew.div(ew.pointwise("LOG", x), math.log(10)),
@@ -125,9 +135,18 @@ converts_each(_logic, {"logical_and": ew.logical_and, "logical_or": ew.logical_o
 converts_each(
     _bitwise,
     {
-        "bitwise_and.Tensor bitwise_and.Scalar": ew.logical_and,
-        "bitwise_or.Tensor bitwise_or.Scalar": ew.logical_or,
-        "bitwise_xor.Tensor bitwise_xor.Scalar": ew.logical_xor,
+        "bitwise_and.Tensor bitwise_and.Scalar bitwise_and.Scalar_Tensor": "AND",
+        "bitwise_or.Tensor bitwise_or.Scalar bitwise_or.Scalar_Tensor": "OR",
+        "bitwise_xor.Tensor bitwise_xor.Scalar bitwise_xor.Scalar_Tensor": "XOR",
+    },
+)
+converts_each(
+    _shift,
+    {
+        "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar bitwise_left_shift.Scalar_Tensor": "LEFT",
+        "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar bitwise_right_shift.Scalar_Tensor": "RIGHT",
+        "__lshift__.Tensor __lshift__.Scalar": "LEFT",
+        "__rshift__.Tensor __rshift__.Scalar": "RIGHT",
     },
 )
 
@@ -137,24 +156,43 @@ def _operands(call: Call, a: Operand, b: Operand) -> tuple[Operand, Operand]:
     return call.promoted(a) if isinstance(b, Value) else call.value(a), call.promoted(b)
 
 
+def _arithmetic(mode: str, call: Call, a: Operand, b: Operand) -> Value:
+    if call.dtype is DType.BOOLEAN:
+        return _logic(ew.logical_or if mode == "ADD" else ew.logical_and, call, a, b)
+    if call.dtype.is_float:
+        return ew.pointwise(mode, *_operands(call, a, b))
+    return integers.arithmetic(mode, call.value(a), call.value(b), call.dtype)
+
+
 def scaled(call: Call, x: Operand, factor: Number) -> Operand:
     return x if factor == 1 else mul(call, x, factor)
 
 
 @converts("add.Tensor", "add.Scalar")
 def add(call: Call, a: Operand, b: Operand, alpha: Number = 1) -> Value:
-    operation = ew.logical_or if call.dtype is DType.BOOLEAN else ew.add
-    return operation(*_operands(call, a, scaled(call, b, alpha)))
+    return _arithmetic("ADD", call, a, scaled(call, b, alpha))
 
 
 @converts("sub.Tensor", "sub.Scalar")
 def sub(call: Call, a: Operand, b: Operand, alpha: Number) -> Value:
-    return ew.sub(*_operands(call, a, scaled(call, b, alpha)))
+    return _arithmetic("SUB", call, a, scaled(call, b, alpha))
 
 
 @converts("mul.Tensor", "mul.Scalar")
 def mul(call: Call, a: Operand, b: Operand) -> Value:
-    return (ew.logical_and if call.dtype is DType.BOOLEAN else ew.mul)(*_operands(call, a, b))
+    return _arithmetic("MUL", call, a, b)
+
+
+@converts("neg")
+def negative(call: Call, x: Value) -> Value:
+    return ew.neg(x) if x.dtype.is_float else _arithmetic("SUB", call, 0, x)
+
+
+@converts("abs")
+def magnitude(call: Call, x: Value) -> Value:
+    if x.dtype.kind == "int":  # The lowest value stays as it is.
+        return ew.maximum(x, negative(call, x))
+    return ew.pointwise("ABS", x) if x.dtype.is_float else x
 
 
 @converts("div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode")
@@ -187,7 +225,16 @@ def remainder(call: Call, a: Operand, b: Operand) -> Value:
 def power(call: Call, a: Operand, b: Operand) -> Value:
     if not isinstance(b, Value) and b in (0.5, -0.5):  # As in PyTorch, -inf then gives NaN.
         return ew.pointwise("SQRT" if b == 0.5 else "RSQRT", call.value(a))
-    return ew.power(*_operands(call, a, b))
+    if not isinstance(b, Value) and b in (1, 2, 3) and call.dtype.is_float:  # A power costs dozens of products.
+        base = result = call.value(a)
+        for count in range(2, int(b) + 1):
+            result = ew.apply("MUL", [result, base], base.dtype if count == b or base.dtype.size > 2 else DType.FLOAT)
+        return result
+    if not isinstance(b, Value) and b in (-1, -2) and call.dtype.is_float:
+        return ew.pointwise("RECIPROCAL", call.value(power(call, a, -b)))
+    if call.dtype is DType.BOOLEAN:
+        return ew.logical_or(call.value(a), ew.logical_not(call.value(b)))
+    return _arithmetic("POW", call, a, b)
 
 
 @converts("atan2")
@@ -222,7 +269,7 @@ def logical_not(call: Call, x: Value) -> Value:
 
 @converts("bitwise_not")
 def bitwise_not(call: Call, x: Value) -> Value:
-    return ew.logical_not(x) if x.dtype is DType.BOOLEAN else ew.sub(call.value(-1), x)
+    return ew.logical_not(x) if x.dtype is DType.BOOLEAN else _bitwise("XOR", call, x, -1)
 
 
 @converts("sign")
@@ -241,3 +288,42 @@ def is_nan(call: Call, x: Value) -> Value:
 @converts("isinf")
 def is_inf(call: Call, x: Value) -> Value:
     return ew.is_inf(x) if x.dtype.is_float else ew.full(x.dim, False, DType.BOOLEAN)
+
+
+@converts("signbit")
+def sign_bit(call: Call, x: Value) -> Value:
+    """It is set in -0, whose reciprocal is negative. A graph does not keep the sign of a NaN."""
+    if not x.dtype.is_float:
+        return ew.lt(x, 0)
+    return ew.logical_or(ew.lt(x, 0.0), ew.lt(ew.pointwise("RECIPROCAL", x), 0.0))
+
+
+@converts("copysign.Tensor", "copysign.Scalar")
+def copy_sign(call: Call, a: Value, b: Operand) -> Value:
+    size = ew.pointwise("ABS", call.value(a))
+    return ew.where(sign_bit(call, call.value(b)), ew.neg(size), size)
+
+
+def _ignoring_nan(extreme: Callable[[Call, Value, Value], Value], call: Call, a: Value, b: Value) -> Value:
+    a, b = call.value(a), call.value(b)
+    return ew.where(ew.is_nan(a), b, ew.where(ew.is_nan(b), a, extreme(call, a, b)))
+
+
+converts_each(_ignoring_nan, {"fmax": maximum, "fmin": minimum})
+
+
+@converts("hypot")
+def hypotenuse(call: Call, a: Value, b: Value) -> Value:
+    """The shorter side is divided by the longer, so that no square overflows."""
+    a, b = (ew.pointwise("ABS", ew.widened(call.value(side))) for side in (a, b))
+    longer = ew.maximum(a, b)
+    ratio = ew.where(ew.eq(longer, 0.0), 0.0, ew.div(ew.minimum(a, b), longer))
+    result = ew.mul(longer, ew.pointwise("SQRT", ew.add(ew.mul(ratio, ratio), 1.0)))
+    return ew.where(ew.logical_or(ew.is_inf(a), ew.is_inf(b)), math.inf, result)
+
+
+@converts("round.decimals")
+def round_to_decimals(call: Call, x: Value, decimals: int) -> Value:
+    up, down = (ew.mul, ew.div) if decimals >= 0 else (ew.div, ew.mul)
+    factor = 10.0 ** abs(decimals)
+    return down(ew.round_even(up(ew.widened(x), factor)), factor)

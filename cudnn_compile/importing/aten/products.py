@@ -8,7 +8,7 @@ from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing import layers, views
 from cudnn_compile.importing.aten import pointwise
 from cudnn_compile.importing.aten.calls import Call, Ints, Number, Operand, converts
-from cudnn_compile.importing.values import Refused, Value, node
+from cudnn_compile.importing.values import Refused, Value, constant, node
 from cudnn_compile.rounding import ceil_div
 
 _SCALE_BLOCK = 128  # the elements along an axis that share one of `_scaled_mm`'s block scales
@@ -115,3 +115,30 @@ def scaled_matmul_by_recipe(
 @converts("_weight_int8pack_mm")
 def int8_weight_matmul(call: Call, x: Value, weight: Value, scales: Value) -> Value:
     return layers.linear(x, ew.apply("MUL", [weight, views.reshape(scales, [-1, 1])], x.dtype))
+
+
+def _int4_weights(words: Value, group: int) -> Value:
+    """PyTorch's weights as INT4 [N, K / group, group]. It packs each value + 8, as `mma.sync` takes its operand B.
+
+    `words` is [N / 8, K / (32 J), 32 lanes, J]. Lane t has row t / 4. Its nibble 4 p + q is column 8 q + 2 (t % 4) + p
+    of the 32 that the word j covers.
+    """
+    tiles, blocks, _, count = words.dim
+    words = views.transpose(views.reshape(words, [tiles, blocks, 8, 4, count, 1]), [0, 2, 1, 4, 5, 3])
+    shifted = ew.apply("SHIFT_RIGHT", [words, views.reshape(ew.arange(0, 16, 4), [4, 1])], DType.INT32)
+    low = ew.pointwise("BITWISE_AND", shifted, 0x0F)
+    high = ew.pointwise("BITWISE_AND", ew.pointwise("SHIFT_RIGHT", shifted, 12), 0xF0)
+    pairs = ew.apply("BITWISE_XOR", [ew.pointwise("BITWISE_OR", low, high), constant(0x88)], DType.UINT8)
+    return node("UNPACK_INT4", {"X": views.reshape(pairs, [tiles * 8, -1, group // 2])}, {"Y": DType.INT8})[0]
+
+
+@converts("_weight_int4pack_mm")
+def int4_weight_matmul(call: Call, x: Value, words: Value, group: int, scales_and_offsets: Value) -> Value:
+    """A weight is its value times its group's scale, plus its offset. Those are [K / group, N, 2]."""
+    if words.rank != 4 or words.dim[2] != 32:
+        raise Refused("its weights are not packed for a CUDA device")
+    values = _int4_weights(words, group)
+    interleaved = views.split(views.move_axis(scales_and_offsets, 0, 1), 2, [1, 1])
+    scales, offsets = (ew.apply("IDENTITY", [each], each.dtype) for each in interleaved)  # copies without gaps
+    scaled = ew.apply("MUL", [values, scales], x.dtype)
+    return layers.linear(x, views.reshape(ew.add(scaled, offsets), [values.dim[0], -1]))

@@ -84,9 +84,28 @@ def vector_norm(call: Call, x: Value, order: float, axes: Axes, keepdim: bool, d
     return ew.power(_reduce("ADD", ew.power(magnitudes, order), axes, call), 1 / order)
 
 
-@converts("cumsum")
-def cumsum(call: Call, x: Value, axis: int, dtype: Any) -> Value:
-    return reductions.cumsum(call.value(x), axis) if x.rank else x
+@converts("_cdist_forward")
+def distances(call: Call, a: Value, b: Value, order: float, how: Any) -> Value:
+    return vector_norm(call, ew.sub(views.unsqueeze(a, [-2]), views.unsqueeze(b, [-3])), order, [-1], False, None)
+
+
+def _running(mode: str, call: Call, x: Value, axis: int, dtype: Any) -> Value:
+    return reductions.scan(mode, call.value(x), axis)
+
+
+def _running_extreme(mode: str, call: Call, x: Value, axis: int) -> list[Any]:
+    """The index is that of the last element to equal it."""
+    extremes = reductions.scan(mode, x, axis)
+
+    def indices() -> Value:
+        positions = views.iota(x.dim, axis) if x.rank else ew.full([], 0, DType.INT64)
+        return reductions.scan("MAX", ew.where(ew.logical_or(ew.eq(x, extremes), ew.is_nan(x)), positions, 0), axis)
+
+    return [extremes, indices]
+
+
+converts_each(_running, {"cumsum": "ADD", "cumprod": "MUL"})
+converts_each(_running_extreme, {"cummax": "MAX", "cummin": "MIN"})
 
 
 def _softmax(log: bool, call: Call, x: Value, axis: int, half_to_float: bool) -> Value:

@@ -29,8 +29,11 @@ def _weights(taps: Taps, x: Value, axis: int) -> Value:
     return constant(taps.weights.reshape(*taps.weights.shape, *[1] * (x.rank - axis - 1)), x.dtype)
 
 
-def _combine(x: Value, all_taps: Sequence[Taps]) -> Value:
+def combine(x: Value, all_taps: Sequence[Taps]) -> Value:
+    """The weighted sums along the last axes. A lone tap has a weight of 1."""
     for axis, taps in enumerate(all_taps, x.rank - len(all_taps)):
+        if np.array_equal(taps.positions, np.arange(x.dim[axis])[:, None]):
+            continue
         if taps.positions.shape[1] == 1:
             x = indexing.take(x, constant(taps.positions[:, 0]), axis)
         else:
@@ -49,12 +52,12 @@ def spread(dy: Value, all_taps: Sequence[Taps], dim: Ints) -> Value:
         readers, tap = readers[order], tap[order]
         read = taps.positions[readers, tap]
         slot = np.arange(len(read)) - np.searchsorted(read, read)
-        slots = max(slot.max() + 1, 2)  # `_combine` takes one tap to have a weight of 1
+        slots = max(slot.max() + 1, 2)
         positions, weights = np.zeros((size, slots), np.int64), np.zeros((size, slots))
         positions[read] = readers[:, None]  # A spare slot repeats a tap with a weight of 0.
         positions[read, slot], weights[read, slot] = readers, taps.weights[readers, tap]
         transposed.append(Taps(positions, weights))
-    return _combine(dy, transposed)
+    return combine(dy, transposed)
 
 
 def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
@@ -117,7 +120,7 @@ def _resize(mode: str, call: Call, x: Value, size: Ints | None, *arguments: Any)
         is_resample = all(np.array_equal(t.positions[:, 0], np.arange(new) * old // new) for old, new, _, t in axes)
     else:
         is_resample = mode == "linear" and all(align_corners or not s or old * s == new for old, new, s, _ in axes)
-    return layers.resize(x, call.dim[2:], mode, align_corners) if is_resample else _combine(x, all_taps)
+    return layers.resize(x, call.dim[2:], mode, align_corners) if is_resample else combine(x, all_taps)
 
 
 def _resize_backward(mode: str, call: Call, dy: Value, size: Ints, dim: Ints, *arguments: Any) -> Value:

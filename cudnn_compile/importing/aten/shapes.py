@@ -4,10 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing import indexing, views
 from cudnn_compile.importing.aten.calls import Call, Number, before_widening, converts, converts_each
+from cudnn_compile.importing.aten.resizing import Taps, combine, spread
+from cudnn_compile.importing.sizes import fixed
 from cudnn_compile.importing.values import Refused, Value
 
 
@@ -67,7 +71,7 @@ def scalar_tensor(call: Call, number: Number, *placement: Any) -> Value:
     return _filled(call, number)
 
 
-@converts("empty.memory_format", "empty_strided", "empty_permuted")
+@converts("empty.memory_format", "empty_strided", "empty_permuted", "new_empty_strided", "_efficientzerotensor")
 def empty(call: Call, *arguments: Any) -> Value:
     return _filled(call, 0)
 
@@ -137,19 +141,47 @@ def roll(call: Call, x: Value, shifts: Sequence[int], axes: Sequence[int]) -> Va
     return x
 
 
-def _pad(mode: str, call: Call, x: Value, amounts: Sequence[int], value: Number = 0) -> Value:
-    """PyTorch lists the amounts in pairs, from the last axis back."""
-    amounts = [*amounts, *[0] * (2 * x.rank - len(amounts))]
-    return views.pad(x, amounts[0::2][::-1], amounts[1::2][::-1], mode, value if x.dtype.is_float else int(value))
+def _amounts(x: Value, pairs: Sequence[int]) -> tuple[list[int], list[int]]:
+    """The padding before and after each axis. PyTorch lists it in pairs, from the last axis back."""
+    pairs = [*pairs, *[0] * (2 * x.rank - len(pairs))]
+    return pairs[0::2][::-1], pairs[1::2][::-1]
+
+
+@converts("constant_pad_nd")
+def pad(call: Call, x: Value, pairs: Sequence[int], value: Number) -> Value:
+    filling = value if x.dtype.is_float else bool(value) if x.dtype is DType.BOOLEAN else int(value)
+    return views.pad(x, *_amounts(x, pairs), value=filling)
+
+
+def _border_taps(mode: str, x: Value, pairs: Sequence[int]) -> list[Taps]:
+    """A negative amount crops, after the padding."""
+    taps = []
+    for size, before, after in list(zip(x.dim, *_amounts(x, pairs), strict=True))[-(len(pairs) // 2) :]:
+        positions = np.arange(-fixed(before), fixed(size + after))[:, None]
+        last = fixed(size - 1)
+        inside = last - abs(last - abs(positions)) if mode == "reflect" else np.clip(positions, 0, last)
+        taps.append(Taps(inside, np.ones(inside.shape)))
+    return taps
+
+
+def _pad_with_border(mode: str, call: Call, x: Value, pairs: Sequence[int]) -> Value:
+    return combine(x, _border_taps(mode, x, pairs))
+
+
+def _border_gradient(mode: str, call: Call, dy: Value, x: Value, pairs: Sequence[int]) -> Value:
+    return spread(dy, _border_taps(mode, x, pairs), x.dim)
 
 
 converts_each(
-    _pad,
+    _pad_with_border,
     {
-        "constant_pad_nd": "constant",
         "reflection_pad1d reflection_pad2d reflection_pad3d": "reflect",
         "replication_pad1d replication_pad2d replication_pad3d": "edge",
     },
+)
+converts_each(
+    _border_gradient,
+    {"replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward": "edge"},
 )
 
 
@@ -161,6 +193,19 @@ def diagonal(call: Call, x: Value, offset: int, first: int, second: int) -> Valu
     flat = views.reshape(views.transpose(x, [*others, first, second]), [*call.dim[:-1], rows * columns])
     start = offset if offset >= 0 else -offset * columns
     return views.slice_axis(flat, -1, start, start + call.dim[-1] * (columns + 1), columns + 1)
+
+
+@converts("diagonal_scatter")
+def diagonal_scatter(call: Call, x: Value, source: Value, offset: int, first: int, second: int) -> Value:
+    if source.size == 0:
+        return x
+    first, second = views.axis_of(first, x.rank), views.axis_of(second, x.rank)
+    order = [*(axis for axis in range(x.rank) if axis not in (first, second)), first, second]
+    rows, columns = (views.iota([x.dim[first], x.dim[second]], axis) for axis in (0, 1))
+    none, before = (0,) * (source.rank - 1), max(offset, 0)
+    lines = views.pad(call.value(source), [*none, before], [*none, x.dim[second] - before - source.dim[-1]])
+    result = ew.where(ew.eq(ew.sub(columns, rows), offset), views.unsqueeze(lines, [-2]), views.transpose(x, order))
+    return views.transpose(result, [order.index(axis) for axis in range(x.rank)])
 
 
 @converts("unfold")

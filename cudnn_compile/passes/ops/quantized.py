@@ -1,10 +1,11 @@
-"""MATMUL_FP8, BLOCK_SCALE_QUANTIZE and BLOCK_SCALE_DEQUANTIZE, as the forms that `passes/scales.py` looks for."""
+"""The nodes for quantized tensors, as the forms that `passes/scales.py` looks for."""
 
 from dataclasses import replace
 
-from cudnn_compile.ir import Node, Shape
+from cudnn_compile.dtypes import DType
+from cudnn_compile.ir import Node, Shape, packed_strides
 from cudnn_compile.ops.matmul import Matmul
-from cudnn_compile.ops.quantized import BlockScaleDequantize, BlockScaleQuantize, MatmulFp8
+from cudnn_compile.ops.quantized import BlockScaleDequantize, BlockScaleQuantize, MatmulFp8, UnpackInt4
 from cudnn_compile.ops.reduction import Reduction
 from cudnn_compile.ops.shapes import packed_like
 from cudnn_compile.ops.views import Concatenate, Reshape, Slice
@@ -110,3 +111,14 @@ def _dequantize(op: BlockScaleDequantize, node: Node, editor: Editor) -> None:
         nodes.apply("MUL", x, scale.name, into=node.outputs["Y"])
     else:
         _multiply_blocks(nodes, x, nodes.reshaped(scale.name, counts), op.block_size, node.outputs["Y"])
+
+
+@expand.register
+def _unpack_int4(op: UnpackInt4, node: Node, editor: Editor) -> None:
+    """Moves any change of type into an IDENTITY node."""
+    y = editor.tensors[node.outputs["Y"]]
+    window = y.name if y.dtype is DType.INT4 else editor.tensor_like(y.name, dtype=DType.INT4)
+    editor.tensors[window] = replace(editor.tensors[window], stride=packed_strides(y.dim))
+    editor.keep(node, {"X": editor.in_memory(node, node.inputs["X"])}, {"Y": window})
+    if window != y.name:
+        editor.pointwise(node, "IDENTITY", y.name, window)

@@ -34,6 +34,18 @@ template <class R> INLINE R times(R a, R b) {
   }
 }
 
+template <class R> INLINE R wrapping_plus(R a, R b) {
+  if constexpr (is_real<R>) return a + b;
+  else return (u64)a + b;
+}
+template <class R> INLINE R wrapping_times(R a, R b) {
+  if constexpr (is_real<R>) return a * b;
+  else return (u64)a * b;
+}
+// A count that is negative, or 64 or more, shifts every bit out.
+INLINE i64 shift_left(i64 a, i64 count) { return (u64)count < 64 ? (u64)a << count : 0; }
+INLINE i64 shift_right(i64 a, i64 count) { return a >> ((u64)count < 64 ? count : 63); }
+
 template <class R> INLINE R plus_square(R a, R b) {
   if constexpr (is_real<R>) return a + b * b;
   else {
@@ -59,13 +71,15 @@ template <class R> INLINE R floor_modulo(R a, R b) {
   const R rest = modulo(a, b);
   return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
-template <class R> INLINE R power(R a, R b) {
+template <class R, bool WRAPS = false> INLINE R power(R a, R b) {
   if constexpr (is_real<R>) return pow(a, b);
   else {
     if (b < 0 && a != 1 && a != -1) return 0;
     i64 result = 1, square = a;
-    for (u64 rest = b < 0 ? b & 1 : b; rest; rest >>= 1, square = times(square, square))
-      if (rest & 1) result = times(result, square);
+    for (u64 rest = b < 0 ? b & 1 : b; rest; rest >>= 1) {
+      if (rest & 1) result = WRAPS ? wrapping_times(result, square) : times(result, square);
+      square = WRAPS ? wrapping_times(square, square) : times(square, square);
+    }
     return result;
   }
 }

@@ -1,1 +1,1 @@
-"""The kernels that put elements in order: TOP_K, and the handling of repeated indices in SCATTER."""
+"""The kernels in which the order of elements counts: TOP_K, SCAN, and the handling of repeated indices in SCATTER."""

@@ -10,8 +10,8 @@ from cudnn_compile.plan.steps import KernelLaunch
 
 # What a kernel may take along with a contraction, besides an epilogue: the work that makes its A, further products of
 # that A, and the largest magnitude of its result. A family that takes siblings is also given projections, as the
-# MatmulPart nodes of `passes.product_parts`.
-Fusion = Literal["prologue", "siblings", "amax"]
+# MatmulPart nodes of `passes.product_parts`. A chain is convolutions that feed one another: see `passes.chains`.
+Fusion = Literal["prologue", "siblings", "amax", "chain"]
 
 
 @dataclass(frozen=True)

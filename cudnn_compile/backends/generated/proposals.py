@@ -11,6 +11,7 @@ from cudnn_compile.diagnostics import UnsupportedError
 from cudnn_compile.ir import Graph
 from cudnn_compile.ops.matmul_part import MatmulPart
 from cudnn_compile.passes.amax import trailing_amax
+from cudnn_compile.passes.chains import is_chain
 from cudnn_compile.passes.product_parts import in_parts
 from cudnn_compile.passes.prologues import recomputable_prologue
 from cudnn_compile.passes.siblings import reads_through_views
@@ -29,6 +30,8 @@ def _fusions(region: Graph) -> set[Fusion] | None:
     """What a family must be able to fuse to take the region. None if no kernel could take it."""
     if not region.contractions:
         return set()
+    if is_chain(region):
+        return {"chain"}
     are_parts = isinstance(region.contractions[0].op, MatmulPart) or reads_through_views(region)
     fusions: set[Fusion] = {"siblings"} if len(region.contractions) > 1 or are_parts else set()
     if recomputable_prologue(region):

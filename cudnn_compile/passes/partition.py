@@ -13,6 +13,7 @@ from cudnn_compile.ops.pointwise import Pointwise
 from cudnn_compile.ops.shapes import trimmed
 from cudnn_compile.passes.amax import is_amax, is_whole_amax
 from cudnn_compile.passes.deferral import deferred_nodes
+from cudnn_compile.passes.chains import chain_parts, is_chain, join_chains
 from cudnn_compile.passes.joins import join_prologues, join_siblings
 from cudnn_compile.passes.ordering import freeing_first
 from cudnn_compile.passes.placement import place_views
@@ -266,9 +267,9 @@ class _Partitioner:
 def partition(graph: Graph, *, ambitious: bool = True, leading_norms: bool = True) -> list[Graph]:
     """Regions in an order that runs, each with one contraction and its siblings at most, and sums over one kind of row.
 
-    Only an `ambitious` region has work before its contraction, a norm after it, sibling products, views, or
-    elementwise work of several shapes. Generated kernels take any other. With `leading_norms`, the work before may be
-    a norm. The preparation of a marked graph's weights has regions of its own.
+    Only an `ambitious` region has work before its contraction, a norm after it, sibling products, views, a
+    chain of convolutions, or elementwise work of several shapes. Generated kernels take any other. With
+    `leading_norms`, the work before may be a norm. The preparation of a marked graph's weights has regions of its own.
     """
     if not is_preparation(graph) and (calls := calls_of(graph)) is not graph:
         return _with_preparation(graph, partition(calls, ambitious=ambitious, leading_norms=leading_norms))
@@ -280,7 +281,7 @@ def partition(graph: Graph, *, ambitious: bool = True, leading_norms: bool = Tru
 def _joined(graph: Graph, projections: list[list[Node]], ambitious: bool, leading_norms: bool) -> list[Graph]:
     regions = _Partitioner(graph, ambitious, ambitious, projections).regions()
     if ambitious:
-        regions = join_siblings(graph, regions, _MOST_FUSED)
+        regions = join_chains(graph, join_siblings(graph, regions, _MOST_FUSED), _MOST_FUSED)
     return join_prologues(graph, regions, _MOST_FUSED) if ambitious and leading_norms else regions
 
 
@@ -358,6 +359,9 @@ def cuts(region: Graph) -> Iterator[Cut]:
             yield Cut(region, parts)
         elif len(region.nodes) > 1 and (costly := [each for each in region.nodes if is_costly(each.op)]):
             yield Cut(region, split(region, costly))  # cuDNN fuses nothing with some of its pooling
+        return
+    if is_chain(region):
+        yield from (Cut(region, parts) for parts in chain_parts(region))
         return
     if reads_through_views(region):
         yield from _cuts_of_projection(region)

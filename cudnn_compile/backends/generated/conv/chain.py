@@ -21,7 +21,7 @@ from cudnn_compile.passes.chains import is_depthwise, links_of
 from cudnn_compile.passes.cost import expected_us
 from cudnn_compile.rounding import ceil_div
 
-_TRIED = 3
+_TRIED = 4
 _LANE = variable("lane", 32)
 
 

@@ -12,8 +12,8 @@ from cudnn_compile.ops.indexing import Overwrite, Update
 from cudnn_compile.ops.pointwise import Pointwise
 from cudnn_compile.ops.shapes import trimmed
 from cudnn_compile.passes.amax import is_amax, is_whole_amax
-from cudnn_compile.passes.deferral import deferred_nodes
 from cudnn_compile.passes.chains import chain_parts, is_chain, join_chains
+from cudnn_compile.passes.deferral import deferred_nodes
 from cudnn_compile.passes.joins import join_prologues, join_siblings
 from cudnn_compile.passes.ordering import freeing_first
 from cudnn_compile.passes.placement import place_views

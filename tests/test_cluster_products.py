@@ -51,3 +51,9 @@ def test_patches_overhang_only_to_save_some():
 def test_the_persistent_kernel_takes_patches_that_overhang(pools):
     graph = filtering("FPROP", [1, 64, 7, 7], [32, 64, 3, 3], padding=(1, 1), then="bzr")
     assert_family_right(graph, pools, "hopper", chosen=slice(2))
+
+
+@pytest.mark.parametrize("layout", ["row_major", "channels_last"])
+def test_a_filter_as_large_as_its_images_is_a_matrix(layout, pools):
+    graph = filtering("FPROP", [70, 3, 2, 4, 5], [24, 3, 2, 4, 5], stride=2, layout=layout, then="b")
+    assert_family_right(graph, pools, "hopper", chosen=slice(1))

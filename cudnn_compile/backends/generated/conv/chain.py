@@ -195,7 +195,7 @@ def _chain_of(region: Graph, device: Device) -> _Chain | None:
     links = [Contraction.of(link, device) for link in links_of(region)]
     at = next(number for number, link in enumerate(links) if is_depthwise(link.node, region))
     conv = Depthwise.of(Filtering(links[at]))
-    return conv and _Chain(links[0] if at else None, conv, links[-1] if at + 1 < len(links) else None)
+    return _Chain(links[0] if at else None, conv, links[-1] if at + 1 < len(links) else None) if conv else None
 
 
 @family("chain", slowdown=2, contractions=(ConvFprop,), fuses=("chain",), needs=("mma",))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import product
+from math import sqrt
 from typing import NamedTuple
 
 from cudnn_compile.backends.generated.conv.slides import Depthwise
@@ -165,7 +166,7 @@ class ChainShape:
         ends = self.window[0] * self.window[1] * (self._steps / 2 + 0.5)
         ends += self.warps * (40 + 10 * self.projection.slabs * self.projection.octets)
         working = (ends + own_chunks * self._chunk_cycles) * (1 + 5 / (together * self.warps))
-        return turns * (working + (_START_CYCLES + own_chunks * _BARRIER_CYCLES) / together**1.5)
+        return turns * (working + (_START_CYCLES + own_chunks * _BARRIER_CYCLES) / (together * sqrt(together)))
 
     @cached_property
     def own_chunks(self) -> int:

@@ -69,9 +69,8 @@ class Patches:
 
 def suits_tma(tensor: Tensor) -> bool:
     repeats = any(size > 1 and stride == 0 for size, stride in zip(tensor.dim, tensor.stride, strict=True))
-    return (
-        len(tensor.dim) <= 4 and tensor.stride[1] == 1 and is_aligned(tensor, 8) and not repeats and tensor.size < 2**31
-    )
+    has_short_axes = max(tensor.dim[1], tensor.size // tensor.dim[1]) < 2**31  # a box's coordinates have 32 bits
+    return len(tensor.dim) <= 4 and tensor.stride[1] == 1 and is_aligned(tensor, 8) and not repeats and has_short_axes
 
 
 def under_tap(shape: Geometry, corner: Coordinates, tap: Index) -> Coordinates:

@@ -1,5 +1,7 @@
 """A forward convolution or a data gradient as boxes for TMA."""
 
+from math import prod
+
 from cudnn_compile.backends.generated.codegen.index import ZERO, Index, merged_axes
 from cudnn_compile.backends.generated.codegen.tile import Position
 from cudnn_compile.backends.generated.conv.filtering import Filtering
@@ -31,6 +33,8 @@ def _tma_product(op: ConvFprop | ConvDgrad, work: Contraction) -> TmaProduct | N
         return None
     if {*work["W"].dim[2:], *op.stride} == {1} and not any((*op.pre_padding, *op.post_padding)):
         return tma_matrices(work, _matrices(filtering))
+    if matrices := _of_whole_images(filtering):
+        return tma_matrices(work, matrices)
     return _by_patches(filtering) if suits_tma(filtering.image) else None
 
 
@@ -49,6 +53,20 @@ def _matrices(filtering: Filtering) -> Matrices:
     filters = Matrix(w, (1 - rank,), (dim[1],), (line_stride,), k_stride, batch_dim, (0,) * len(batch))
     matrices = Matrices(pixels, filters, image.dim[1], batch)
     return matrices if filtering.writes_channels_last else matrices.swapped()
+
+
+def _of_whole_images(filtering: Filtering) -> Matrices | None:
+    """A filter as large as its images is a linear layer if the two lie alike, as in a video's patch embedding."""
+    op, image, w, rank = filtering.op, filtering.image, filtering.work["W"], len(filtering.image.dim)
+    is_plain = op.math_mode != "CONVOLUTION" and max(op.dilation) == 1 and not any((*op.pre_padding, *op.post_padding))
+    if not (filtering.forward and is_plain and image.dim[1:] == w.dim[1:]):
+        return None
+    order, terms = [axis for axis in image.axis_order if axis], prod(w.dim[1:])
+    for tensor in (image, w):
+        if merged_axes([tensor.dim[axis] for axis in order], [tensor.stride[axis] for axis in order]) != [(terms, 1)]:
+            return None
+    images, filters = (Matrix(t, (axis,), t.dim[:1], t.stride[:1], 1) for t, axis in ((image, -rank), (w, 1 - rank)))
+    return Matrices(images, filters, terms, ())
 
 
 def _filters(filtering: Filtering, taps: int, chunks: int) -> TmaOperand | None:

@@ -48,6 +48,8 @@ def rewrite_joint(module: GraphModule) -> None:
             _save_window_offsets(node)
         if node.target in _READ_ONLY_A_SHAPE:
             _forget_values(node)
+        if node.target is aten.native_batch_norm_backward.default and node.args[7]:
+            node.args = (*node.args[:3], None, None, *node.args[5:])  # In training, it reads no running statistics.
     module.graph.lint()
     module.recompile()
 

@@ -40,9 +40,9 @@ def translate(program: ExportedProgram, sizes: Mapping[str, int]) -> Imported:
             if spec.kind.name == "USER_INPUT":
                 inputs[node] = _user_input(builder, node, spec, bound)
             elif mutated:
-                inputs[node] = builder.state(name, _array(stored.get(name)))
+                inputs[node] = builder.state(name, array_of(stored.get(name)))
             elif node.users:
-                inputs[node] = builder.weight(name, _array(stored.get(name)))
+                inputs[node] = builder.weight(name, array_of(stored.get(name)))
 
     results = list(zip(signature.output_specs, graphs.convert(core.graph, inputs, builder, bound), strict=True))
     returned = [result for spec, result in results if spec.kind.name in ("USER_OUTPUT", "LOSS_OUTPUT")]
@@ -80,7 +80,7 @@ def _user_input(builder: Builder, node: torch.fx.Node, spec: InputSpec, sizes: S
     return sizes.one(example) if isinstance(example, torch.SymInt) else getattr(spec.arg, "value", None)
 
 
-def _array(tensor: Any) -> np.ndarray:
+def array_of(tensor: Any) -> np.ndarray:
     """The tensor's values, with no copy if it is packed and on the CPU."""
     if not isinstance(tensor, torch.Tensor) or tensor.is_meta or tensor.layout != torch.strided:
         raise Refused("it is not a dense tensor with values")

@@ -1,0 +1,60 @@
+"""Where one plan ends and the next begins, though nothing between them is left to PyTorch."""
+
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from torch.fx import Graph, Node
+
+from cudnn_compile.dynamo.traced import Traced, is_view, owner_of, tensors_in
+from cudnn_compile.importing.aten.sizes import Sizes
+from cudnn_compile.importing.values import Refused
+
+_BACKWARD_PLANS = 4
+_LEAST_SAVED_BYTES = 2**29  # a backward pass that holds fewer stays whole
+
+
+def choose(traced: Traced, graph: Graph, sizes: Sizes) -> set[Node]:
+    """The nodes that begin a plan."""
+    work = [node for node in graph.nodes if node.op == "call_function" and not is_view(node)]
+    cuts: set[Node] = set()
+    if traced.name == "backward":
+        cuts.update(_to_free_saved_tensors(work, sizes))
+    return cuts
+
+
+def _to_free_saved_tensors(work: Sequence[Node], sizes: Sizes) -> Iterator[Node]:
+    """A plan holds all of its inputs and outputs at once. In several, the saved tensors make room for the gradients.
+
+    Each plan frees about the same share, and ends where the least is handed on to the next.
+    """
+    positions = {node: position for position, node in enumerate(work)}
+    last_reads = {owner_of(operand): positions[node] for node in work for operand in node.all_input_nodes}
+    freed, handed_on = [0] * (len(work) + 1), [0] * (len(work) + 1)  # the changes, ahead of each node
+    for owner, last_read in last_reads.items():
+        size = _bytes(owner, sizes)
+        if owner in positions:
+            handed_on[positions[owner] + 1] += size
+            handed_on[last_read + 1] -= size
+        elif not owner.name.startswith("primals"):  # the forward pass's inputs outlive both passes
+            freed[last_read + 1] += size
+    freed, handed_on = list(accumulate(freed)), list(accumulate(handed_on))
+    if freed[-1] < _LEAST_SAVED_BYTES:
+        return
+    share = freed[-1] / _BACKWARD_PLANS
+    for plan in range(1, _BACKWARD_PLANS):
+        near = [
+            position
+            for position, node in enumerate(work)
+            if abs(freed[position] - plan * share) < share / 3 and node.target is not operator.getitem
+        ]
+        if near:
+            yield work[min(near, key=handed_on.__getitem__)]
+
+
+def _bytes(node: Node, sizes: Sizes) -> int:
+    try:
+        return sum(math.prod(sizes.of(tensor.shape)) * tensor.dtype.itemsize for tensor in tensors_in(node))
+    except Refused:
+        return 0

@@ -1,0 +1,57 @@
+"""Making tensors fit a plan. Nearly always they do already, and finding that out is most of the cost of a call."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch._C._dynamo.guards import TensorGuards
+
+from cudnn_compile.diagnostics import UsageError
+from cudnn_compile.dynamo.traced import Layout
+from cudnn_compile.runtime.torch_arrays import checked_storage
+
+_ALIGNMENT = 16
+_address = torch._C.TensorBase.data_ptr
+
+
+class Operands:
+    """The layouts that a plan's inputs were traced with.
+
+    Dynamo's guards do not settle them: they leave out alignment and the results of PyTorch's own operators, and may
+    miss a parameter whose `data` was replaced.
+    """
+
+    def __init__(self, names: Sequence[str], layouts: Sequence[Layout], device: torch.device) -> None:
+        self._names, self._layouts, self._device = names, layouts, device
+        self._guards: TensorGuards | None = None  # they pass tensors like the last that needed no copy
+
+    def fit(self, tensors: Sequence[torch.Tensor]) -> tuple[Sequence[torch.Tensor], list[int]]:
+        """The same sequence, or one with copies of those that do not fit; and the addresses."""
+        if self._guards and self._guards.check(*tensors):
+            addresses = list(map(_address, tensors))
+            if all(addresses) and not math.gcd(*addresses) % _ALIGNMENT:
+                return tensors, addresses
+        fitting = list(map(self._fitting, self._names, self._layouts, tensors))
+        if any(copy is not tensor for copy, tensor in zip(fitting, tensors, strict=True)):
+            return fitting, list(map(_address, fitting))
+        self._guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        return tensors, list(map(_address, tensors))
+
+    def _fitting(self, name: str, layout: Layout, tensor: torch.Tensor) -> torch.Tensor:
+        if (tensor.dtype, tuple(tensor.shape)) != (layout.dtype, layout.dim):
+            raise UsageError(
+                f"`{name}` is {tensor.dtype} {list(tensor.shape)}, but was traced as {layout.dtype} "
+                f"{list(layout.dim)}: after such a change to a parameter, call torch.compiler.reset()"
+            )
+        if tensor._is_zerotensor():  # autograd's zero gradient, which has no memory
+            tensor = torch.zeros_like(tensor)
+        checked_storage(name, tensor)
+        is_in_place = tensor.device == self._device and not tensor.data_ptr() % _ALIGNMENT
+        if is_in_place and layout.has_strides(tensor.stride()) and not tensor.is_neg():
+            return tensor
+        copy = layout.empty(self._device)
+        if tensor.numel() == 1 and tensor.is_cpu:  # a number, which need not wait for the GPU as a copy would
+            return copy.fill_(tensor.item())
+        distinct = tuple(slice(None) if step else slice(1) for step in layout.stride)
+        copy[distinct].copy_(tensor.detach()[distinct])
+        return copy

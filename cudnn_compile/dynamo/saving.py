@@ -1,0 +1,37 @@
+"""Cuts the joint graph into a forward and a backward pass, and so chooses what is saved between them."""
+
+import operator
+from typing import Any
+
+import torch
+from torch._functorch.partitioners import min_cut_rematerialization_partition, must_recompute
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from cudnn_compile.importing.aten.joint import rewrite_joint
+
+aten = torch.ops.aten
+
+
+def split_passes(joint: GraphModule, *arguments: Any, **named: Any) -> Any:
+    rewrite_joint(joint)
+    for node in list(joint.graph.nodes):
+        if must_recompute(node) and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            _save_what_is_random(node)
+    return min_cut_rematerialization_partition(joint, *arguments, **named)
+
+
+def _save_what_is_random(node: Node) -> None:
+    """Under `checkpoint`, PyTorch would rewind its generator to draw the numbers again, which no plan can follow."""
+    results = {user.args[1]: user for user in node.users if user.target is operator.getitem}
+    if node.target is aten.native_dropout.default and results.keys() == {0, 1} and node.args[1] < 1:
+        dropped, mask = results.pop(0), results[1]
+        with node.graph.inserting_after(max(dropped, mask)):  # from the mask, so that only the mask is saved
+            scale = 1 / (1 - node.args[1])
+            masked = node.graph.call_function(aten.native_dropout_backward.default, (node.args[0], mask, scale))
+        dropped.replace_all_uses_with(masked, propagate_meta=True)
+        node.graph.erase_node(dropped)
+    for each in results.values() or [node]:
+        each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    if results:
+        del node.meta["recompute"]

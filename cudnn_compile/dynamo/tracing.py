@@ -1,0 +1,100 @@
+"""From Dynamo's graph, through AOTAutograd, to graphs of ATen operators: one for inference, or two for training."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch.fx import GraphModule
+
+from cudnn_compile.dynamo import cuda_graphs, reporting, whole_ops
+from cudnn_compile.dynamo.options import Options
+from cudnn_compile.dynamo.saving import split_passes
+from cudnn_compile.dynamo.shapes import ByShape
+from cudnn_compile.dynamo.traced import Traced
+from cudnn_compile.importing.aten.converters import decompositions
+
+# In a source such as L['self']._modules['head']._parameters['weight'], these parts say nothing to the user.
+_ROOT = re.compile(r"^[LG](\['(self|fn)'\])?")
+_CONTAINERS = ("_modules", "_parameters", "_buffers")
+
+
+class _Backend:
+    """`torch.compile` calls it with each graph that Dynamo traces, and calls `reset` from `torch.compiler.reset`."""
+
+    __name__ = "cudnn_compile"
+
+    def __call__(
+        self,
+        module: GraphModule,
+        example_inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Any:
+        passes = _Passes(Options.of(mode, options), _source_names(module))
+        whole_ops.keep_layouts(module.graph)
+        module.recompile()
+        trace = aot_autograd(
+            inference_compiler=passes.inference,
+            fw_compiler=passes.forward,
+            bw_compiler=passes.backward,
+            partition_fn=split_passes,
+            decompositions=decompositions(),
+            keep_inference_input_mutations=True,
+        )
+        with whole_ops.in_place_of_pytorchs():
+            return trace(module, example_inputs)
+
+    def reset(self) -> None:
+        reporting.forget()
+        cuda_graphs.reset()
+
+
+backend = _Backend()
+
+
+def _metadata() -> Any:
+    context = torch._guards.TracingContext.try_get()
+    return context and context.fw_metadata
+
+
+def _source_names(module: GraphModule) -> list[str | None]:
+    """What the user's code calls each input, such as `layers.0.weight`."""
+    names = []
+    for node in module.graph.find_nodes(op="placeholder"):
+        source = getattr(getattr(node, "_dynamo_source", None), "name", None)
+        words = re.findall(r"\w+", _ROOT.sub("", source), re.ASCII) if isinstance(source, str) else []
+        names.append(".".join(word for word in words if word not in _CONTAINERS) or None)
+    return names
+
+
+class _Passes:
+    """AOTAutograd's three compilers. They only take note of a graph: its plans are compiled when it is called."""
+
+    def __init__(self, options: Options, source_names: Sequence[str | None]) -> None:
+        self._options, self._source_names = options, source_names
+        self._names: dict[str, str] = {}
+        self._replays = cuda_graphs.Replays() if options.cuda_graphs else None
+
+    def inference(self, module: GraphModule, _: Any) -> Callable[..., Any]:
+        return self._first("inference", module)
+
+    def forward(self, module: GraphModule, _: Any) -> Callable[..., Any]:
+        if metadata := _metadata():
+            metadata.bw_donated_idxs = []  # no plan overwrites a saved tensor, so `retain_graph` may come at any time
+        return self._first("forward", module)
+
+    def _first(self, name: str, module: GraphModule) -> Callable[..., Any]:
+        placeholders = module.graph.find_nodes(op="placeholder")
+        if len(placeholders) == len(self._source_names):  # else AOTAutograd has added, merged or unwrapped some
+            pairs = zip(placeholders, self._source_names, strict=True)
+            self._names = {node.name: source for node, source in pairs if source}
+        static = metadata.static_input_indices if (metadata := _metadata()) else ()
+        return ByShape(Traced(name, module, self._names, frozenset(static), self._options), self._replays)
+
+    def backward(self, module: GraphModule, _: Any) -> Callable[..., Any]:
+        placeholders = module.graph.find_nodes(op="placeholder")
+        saved = frozenset(position for position, node in enumerate(placeholders) if "tangents" not in node.name)
+        return ByShape(Traced("backward", module, self._names, saved, self._options), self._replays)

@@ -30,6 +30,8 @@ KERNELS = {
         9, 140, *BOTH_LENGTHS, io="HALF", **SMALL | {"size": 24}, **BOTTOM_RIGHT
     ),
     "flash": lambda: attention(40, 150, *BOTH_LENGTHS, "Bias", "Stats", **SMALL, **BOTTOM_RIGHT),
+    "flash, FLOAT": lambda: attention(40, 150, *BOTH_LENGTHS, "Bias", "Stats", io="FLOAT", **SMALL | {"size": 24}),
+    "decode, FLOAT": lambda: attention(1, 200, "SEQ_LEN_KV", io="FLOAT", **SMALL),
     "plain, packed": lambda: attention(
         20, 70, *BOTH_OFFSETS, *STREAM, "SINK_TOKEN", "Max", "Sum_exp", io="FLOAT", **SMALL | SCORES | DROPS | TOP_LEFT
     ),

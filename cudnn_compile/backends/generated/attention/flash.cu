@@ -1,5 +1,7 @@
 // Attention on tensor cores. A warp takes 16 rows and its part of each tile of keys: with many rows the warps share the
-// keys, and with few they share the rows and join their results at the end. FP8 operands are widened in registers.
+// keys, and with few they share the rows and join their results at the end. FP8 operands are widened in registers,
+// and FLOAT ones are split there.
+#include "float_fragments.cuh"
 #include "fragments.cuh"
 
 $common
@@ -9,11 +11,45 @@ constexpr int THREADS = $threads, ROW_WARPS = BM / 16, KEY_WARPS = THREADS / 32 
 // The head sizes are padded with zeros, and the pitches keep a warp's reads in different banks.
 constexpr int PADDED_D = $padded_d, PADDED_DV = $padded_dv, K_PITCH = $k_pitch, V_PITCH = $v_pitch, STAGES = $stages;
 constexpr int COLUMNS = DV, PIECE = 16 / sizeof(Stored);
-constexpr bool IS_FP8 = sizeof(Stored) == 1, PREFETCHES = $prefetches;
+constexpr bool IS_FP8 = sizeof(Stored) == 1, IS_FLOAT = sizeof(Stored) == 4, PREFETCHES = $prefetches;
 
 struct alignas(16) Stage { Stored k[BN][K_PITCH], v[BN][V_PITCH]; };
 struct Results { float sums[KEY_WARPS][BM][PADDED_DV + 8], tops[KEY_WARPS][BM], totals[KEY_WARPS][BM]; };
 static_assert(STAGES * sizeof(Stage) <= $room && (KEY_WARPS == 1 || sizeof(Results) <= $room));
+
+// The products of the warp's queries with the SPAN rows of K from `k` on. A dot product may take its terms in any order,
+// so a thread takes eight neighbours of Q and of K for several steps.
+template <class S> INLINE void score_keys(float (&scores)[SPAN / 8][4], const Pack<S, 8> (&q)[PADDED_D / 32][2], const S (*k)[K_PITCH]) {
+  const int lane = threadIdx.x % 32;
+  FloatSums of_floats[SPAN / 8];
+  FOR(c, PADDED_D / 32) FOR(n, SPAN / 8) {
+    const auto own = load<8>(&k[8 * n + lane / 4][32 * c + lane % 4 * 8]);
+    if constexpr (sizeof(S) == 4) FOR(s, 4) {
+      FloatFragment<4> a;
+      FOR(i, 4) a.set(i, q[c][i % 2][2 * s + i / 2]);
+      of_floats[n].add(a, own[2 * s], own[2 * s + 1]);
+    } else FOR(s, 2) {
+      u32 a[4];
+      FOR(i, 4) a[i] = pair_of<Element>(q[c][i % 2], 2 * s + i / 2);
+      const u32 b[2] = {pair_of<Element>(own, 2 * s), pair_of<Element>(own, 2 * s + 1)};
+      mma_sync<Element>(scores[n], a, b);
+    }
+  }
+  if constexpr (IS_FLOAT) FOR(n, SPAN / 8) FOR(i, 4) scores[n][i] = of_floats[n][i];
+}
+
+// sums += weights times the SPAN rows of a FLOAT V from `v` on.
+INLINE void weigh_floats(float (&sums)[PADDED_DV / 8][4], const float (&weights)[SPAN / 8][4], const Stored (*v)[V_PITCH]) {
+  const int lane = threadIdx.x % 32;
+  FloatFragment<4> a[SPAN / 8];
+  FOR(s, SPAN / 8) FOR(i, 4) a[s].set(i, weights[s][i % 2 * 2 + i / 2]);
+  FOR(n, PADDED_DV / 8) {
+    FloatSums part;
+    const auto value = [&](int s, int e) { return widen(v[8 * s + lane % 4 * 2 + e][8 * n + lane / 4]); };
+    FOR(s, SPAN / 8) part.add(a[s], value(s, 0), value(s, 1));
+    FOR(i, 4) sums[n][i] += part[i];
+  }
+}
 
 // sums += weights (16 x 16) times the 16 rows of V from `v` on.
 INLINE void weigh_values(float (&sums)[PADDED_DV / 8][4], const u32 (&weights)[4], const Stored (*v)[V_PITCH]) {
@@ -64,7 +100,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
   if constexpr (LENGTHS_FIRST) read_sequence(share.find_sequence(query_offset));
   if (MENDS && take_draft(0)) return;
 
-  // A dot product may take its terms in any order, so a thread takes eight neighbours of Q and of K for two steps.
   Pack<Stored, 8> q[PADDED_D / 32][2] = {};
   FOR(c, PADDED_D / 32) FOR(h, 2) {
     const int d = 32 * c + lane % 4 * 8;
@@ -102,15 +137,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
     if (STAGES > 1 && first + SLICES * BN < end) fetch(stages[turn ^ 1], first + SLICES * BN);
     const Stage& stage = stages[turn];
     float scores[SPAN / 8][4] = {};
-    FOR(c, PADDED_D / 32) FOR(n, SPAN / 8) {
-      const auto k = load<8>(&stage.k[key_warp * SPAN + 8 * n + lane / 4][32 * c + lane % 4 * 8]);
-      FOR(s, 2) {
-        u32 a[4];
-        FOR(i, 4) a[i] = pair_of<Element>(q[c][i % 2], 2 * s + i / 2);
-        const u32 b[2] = {pair_of<Element>(k, 2 * s), pair_of<Element>(k, 2 * s + 1)};
-        mma_sync<Element>(scores[n], a, b);
-      }
-    }
+    score_keys(scores, q, &stage.k[key_warp * SPAN]);
     const int drawn_row = warp % ROW_WARPS * 16 + lane % 16;
     const KeptByQuery<SPAN> kept(
         scalars, score_position(batch, share.head(drawn_row), share.query(drawn_row), first + key_warp * SPAN));
@@ -135,7 +162,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
         if (is_seen(key(n, e))) weight *= given_mask(own_head, query, key(n, e));
       }
     }
-    FOR(s, SPAN / 16) {
+    if constexpr (IS_FLOAT) weigh_floats(sums, scores, &stage.v[key_warp * SPAN]);
+    else FOR(s, SPAN / 16) {
       u32 weights[4];
       FOR(i, 4) weights[i] = pack_pair<Element>(scores[2 * s + i / 2][i % 2 * 2], scores[2 * s + i / 2][i % 2 * 2 + 1]);
       weigh_values(sums, weights, &stage.v[key_warp * SPAN + 16 * s]);

@@ -229,12 +229,12 @@ class _Shape(NamedTuple):
 
 
 def _on_tensor_cores(problem: Problem, shapes: Sequence[_Shape]) -> Iterator[Generated]:
-    if not problem.suits_tensor_cores("QKV"):
+    if not (problem.suits_tensor_cores("QKV") or problem.suits_tf32_parts):
         return
     stored, device, extents = problem.tensors["Q"].dtype, problem.work.device, problem.extents
     piece = 16 // stored.size
     padded_d, padded_dv = round_up(problem.tensors["Q"].dim[3], 32), round_up(problem.tensors["V"].dim[3], 2 * piece)
-    k_pitch, v_pitch = padded_d | 32, padded_dv + piece
+    k_pitch, v_pitch = padded_d + piece if stored is DType.FLOAT else padded_d | 32, padded_dv + piece
     # Whether the first tile's address is known before anything is read.
     is_paged = not problem.tensors.keys().isdisjoint(PAGE_TABLES.values())
     is_fixed = not (is_paged or extents.queries.is_packed or extents.keys.is_packed or problem.op.left_bound)

@@ -76,6 +76,14 @@ class Problem:
             and all(has_dense_rows(each) and each.dim[3] <= _LARGEST_HEAD for each in operands)
         )
 
+    @property
+    def suits_tf32_parts(self) -> bool:
+        """Whether the forward kernel can split FLOAT operands for the tensor cores, in the registers that it has."""
+        operands = [self.tensors[port] for port in "QKV"]
+        are_floats = {self.weight_dtype, *(each.dtype for each in operands)} == {DType.FLOAT}
+        are_small = all(each.dim[3] % 8 == 0 and each.dim[3] <= _LARGEST_HEAD // 2 for each in operands)
+        return self.is_computed and are_floats and are_small and all(map(has_dense_rows, operands))
+
     def buffer(self, name: str, dim: Shape) -> Tensor:
         """A temporary tensor of sums."""
         return Tensor(name, dim, packed_strides(dim), self.sum_dtype, "virtual")

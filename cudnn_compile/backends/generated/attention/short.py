@@ -122,6 +122,7 @@ class _Short:
             grid=tiling.row_tiles,
             block=128 * self.warpgroups,
             shared_bytes=self._shared_bytes,
+            carveout=100,  # as the products beside it have
             in_place=problem.work.in_place([epilogue]),
             common=tiling.common,
             scoring_atom=wgmma_atom(self.chunk, dtype, dtype, a_in_registers=True, a_along_k=True, b_along_k=True),

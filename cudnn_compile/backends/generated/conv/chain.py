@@ -152,6 +152,7 @@ class _Chain:
             grid=shape.tiles * ceil_div(conv.channels, shape.own_chunks * shape.chunk),
             block=32 * shape.warps,
             shared_bytes=shape.shared_bytes,
+            carveout=100,
             in_place=[pair for pair in last.in_place(self.epilogues[-1:]) if pair[1] not in read_earlier],
             **{
                 name: getattr(shape, name)

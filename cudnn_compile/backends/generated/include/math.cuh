@@ -101,6 +101,10 @@ template <class R> INLINE R round_down(R a) {
 }
 
 template <class R> INLINE R relu(R x, R lower, R upper, R slope) {
+  if (slope == 0 && lower <= upper) {  // in this order a ReLU6 is one instruction, and its floor a part of the rounding
+    const R capped = x > upper ? upper : x;
+    return capped <= lower ? lower : capped;
+  }
   return x <= lower ? (slope == 0 ? lower : lower + slope * (x - lower)) : x > upper ? upper : x;
 }
 template <class R> INLINE R relu_backward(R dy, R x, R lower, R upper, R slope) {

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph, Node
+from cudnn_compile.ir.disjoint_sets import DisjointSets
 from cudnn_compile.ops.modes import MODES
 from cudnn_compile.ops.pointwise import Pointwise
 from cudnn_compile.ops.resample import Windowed
@@ -27,26 +28,6 @@ class Precision:
     fixed: frozenset[str]  # plans round these to the type they are carried in; a superset of the other two
 
 
-class _DisjointSets:
-    """Union-find over names."""
-
-    def __init__(self) -> None:
-        self._parents: dict[str, str] = {}
-
-    def root(self, name: str) -> str:
-        path = []
-        while name in self._parents:
-            path.append(name)
-            name = self._parents[name]
-        self._parents.update(dict.fromkeys(path, name))
-        return name
-
-    def join(self, names: Iterable[str]) -> None:
-        roots = list(dict.fromkeys(map(self.root, names)))
-        for other in roots[1:]:
-            self._parents[other] = roots[0]
-
-
 def _mode(node: Node) -> str | None:
     return node.op.mode if isinstance(node.op, Pointwise) else None
 
@@ -60,7 +41,7 @@ class _Analysis:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.values = _DisjointSets()
+        self.values = DisjointSets()
         for node in graph.nodes:
             if node.op.pattern == "view":
                 self.values.join([*node.outputs.values(), *self._viewed(node)])
@@ -87,10 +68,10 @@ class _Analysis:
         to_integer = any(not self.graph.tensors[name].dtype.is_float for name in results)
         return to_integer or mode in _STEP_FUNCTIONS or (mode is not None and MODES[mode].boolean)
 
-    def _feeding(self, is_wanted: Callable[[Node], bool]) -> tuple[set[str], _DisjointSets]:
+    def _feeding(self, is_wanted: Callable[[Node], bool]) -> tuple[set[str], DisjointSets]:
         """The floats that feed the wanted nodes, back to the nearest contractions, and which are connected."""
         found: set[str] = set()
-        connected = _DisjointSets()
+        connected = DisjointSets()
         for node in reversed(self.graph.nodes):
             fed = [name for name in node.outputs.values() if name in found]
             if node.op.pattern != "contraction" and _mode(node) != "GEN_INDEX" and (fed or is_wanted(node)):

@@ -6,16 +6,21 @@ from cudnn_compile.ir import Graph, Node
 from cudnn_compile.ir.regions import ancestors
 from cudnn_compile.ops.base import connected_inputs
 from cudnn_compile.ops.precision import precision_of, with_fixed_values
+from cudnn_compile.passes.broadcasts import shrink_broadcasts
 from cudnn_compile.passes.editing import Editor
 from cudnn_compile.passes.filter_scales import fold_filter_scales
 from cudnn_compile.passes.int4 import widen_int4
+from cudnn_compile.passes.layouts import choose_layouts
 from cudnn_compile.passes.narrowing import narrow
+from cudnn_compile.passes.operand_views import views_onto_operands
 from cudnn_compile.passes.pitches import pad_operands
 from cudnn_compile.passes.projections import copy_leaving_views
 from cudnn_compile.passes.rules import expand
 from cudnn_compile.passes.scales import fold_scales
 from cudnn_compile.passes.view_chains import shorten_chains
 from cudnn_compile.passes.view_motion import hoist_views, sink_views
+
+_VIEW_PASSES = (shorten_chains, narrow, views_onto_operands, sink_views, shorten_chains, hoist_views, shorten_chains)
 
 
 def simplify(graph: Graph) -> Graph:
@@ -25,9 +30,11 @@ def simplify(graph: Graph) -> Graph:
     graph = fold_filter_scales(graph, precision.fixed)
     graph = _merge_duplicates(_drop_dead(graph))
     if any(node.op.pattern == "view" for node in graph.nodes):
-        for motion in (shorten_chains, narrow, sink_views, shorten_chains, hoist_views, shorten_chains):
+        for motion in _VIEW_PASSES:
             graph = _merge_duplicates(_drop_dead(motion(graph)))
-    return pad_operands(copy_leaving_views(_mark_full_precision(widen_int4(graph))))
+    graph = _merge_duplicates(_drop_dead(shrink_broadcasts(graph)))
+    graph = copy_leaving_views(_mark_full_precision(widen_int4(graph)))
+    return pad_operands(choose_layouts(graph))
 
 
 def _mark_full_precision(graph: Graph) -> Graph:

@@ -180,7 +180,7 @@ class _Sinker(_Mover):
         The chain must start at a computed tensor. With `splits`, it also moves into the parts of a concatenation.
         """
         add = self._split if splits else self.add
-        for name in self._whole_operands(node):
+        for name in sorted(self._whole_operands(node), key=lambda name: -self.last_heavy[name]):
             chain: list[Node] = []
             moves: list[tuple[View, Shape]] = []
             while (

@@ -36,7 +36,7 @@ def deferred_nodes(graph: Graph) -> set[int]:
             continue
         growth = result.dtype.size - large[0].dtype.size if len(large) == 1 else -1
         is_kept_anyway = large[0].role != "virtual" or len(graph.consumers[large[0].name]) > 1
-        follows = all(operand.name in deferred for operand in large)
+        follows = all(operand.name in deferred and operand.dtype.size <= result.dtype.size for operand in large)
         if growth > 0 or (result.name in summed and (follows or (growth == 0 and is_kept_anyway))):
             deferred[result.name] = id(node)
     return set(deferred.values())

@@ -1,5 +1,7 @@
 """Traces a function with AOTAutograd, and runs its translated forward and backward graphs through the reference."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from functorch.compile import aot_function, make_boxed_func, min_cut_rematerialization_partition
@@ -23,12 +25,15 @@ def as_array(tensor):
 
 
 def as_tensor(array, example):
+    """With the example's strides, unless they overlap. There is no array if it has no elements."""
+    if array is None:
+        return torch.empty(example.shape, dtype=example.dtype)
     tensor = torch.from_numpy(np.array(array).reshape(-1).view(np.uint8)).view(example.dtype).reshape(example.shape)
     return torch.empty_like(tensor.new_empty_strided(example.shape, example.stride())).copy_(tensor)
 
 
 def translate(module):
-    """The graph, or None if it has no results with elements. Inputs and outputs are named by their positions."""
+    """Inputs and outputs are named by their positions."""
     builder, inputs = Builder(), {}
     for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
         dim, dtype = node.meta["val"].shape, our_dtype(node.meta["val"].dtype)
@@ -45,33 +50,31 @@ def translate(module):
     return builder.finish()
 
 
+def compiled(module, examples, documents=None):
+    """One pass, as AOTAutograd calls it. Its graph is added to `documents`."""
+    imported = translate(module)
+    results = [node and node.meta["val"] for node in module.graph.output_node().args[0]]
+    if documents is not None:
+        documents.append(imported.document)
+
+    def call(*tensors):
+        given = {f"in_{position}": as_array(tensor) for position, tensor in enumerate(tensors)}
+        given["seed"] = as_array(torch.randint(2**62, [1]))
+        given = {name: array.reshape(array.shape or 1) for name, array in given.items()}
+        arrays = dict(zip(imported.outputs, run(imported, given), strict=True))
+        return [
+            example if example is None else as_tensor(arrays.get(f"out_{position}"), example)
+            for position, example in enumerate(results)
+        ]
+
+    return make_boxed_func(call)
+
+
+def partition(joint, *arguments, **options):
+    rewrite_joint(joint)
+    return min_cut_rematerialization_partition(joint, *arguments, **options)
+
+
 def traced(function, documents=None):
-    """The function as translated. `documents` gets the graph of each pass."""
-
-    def compile_graph(module, examples):
-        imported = translate(module)
-        results = [node and node.meta["val"] for node in module.graph.output_node().args[0]]
-        if documents is not None:
-            documents.append(imported.document)
-
-        def call(*tensors):
-            given = {f"in_{position}": as_array(tensor) for position, tensor in enumerate(tensors)}
-            given["seed"] = as_array(torch.randint(2**62, [1]))
-            given = {name: array.reshape(array.shape or 1) for name, array in given.items()}
-            arrays = dict(zip(imported.outputs, run(imported, given), strict=True))
-            return [
-                as_tensor(arrays[f"out_{position}"], example)
-                if f"out_{position}" in arrays
-                else example
-                if example is None
-                else torch.empty(example.shape, dtype=example.dtype)
-                for position, example in enumerate(results)
-            ]
-
-        return make_boxed_func(call)
-
-    def partition(joint, *arguments, **options):
-        rewrite_joint(joint)
-        return min_cut_rematerialization_partition(joint, *arguments, **options)
-
-    return aot_function(function, compile_graph, partition_fn=partition, decompositions=decompositions())
+    compiler = partial(compiled, documents=documents)
+    return aot_function(function, compiler, partition_fn=partition, decompositions=decompositions())

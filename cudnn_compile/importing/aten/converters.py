@@ -36,7 +36,6 @@ _ALSO_DECOMPOSED = (
     "dist",
     "grid_sampler_2d",
     "ldexp",
-    "lift_fresh",
     "narrow_copy",
     "permute_copy",
     "rrelu_with_noise_backward",

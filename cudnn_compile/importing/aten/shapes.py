@@ -43,7 +43,7 @@ def unchecked_assertion(call: Call, *arguments: Any) -> None:
     """Tracing has checked types and shapes, and a plan has no way to raise an error about values."""
 
 
-@converts("alias", "detach", "clone", "_to_copy", "lift_fresh_copy", "prims::convert_element_type")
+@converts("alias", "detach", "clone", "_to_copy", "lift_fresh", "lift_fresh_copy", "prims::convert_element_type")
 def same_values(call: Call, x: Value, *placement: Any) -> Value:
     """A cast that undoes a widening gives what was widened."""
     narrow = before_widening(x)

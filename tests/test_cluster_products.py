@@ -6,6 +6,7 @@ import pytest
 
 from cudnn_compile import devices
 from cudnn_compile.backends.generated.conv.patches import Patches
+from cudnn_compile.backends.generated.gemm import gathered
 from cudnn_compile.cuda import nvrtc
 from tests.candidates import assert_family_right, candidates
 from tests.lowering.graphs import filtering
@@ -57,3 +58,20 @@ def test_the_persistent_kernel_takes_patches_that_overhang(pools):
 def test_a_filter_as_large_as_its_images_is_a_matrix(layout, pools):
     graph = filtering("FPROP", [70, 3, 2, 4, 5], [24, 3, 2, 4, 5], stride=2, layout=layout, then="b")
     assert_family_right(graph, pools, "hopper", chosen=slice(1))
+
+
+@pytest.mark.parametrize("way", ["FPROP", "DGRAD"])
+def test_a_tap_may_end_within_a_step(way, pools):
+    assert_family_right(
+        filtering(way, [1, 56, 8, 8], [104, 56, 2, 3], padding=(1, 1)), pools, "cluster", chosen=slice(1)
+    )
+
+
+def test_a_shallow_product_of_many_tiles(pools):
+    assert len(assert_family_right(biased(700, 72, 96), pools, "cluster")) >= 2
+
+
+def test_a_data_gradient_on_turned_filters(pools, monkeypatch):
+    monkeypatch.setattr(gathered, "_LEAST_TURNED_ROWS", 64)
+    graph = filtering("DGRAD", [1, 264, 8, 8], [64, 264, 1, 2], padding=(0, 0))
+    assert_family_right(graph, pools, "gathered", chosen=slice(1))

@@ -1,5 +1,6 @@
 """A forward convolution or a data gradient as boxes for TMA."""
 
+from dataclasses import replace
 from math import prod
 
 from cudnn_compile.backends.generated.codegen.index import ZERO, Index, merged_axes
@@ -23,7 +24,7 @@ from cudnn_compile.plan.steps import TensorMap
 from cudnn_compile.rounding import ceil_div
 
 _CHANNELS = 64  # in a step
-_MOST_OVERHANG = 4 / 3  # the patches' pixels over the result's
+_MOST_OVERHANG = 4 / 3  # the pixels of the patches, or the channels of the steps, over the real ones
 
 
 @register_tma_product
@@ -77,8 +78,13 @@ def _filters(filtering: Filtering, taps: int, chunks: int) -> TmaOperand | None:
     pitch = strides[0]
     if merged_axes([w.dim[axis] for axis in inside], [strides[axis] for axis in inside]) != [(taps * channels, 1)]:
         return None
-    if filtering.forward:
+    if filtering.forward and (taps == 1 or channels % _CHANNELS == 0):
         return tma_operand(Matrix(w, (), (filters,), (pitch,), 1), taps * channels)
+    if filtering.forward:  # each tap is a matrix of its own, so that its last chunk ends in zeros
+        each = tma_operand(Matrix(w, (), (filters,), (pitch,), 1, (taps,), (channels,)), channels)
+        return each and replace(
+            each, locate=lambda box: each.locate(box._replace(batch=box.step // chunks, step=box.step % chunks))
+        )
     if channels % 8 or pitch % 8 or not pitch:
         return None
     tiling = TensorMap((channels, filters, taps, 1), (2 * pitch, 2 * channels, 2 * pitch), (BOX_LINES, _CHANNELS, 1, 1))
@@ -97,8 +103,9 @@ def _by_patches(filtering: Filtering) -> TmaProduct | None:
     patches = Patches(shape.images, shape.p, shape.q, may_overhang=True)
     taps, chunks, pixels = shape.r * shape.s, ceil_div(shape.c, _CHANNELS), patches.count * BOX_LINES
     is_wasteful = pixels > _MOST_OVERHANG * shape.images * shape.p * shape.q + BOX_LINES
+    is_wasteful |= taps > 1 and chunks * _CHANNELS > _MOST_OVERHANG * shape.c
     filters = _filters(filtering, taps, chunks)
-    if filters is None or (taps > 1 and shape.c % _CHANNELS) or is_wasteful or pixels >= 2**31:
+    if filters is None or is_wasteful or pixels >= 2**31:
         return None
     wide, tall, _ = patches.shape
 

@@ -1,7 +1,7 @@
-"""Small products and convolutions on Hopper, whose time is mostly latency: K is split within a cluster of blocks."""
+"""Products and convolutions on Hopper that are small or shallow: a block takes one tile, or a cluster shares its K."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd, lcm
 
 from cudnn_compile.backends.generated.codegen.index import variable
@@ -17,6 +17,7 @@ from cudnn_compile.devices import Device
 from cudnn_compile.ir import Graph
 from cudnn_compile.ops.convolution import Convolution
 from cudnn_compile.ops.matmul import Matmul
+from cudnn_compile.passes.cost import expected_us
 from cudnn_compile.rounding import ceil_div, round_up
 
 _MOST_PRODUCTS = 2**31  # multiply-adds: about 5 µs of the tensor cores
@@ -25,6 +26,7 @@ _MOST_SLICES = 8  # the largest portable cluster
 _MOST_STAGES = 32
 _MOST_HELD = 32  # results of a thread, whose other operands wait in registers
 _PREFETCHED_BYTES = 128 << 10  # of each tile of B
+_SHALLOW_STEPS = 3
 _TRIED = 4
 # Rates in a cycle, for the model. All the multiprocessors together get less from L2 than each would alone.
 _BYTES_TO_ONE, _BYTES_TO_EACH, _BYTES_BETWEEN_BLOCKS, _PRODUCTS = 48, 36, 24, 2048
@@ -135,15 +137,27 @@ class _ClusterKernel(HopperKernel):
         return Generated(f"{tiling}, {tiling.slices} slices" if tiling.slices > 1 else str(tiling), (launch,))
 
 
-def _kernels(work: Contraction, branches: Sequence[TmaProduct]) -> Iterator[_ClusterKernel]:
+def _kernels(work: Contraction, branches: Sequence[TmaProduct], most_slices: int) -> Iterator[_ClusterKernel]:
     first = branches[0]
     granule = lcm(8 if first.b.along_k else BOX_LINES, *(product.b.run for product in branches)) * first.sides
     widest = round_up(max(product.b.lines for product in branches) * first.sides, granule)
     for bn in sorted({min(round_up(each, granule), widest) for each in (16, 24, 32, 48, 64, 96, 128)}):
         prefetched = _PREFETCHED_BYTES // (bn * LINE_BYTES)
         for consumers in (1, 2):
-            for slices in range(1, min(_MOST_SLICES, first.steps) + 1):
-                yield _ClusterKernel(work, branches, Tiling(bn, consumers, slices=slices, prefetched_steps=prefetched))
+            for slices in range(1, min(most_slices, first.steps) + 1):
+                tiling = Tiling(bn, consumers, slices=slices, prefetched_steps=prefetched)
+                if (kernel := _ClusterKernel(work, branches, tiling)).is_sensible:
+                    yield kernel
+
+
+def _for_latency(work: Contraction, branches: Sequence[TmaProduct]) -> list[_ClusterKernel]:
+    """None if K is so long that a cluster cannot share it out far enough."""
+    best_by_slices: dict[int, _ClusterKernel] = {}  # the model is least sure of what a cluster costs
+    for kernel in sorted(_kernels(work, branches, _MOST_SLICES), key=lambda each: each.cycles):
+        best_by_slices.setdefault(kernel.tiling.slices, kernel)
+    best = list(best_by_slices.values())[:_TRIED]
+    hopeless = expected_us(work.region, work.device, 3) * work.device.clock_khz / 1000
+    return [kernel for kernel in best if kernel.cycles <= min(1.5 * best[0].cycles, hopeless)]
 
 
 @family("cluster", slowdown=1.2, contractions=(Matmul, Convolution), fuses=("siblings",), needs=("wgmma",))
@@ -153,12 +167,15 @@ def _cluster(region: Graph, device: Device) -> Iterator[Generated]:
         return
     first, columns = branches[0], sum(product.b.lines * product.sides for product in branches)
     is_plain = first.a.tensor.dtype.is_16bit and not (first.a.scale or first.b.scale)
+    if not is_plain or first.a.lines < _FEWEST_ROWS:
+        return
     is_small = first.batches * first.a.lines * columns * first.steps * first.terms <= _MOST_PRODUCTS
     tiles = first.batches * ceil_div(first.a.lines, 128) * ceil_div(columns, 128)
-    if not (is_plain and is_small and tiles <= device.multiprocessors and first.a.lines >= _FEWEST_ROWS):
-        return
-    best_by_slices: dict[int, _ClusterKernel] = {}  # the model is least sure of what a cluster costs
-    for kernel in sorted((each for each in _kernels(work, branches) if each.is_sensible), key=lambda each: each.cycles):
-        best_by_slices.setdefault(kernel.tiling.slices, kernel)
-    best = list(best_by_slices.values())[:_TRIED]
-    yield from (kernel.generate() for kernel in best if kernel.cycles <= 1.5 * best[0].cycles)
+    if is_small and tiles <= device.multiprocessors:
+        yield from (kernel.generate() for kernel in _for_latency(work, branches))
+    elif first.steps <= _SHALLOW_STEPS:  # its time is in the epilogue, for which many small blocks have more warps
+        whole = [each for each in _kernels(work, branches, most_slices=1) if each.tiling.bn <= 64]
+        for consumers in (1, 2):
+            alike = (each for each in whole if each.tiling.consumers == consumers)
+            if best := min(alike, key=lambda each: each.cycles, default=None):
+                yield replace(best.generate(), slowdown=1.4)

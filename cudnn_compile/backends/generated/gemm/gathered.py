@@ -24,7 +24,7 @@ from cudnn_compile.backends.generated.gemm.tma_matrices import tma_operand
 from cudnn_compile.devices import Device
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph, Tensor, packed_strides
-from cudnn_compile.ops.convolution import Convolution
+from cudnn_compile.ops.convolution import ConvDgrad, Convolution
 from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.plan.steps import KernelLaunch, TensorMap
 from cudnn_compile.rounding import ceil_div, round_up
@@ -35,6 +35,7 @@ _PLANES, _PAIRS = 4, 6  # of a split operand, and of the products of two: see ga
 _LEAST_SIDE = 32
 _LEAST_SPLIT_SIDE = 96  # a thinner product is over before its operands are split
 _LEAST_PRODUCTS = 2**26  # fewer do not repay the second launch
+_LEAST_TURNED_ROWS = 8192  # of a product that repays turning its filters
 _MOST_GROWTH = 10  # of the copies' bytes, over those of the product's own tensors
 
 
@@ -103,17 +104,17 @@ class _Copy:
         return replace(whole, locate=locate)
 
 
-def _gather(a: _Copy, b: _Copy) -> KernelLaunch:
-    source = KernelSource()
+def _gather(a: _Copy | None, b: _Copy) -> KernelLaunch:
+    source, a_blocks = KernelSource(), a.blocks if a else 0
     return source.launch(
         "gemm/gather",
-        grid=a.blocks + b.blocks,
+        grid=a_blocks + b.blocks,
         block=_THREADS,
-        type=a.dtype.cuda,
-        planes=a.planes,
-        a_blocks=a.blocks,
-        a=a.call(source, "thread"),
-        b=b.call(source, f"thread - {a.blocks * _THREADS}"),
+        type=b.dtype.cuda,
+        planes=b.planes,
+        a_blocks=a_blocks,
+        a=a.call(source, "thread") if a else ";",
+        b=b.call(source, f"thread - {a_blocks * _THREADS}"),
     )
 
 
@@ -134,11 +135,14 @@ def _through_copies(work: Contraction, product: Product, dtype: DType, *, split:
     copied = TmaProduct(left, right, steps, product.batches, product.position)
     if split:
         copied = replace(copied, steps=_PAIRS * steps, chains=(f"SplitChains<{steps}>", template("gemm/split.cuh")))
-    gathering = _gather(a, b)
-    for tiling in tilings(work, [copied])[:3]:
-        multiplying = HopperKernel(work, [copied], tiling).generate()
-        launches, buffers = (gathering, *multiplying.launches), (a.buffer, b.buffer, *multiplying.buffers)
-        yield Generated(multiplying.configuration, launches, buffers)
+    yield from _after_copying(work, copied, a, b)
+
+
+def _after_copying(work: Contraction, product: TmaProduct, a: _Copy | None, b: _Copy) -> Iterator[Generated]:
+    gathering, copies = _gather(a, b), [copy.buffer for copy in (a, b) if copy]
+    for tiling in tilings(work, [product])[:3]:
+        multiplying = HopperKernel(work, [product], tiling).generate()
+        yield Generated(multiplying.configuration, (gathering, *multiplying.launches), (*copies, *multiplying.buffers))
 
 
 @family("split", slowdown=1.8, contractions=(Matmul, Convolution), needs=("wgmma",))
@@ -156,3 +160,23 @@ def _gathered(region: Graph, device: Device) -> Iterator[Generated]:
     product = product_of(work)
     if work.is_16bit_product(product.a.tensor, product.b.tensor) and tma_product_of(work) is None:
         yield from _through_copies(work, product, product.a.tensor.dtype, split=False)
+
+
+@family("gathered", slowdown=1.2, contractions=(ConvDgrad,), needs=("wgmma",))
+def _with_turned_filters(region: Graph, device: Device) -> Iterator[Generated]:
+    """A data gradient reads its filters across K, in tiles of a multiple of 64 channels. A copy along K allows any."""
+    work = Contraction.of(region, device)
+    op, product, direct = work.node.op, product_of(work), tma_product_of(work)
+    assert isinstance(op, ConvDgrad)
+    if not (direct and direct.a.in_patches and direct.steps * _TERMS == product.k and op.math_mode != "CONVOLUTION"):
+        return
+    channels = direct.b.lines
+    if (
+        direct.b.tensor == product.b.tensor
+        and channels > 256
+        and channels % 128
+        and direct.a.lines >= _LEAST_TURNED_ROWS
+    ):
+        copy = _Copy("b", product, replace(product.b, along_k=True), direct.b.tensor.dtype, planes=1)
+        if filters := copy.for_tma():
+            yield from _after_copying(work, replace(direct, b=filters), None, copy)

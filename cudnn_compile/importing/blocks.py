@@ -111,7 +111,8 @@ class _Folding:
         differing = [slot for slot, name in enumerate(model.read) if any(each.read[slot] != name for each in layers)]
         # The block sees the graph's tensors, unless one of its own has the same name.
         passed = sorted({*differing, *(slot for slot, name in enumerate(model.read) if name in names.values())})
-        names |= {name: name for slot, name in enumerate(model.read) if slot not in passed}
+        self._rename_shared(model)
+        names |= {name: self.renames.get(name, name) for slot, name in enumerate(model.read) if slot not in passed}
         local = Names(names.values())
         leaving = sorted(set().union(*map(self._leaves, layers)))
         for slot in passed:
@@ -132,13 +133,23 @@ class _Folding:
         for run, carry in self._runs(layers, inputs, outputs):
             self.replaced[run[-1].positions[-1]] = self._use(block, run, carry, inputs, outputs)
 
+    def _rename_shared(self, first: Layer) -> None:
+        """What all the layers read should not be named after the first."""
+        for name in self.layering.writers:
+            if (
+                name.startswith(first.prefix)
+                and self.layering.writers[name] not in first.positions
+                and name not in self.outputs
+            ):
+                self.renames[name] = self._names.fresh(f"{first.stack}.{name.rpartition('.')[2]}")
+
     def _input_name(self, layer: Layer, name: str) -> str:
         """`x`, unless it is a weight whose own name says nothing: that is called after the node that reads it."""
         if not self.tensors.get(name, {}).get("weight"):
             return "x"
         reader = next(position for position in self.layering.readers[name] if position in layer.positions)
         result = next(iter(self.nodes[reader]["outputs"].values()))
-        return f"{result.removeprefix(layer.prefix).rpartition('.')[0] or 'the'}.weight".removeprefix("the.")
+        return f"{result.removeprefix(layer.prefix).removesuffix('.matmul')}.weight"
 
     def _runs(
         self, layers: list[Layer], inputs: Mapping[str, int], outputs: Mapping[str, int]
@@ -195,7 +206,7 @@ class _Folding:
         nodes = [self.replaced.get(position, node) for position, node in enumerate(self.nodes)]
         return {
             **{key: each for key, each in self.document.items() if key not in ("tensors", "nodes", "outputs")},
-            "tensors": self.tensors,
+            "tensors": {self.renames.get(name, name): entry for name, entry in self.tensors.items()},
             "blocks": {name: {key: each for key, each in block.items() if each} for name, block in self.blocks.items()},
             "nodes": [_renamed(node, lambda name: self.renames.get(name, name)) for node in nodes if node],
             "outputs": self.document["outputs"],

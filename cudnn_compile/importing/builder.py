@@ -8,9 +8,10 @@ from typing import Any
 from cudnn_compile.diagnostics import UnsupportedError
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing.document import write_document
+from cudnn_compile.importing.naming import short_names
 from cudnn_compile.importing.recognizing import recognize
 from cudnn_compile.importing.sizes import present, varies, whole
-from cudnn_compile.importing.values import Refused, Value, constant, dtype_of, label
+from cudnn_compile.importing.values import Refused, Value, constant, dtype_of, label, upstream
 from cudnn_compile.ir import Shape
 from cudnn_compile.reference.conversion import Array
 
@@ -75,9 +76,9 @@ class Builder:
             if alias is not None:
                 self._aliases[name] = alias
 
-    def label(self, value: Value, name: str) -> None:
-        """Names an operator's result, and its intermediates after it. Values that have a name keep it."""
-        label(value, name)
+    def label(self, value: Value, name: str, is_own: bool = False) -> None:
+        """`name` is `MODULE.OPERATOR`, which is shortened, or else the tensor's own name."""
+        label(value, name, None if is_own else name.rpartition(".")[0])
 
     @contextmanager
     def operator(self, name: str, place: str) -> Iterator[None]:
@@ -94,6 +95,8 @@ class Builder:
         if not self._outputs:
             raise UnsupportedError("the model has no outputs")
         recognize(self._outputs)
+        for value, name in short_names(upstream(self._outputs.values())).items():
+            value.name = name
         document, weights, names = write_document(self._inputs.values(), self._outputs, allow_tf32)
         tensors = document["tensors"]
         for name, alias in self._aliases.items():

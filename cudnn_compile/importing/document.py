@@ -5,15 +5,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from cudnn_compile.dtypes import DType
+from cudnn_compile.importing.names import Names
 from cudnn_compile.importing.sizes import Size, written
 from cudnn_compile.importing.values import Source, Value, known, upstream
 from cudnn_compile.ops.base import Op
 from cudnn_compile.ops.modes import MODES
 from cudnn_compile.reference.conversion import Array
-from cudnn_compile.spec.limits import NAME_LENGTH
 
 # The ports whose type says nothing of the result's, and the results that have no default type of their own.
-_UNTYPED_PORTS = ("IN_2", "INDEX", "EPSILON")
+_UNTYPED_PORTS = ("IN_2", "INDEX", "EPSILON", "FREQS", "Bias", "MEAN", "INV_VARIANCE")
 _USUAL_RESULTS = ("OUT_0", "Y", "C", "O", "DX", "OUTPUT")
 _VIEWS = ("RESHAPE", "TRANSPOSE", "SLICE")
 
@@ -69,19 +69,9 @@ class _Writer:
         self.nodes: list[dict[str, Any]] = []
         self.weights: dict[str, Array] = {}
         self.names: dict[Value, str] = {}
-        self._taken: Counter[str] = Counter()
+        self.fresh = Names().fresh
         self._scalars: dict[tuple[object, ...], str] = {}
         self._written: dict[Source, dict[str, Any]] = {}
-
-    def fresh(self, wanted: str) -> str:
-        """A name that no other tensor has."""
-        stem = "".join(each if each.isprintable() else "_" for each in wanted)[: NAME_LENGTH - 16] or "tensor"
-        name = stem
-        while name in self._taken:
-            self._taken[stem] += 1
-            name = f"{stem}_{self._taken[stem]}"
-        self._taken[name] = 0
-        return name
 
     def declare(self, value: Value) -> None:
         """An input, a weight, or a constant that becomes a weight."""
@@ -166,7 +156,8 @@ class _Writer:
         """An input at a port with a default type of its own must declare even the usual one."""
         op = source.graph.nodes[0].op
         for port in op.input_ports if isinstance(op, Op) else ():
-            if port.default_type and (operand := source.inputs.get(port.name)) and operand.source is None:
+            is_usual = port.default_type == "compute" and self.usual is source.graph.nodes[0].compute
+            if port.default_type and not is_usual and (operand := source.inputs.get(port.name)) and not operand.source:
                 self.tensors[self.names[operand]]["data_type"] = operand.dtype.name
 
     def _has_default_type(self, value: Value, source: Source) -> bool:

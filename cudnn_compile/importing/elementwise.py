@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from cudnn_compile.dtypes import DType
+from cudnn_compile.importing.magnitudes import bound
 from cudnn_compile.importing.sizes import Size, present, whole
 from cudnn_compile.importing.values import Refused, Value, constant, empty, node
 from cudnn_compile.importing.views import broadcast_dims, common_type, expand, iota, reshape, unexpanded
@@ -88,19 +89,39 @@ def cast(x: Value, dtype: DType) -> Value:
     """As in C: a float is truncated to an integer, and an integer wraps around in a narrower type."""
     if x.dtype is dtype:
         return x
-    if dtype.kind in ("int", "uint") and x.dtype is not DType.BOOLEAN:
-        if x.dtype.is_float:
-            x = apply("IDENTITY", [trunc(x)], DType.INT64 if dtype.size == 1 else dtype)
-        if x.dtype is not dtype and x.dtype.size >= dtype.size:
-            x = _wrapped(cast(x, DType.INT64), dtype)
-    return x if x.dtype is dtype else apply("IDENTITY", [x], dtype)
+    if dtype.kind not in ("int", "uint") or x.dtype is DType.BOOLEAN:
+        return apply("IDENTITY", [x], dtype)
+    if x.dtype.is_float:
+        x = apply("IDENTITY", [trunc(x)], DType.INT64 if dtype.size == 1 else dtype)
+    return narrowed(x, dtype)
 
 
-def _wrapped(x: Value, dtype: DType) -> Value:
-    """The INT64 in `dtype`'s range that has x's low bits."""
-    count = 2 ** (8 * dtype.size)
-    low_bits = pointwise("FLOOR_MOD", x, count)
-    return low_bits if dtype.kind == "uint" else where(ge(low_bits, count // 2), sub(low_bits, count), low_bits)
+def narrowed(x: Value, dtype: DType) -> Value:
+    """The low bits of an integer."""
+    if x.dtype is dtype:
+        return x
+    if dtype.kind == "uint":
+        return apply("BITWISE_AND", [x, constant(2**dtype.bits - 1)], dtype)
+    if dtype is DType.INT64 or bound(x) < 2**dtype.bits:
+        return apply("IDENTITY", [x], dtype)
+    spare_bits = constant(64 - 8 * dtype.size)
+    return apply("SHIFT_RIGHT", [apply("SHIFT_LEFT", [x, spare_bits], DType.INT64), spare_bits], dtype)
+
+
+def wrapping(mode: str, a: Value, b: Value, dtype: DType) -> Value:
+    """ADD, SUB, MUL or POW of integers, as models have them: they wrap around, where a graph's would saturate.
+
+    It is the ordinary node wherever that cannot overflow.
+    """
+    neutral = 1 if mode in ("MUL", "POW") else 0
+    if a.dtype is dtype and b.size == 1 and b.array is not None and b.array.item() == neutral:
+        return expand(a, b.dim)
+    left, right = bound(a), bound(b)
+    largest_power = max(left, 1) ** right if mode == "POW" and right <= 64 and left < 2**15 else math.inf
+    largest = {"ADD": left + right, "SUB": left + right, "MUL": left * right, "POW": largest_power}[mode]
+    if largest < 2**dtype.bits and dtype.kind == "int":
+        return apply(mode, [a, b], dtype)
+    return narrowed(apply(mode if largest < 2**63 else f"WRAPPING_{mode}", [a, b], DType.INT64), dtype)
 
 
 def clip(x: Value, low: Operand | None, high: Operand | None) -> Value:

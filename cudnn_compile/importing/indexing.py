@@ -40,6 +40,8 @@ def take(x: Value, index: Value, axis: int) -> Value:
         return reshape(select(x, axis, int(fixed.item())), dim)
     if view := _as_view(x, [index], axis):
         return view
+    if index.unexpanded:
+        return expand(take(x, with_rank(index.unexpanded, index.rank), axis), dim)
     return reshape(node("GATHER", {"X": x, "INDEX": _positions(index)}, {"Y": x.dtype}, axis=axis)[0], dim)
 
 

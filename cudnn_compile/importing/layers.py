@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing.convolutions import adaptive_pool, conv, conv_transpose, pool, resize
+from cudnn_compile.importing.magnitudes import bound
 from cudnn_compile.importing.reductions import reduce
-from cudnn_compile.importing.sizes import happen_equal
+from cudnn_compile.importing.sizes import happen_equal, present
 from cudnn_compile.importing.values import Refused, Value, constant, node
 from cudnn_compile.importing.views import (
     axis_of,
@@ -45,7 +46,8 @@ def matmul(a: Value, b: Value) -> Value:
     if a.size == 0 or b.size == 0:
         return ew.full(dim, 0, dtype)
     operands = {"A": with_rank(a, 2), "B": b if b.rank > 1 else reshape(b, (-1, 1))}
-    wide = DType.INT64 if dtype in (DType.INT8, DType.UINT8) else dtype
+    fits = dtype.is_float or (dtype is DType.INT32 and present(a.dim[-1]) * bound(a) * bound(b) < 2**31)
+    wide = dtype if fits else DType.INT64  # an integer sum wraps around
     return reshape(ew.cast(node("MATMUL", operands, {"C": wide})[0], dtype), dim)
 
 

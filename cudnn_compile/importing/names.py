@@ -7,7 +7,7 @@ from cudnn_compile.spec.limits import NAME_LENGTH
 
 class Names:
     def __init__(self, taken: Iterable[str] = ()) -> None:
-        self._copies = dict.fromkeys(taken, 0)
+        self._copies = dict.fromkeys([*taken, "__metadata__"], 0)  # a .safetensors file keeps that key for itself
 
     def fresh(self, wanted: str) -> str:
         """A name that is not yet taken."""

@@ -33,7 +33,7 @@ class Polynomial:
 
     @classmethod
     def number(cls, number: int) -> "Polynomial":
-        return cls.of([((), number)])
+        return cls((((), number),) if number else ())
 
     @classmethod
     def factor(cls, factor: Factor) -> "Polynomial":
@@ -57,6 +57,10 @@ class Polynomial:
         return self + -other
 
     def __mul__(self, other: "Polynomial") -> "Polynomial":
+        if other.terms and other.is_number:  # most products are such, and leave the terms in order
+            return Polynomial(
+                tuple((monomial, coefficient * other.terms[0][1]) for monomial, coefficient in self.terms)
+            )
         return Polynomial.of((left + right, a * b) for left, a in self.terms for right, b in other.terms)
 
     def __floordiv__(self, divisor: "Polynomial") -> "Polynomial":

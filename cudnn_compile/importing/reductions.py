@@ -9,7 +9,7 @@ import numpy as np
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing.values import Refused, Value, node
-from cudnn_compile.importing.views import axis_of, reshape, squeeze, with_rank
+from cudnn_compile.importing.views import axis_of, reshape, slice_axis, squeeze, with_rank
 
 _OF_NOTHING = {"ADD": 0, "NORM1": 0, "NORM2": 0, "AMAX": 0, "MUL": 1, "MUL_NO_ZEROS": 1}
 
@@ -42,6 +42,10 @@ def reduce(mode: str, x: Value, axes: Iterable[int] | None = None, keepdims: boo
         result = ew.full(dim, 0 if 0 in dim else _of_nothing(mode, x.dtype), dtype)
     elif dim == x.dim and mode in ("ADD", "MUL", "MIN", "MAX", "AVG"):
         result = x
+    elif mode == "MUL" and dtype.kind in ("int", "uint") and not x.is_literal:  # a REDUCTION would saturate
+        result = x
+        for axis in reduced:
+            result = slice_axis(scan("MUL", result, axis), axis, -1)
     else:
         rows = x if reduced else reshape(x, (x.size, 1))
         # An integer result is truncated, or wraps around, where the node would round it or saturate.

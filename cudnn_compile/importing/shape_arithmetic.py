@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from cudnn_compile.importing.sizes import happen_equal, varies
+from cudnn_compile.importing.sizes import happen_equal, largest, smallest, varies
 from cudnn_compile.reference.conversion import Array
 
 ELEMENTS = 64  # the most in such a tensor
@@ -35,8 +35,8 @@ _MODES: dict[str, Callable[..., Any]] = {
     "DIV": _truncated,
     "FLOOR_MOD": lambda a, b: a % b if b != 0 else 0,
     "IDENTITY": lambda a: a,
-    "MAX": max,
-    "MIN": min,
+    "MAX": largest,
+    "MIN": smallest,
     "MOD": lambda a, b: a - _truncated(a, b) * b if b != 0 else 0,
     "MUL": operator.mul,
     "NEG": operator.neg,

@@ -185,6 +185,25 @@ def happen_equal(a: Any, b: Any) -> bool:
     return is_equal
 
 
+def assume_at_least(a: int, b: int) -> None:
+    if isinstance(difference := a - b, Size):
+        difference.dimensions.assume(difference.expression, ">=")
+
+
+def smallest(*sizes: int) -> int:
+    """`min`, on a condition that also admits a tie."""
+    least = sizes[0]
+    for size in sizes[1:]:
+        if surely_at_least(least, size) or (not surely_at_least(size, least) and present(size) < present(least)):
+            least, size = size, least
+        assume_at_least(size, least)
+    return least
+
+
+def largest(*sizes: int) -> int:
+    return -smallest(*(-size for size in sizes))
+
+
 def surely_at_least(a: int, b: int) -> bool:
     """Whether `a >= b` at all values of the named dimensions."""
     return (_expression(a) - _expression(b)).least() >= 0

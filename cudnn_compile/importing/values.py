@@ -51,6 +51,7 @@ class Value:
     port: str = ""
     data: Array | None = field(default=None, repr=False)  # with a source, it is filled in when it is first needed
     name: str | None = None
+    module: str | None = None  # the part of the model that computes it, unless the model has a name for it alone
     varies: bool = False  # it, or what it is computed from, depends on a named dimension: see `sizes.py`
 
     @property
@@ -144,10 +145,11 @@ def upstream(results: Iterable[Value], stop: Callable[[Value], bool] = lambda va
     return order
 
 
-def label(value: Value, name: str | None) -> None:
+def label(value: Value, name: str | None, module: str | None) -> None:
     """Names a result, and its intermediates after it. Values that have a name keep it."""
     for each in upstream([value] if name else [], stop=lambda other: other.name is not None):
         each.name = name if each is value else f"{name}.{(each.kind or 'constant').lower()}"
+        each.module = module
 
 
 def known(value: Value, what: str = "the operand") -> Array:

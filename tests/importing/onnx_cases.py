@@ -15,6 +15,7 @@ from onnx.reference import ReferenceEvaluator
 
 from cudnn_compile import reference, spec
 from cudnn_compile.diagnostics import UnsupportedError
+from cudnn_compile.dtypes import DType
 from cudnn_compile.importing.onnx import Model, named_sizes, translate
 
 # The inputs that set a shape or choose an algorithm. A test gives them as data, where a model has constants.
@@ -49,7 +50,7 @@ SHAPE_LIKE = {
 }
 
 # These expect log1p's precision of a model that spells out log(1 + 8e-18). ONNX's own evaluator is their judge.
-UNREACHABLE = re.compile("test_logsoftmax_small_log_probability_float64.*_expanded")
+UNREACHABLE = re.compile("test_logsoftmax_small_log_probability_float64.*_expanded(_ver18)?$")
 
 
 @dataclass(frozen=True)
@@ -91,32 +92,31 @@ def evaluated(imported, inputs):
 
 
 def difference(tensor, ours, expected, rtol, atol):
-    """Says how an output differs from the expected one, if it does."""
-    expected = np.asarray(expected)
-    if (tensor.dtype.array_name, ours.shape) != (expected.dtype.name, expected.shape or (1,)):
+    """Says how an output differs from the expected one, if it does, by the tolerances of ONNX's own runner."""
+    expected, ours = np.asarray(expected), reference.to_storage(ours, tensor.dtype)
+    if (ours.dtype, ours.shape) != (expected.dtype, expected.shape or (1,)):
         return f"{tensor.name} is {tensor.dtype} {ours.shape}, not {expected.dtype} {expected.shape}"
-    if not tensor.dtype.is_float:
-        is_right = ours == expected
+    if tensor.dtype.is_float:
+        rtol = max(rtol, 2**-6) if tensor.dtype is DType.BFLOAT16 else rtol
+        wrong = ~np.isclose(ours.astype(np.float64), expected.astype(np.float64), rtol, atol, equal_nan=True)
     else:
-        if tensor.dtype.is_16bit:  # NumPy rounded after each step of the expected result, and the reference does not
-            finite = np.abs(np.nan_to_num(expected.astype(np.float64), posinf=0, neginf=0))
-            rtol = max(rtol, 4 * tensor.dtype.roundoff)
-            atol = max(atol, tensor.dtype.roundoff * min(1, finite.max()))
-        elif tensor.dtype.array_name == "float32":
-            atol = max(atol, 1e-6)
-        is_right = np.isclose(ours, expected.astype(np.float64), rtol, atol, equal_nan=True)
-    wrong = ~is_right
+        wrong = ours != expected
     return f"{tensor.name} has {ours[wrong][:4]}, not {expected.reshape(ours.shape)[wrong][:4]}" if wrong.any() else ""
 
 
-def outcome(case):
+def imported_case(case):
+    """The case's translation, its inputs, and what is expected."""
     model, inputs, expected = prepared(case)
+    return translate(Model(model), dict.fromkeys(named_sizes(Model(model)), 1)), inputs, expected
+
+
+def outcome(case):
     try:
-        imported = translate(Model(model), dict.fromkeys(named_sizes(Model(model)), 1))
+        imported, inputs, expected = imported_case(case)
     except UnsupportedError as error:
         return Outcome("refused", str(error))
     if is_unreachable := UNREACHABLE.match(case.name):
-        expected = ReferenceEvaluator(model).run(None, inputs)
+        expected = ReferenceEvaluator(prepared(case)[0]).run(None, inputs)
     _, outputs = evaluated(imported, inputs)
     for (tensor, ours), theirs in zip(outputs, expected, strict=True):
         if found := difference(tensor, ours, theirs, case.rtol, case.atol):

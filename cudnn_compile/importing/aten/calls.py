@@ -12,7 +12,6 @@ import torch
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing import views
-from cudnn_compile.importing.aten import integers
 from cudnn_compile.importing.aten.sizes import Sizes
 from cudnn_compile.importing.values import Refused, Value, constant
 
@@ -128,8 +127,7 @@ def our_dtype(dtype: torch.dtype) -> DType:
 
 def as_value(operand: Operand, dtype: DType) -> Value:
     if isinstance(operand, Value):
-        is_of_integers = {operand.dtype.kind, dtype.kind} <= {"int", "uint"} and not operand.is_literal
-        return integers.narrowed(operand, dtype) if is_of_integers else ew.cast(operand, dtype)
+        return ew.cast(operand, dtype)
     if not dtype.is_float:
         return ew.cast(constant(operand), dtype)
     with np.errstate(over="ignore"):

@@ -13,12 +13,12 @@ from cudnn_compile.importing.aten.calls import Call, Walk, as_value, our_dtype
 from cudnn_compile.importing.aten.converters import converter_of
 from cudnn_compile.importing.aten.sizes import Sizes
 from cudnn_compile.importing.builder import Builder
-from cudnn_compile.importing.sizes import comparing_values, present
+from cudnn_compile.importing.sizes import comparing_values, largest, present, smallest
 from cudnn_compile.importing.values import Refused, Value
 
 LOST = object()  # the result of a refused operator, where not even its shape is known
 _NUMBERS = (int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool)
-_ON_SIZES: dict[Any, Any] = {torch.sym_max: max, torch.sym_min: min}
+_ON_SIZES: dict[Any, Any] = {torch.sym_max: largest, torch.sym_min: smallest}
 _CONVOLUTIONS = {"convolution", "_convolution", "convolution_backward"}
 _MATMULS = {"mm", "bmm", "mv", "dot", "matmul", "linear", "addmm", "addmv", "addbmm", "baddbmm"}
 _MATMULS |= {"_grouped_mm", "grouped_mm_fallback"}
@@ -88,7 +88,8 @@ def _convert_node(node: Node, results: Mapping[Node, Any], walk: Walk) -> Any:
         result = result() if callable(result) else result
     else:
         with comparing_values(args):  # arithmetic on sizes, which are Python's own numbers here
-            return _ON_SIZES.get(node.target, node.target)(*args, **kwargs)
+            is_whole = all(isinstance(each, int) for each in args)
+            return (_ON_SIZES.get(node.target, node.target) if is_whole else node.target)(*args, **kwargs)
     if not isinstance(result, Value):
         return result
     expected = walk.sizes.of(example.shape)

@@ -6,7 +6,7 @@ from functools import partial
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
-from cudnn_compile.importing.aten import experts, integers
+from cudnn_compile.importing.aten import experts
 from cudnn_compile.importing.aten.calls import Call, Number, Operand, as_value, common_dtype, converts, converts_each
 from cudnn_compile.importing.values import Value
 
@@ -72,7 +72,7 @@ def _shift(direction: str, call: Call, a: Operand, b: Operand) -> Value:
     operands = [call.value(a), call.value(b)]
     if direction == "RIGHT":
         return ew.apply("SHIFT_RIGHT", operands, call.dtype)
-    return integers.narrowed(ew.apply("SHIFT_LEFT", operands, DType.INT64), call.dtype)
+    return ew.narrowed(ew.apply("SHIFT_LEFT", operands, DType.INT64), call.dtype)
 
 
 converts_each(
@@ -161,7 +161,7 @@ def _arithmetic(mode: str, call: Call, a: Operand, b: Operand) -> Value:
         return _logic(ew.logical_or if mode == "ADD" else ew.logical_and, call, a, b)
     if call.dtype.is_float:
         return ew.pointwise(mode, *_operands(call, a, b))
-    return integers.arithmetic(mode, call.value(a), call.value(b), call.dtype)
+    return ew.wrapping(mode, call.value(a), call.value(b), call.dtype)
 
 
 def scaled(call: Call, x: Operand, factor: Number) -> Operand:

@@ -1,7 +1,7 @@
 """Translates an exported program: its inputs, weights, mutations and outputs, around the walk of its graph."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -32,17 +32,21 @@ def translate(program: ExportedProgram, sizes: Mapping[str, int]) -> Imported:
     mutations = [spec for spec in signature.output_specs if spec.kind.name in _MUTATIONS]
     stored = {**core.constants, **program.constants, **program.state_dict}
 
-    inputs = {}
+    # Tied weights go by their first key, which is the one that a checkpoint has.
+    changed = {mutation.target for mutation in mutations}
+    keys = {_memory(tensor): key for key, tensor in reversed(program.state_dict.items()) if key not in changed}
+    inputs: dict[torch.fx.Node, Any] = {}
+    weights: dict[str, Value] = {}
     for node, spec in _placeholders(core):
         name = spec.target or node.name
-        mutated = any(mutation.target == name for mutation in mutations)
         with builder.operator("input", name):
             if spec.kind.name == "USER_INPUT":
                 inputs[node] = _user_input(builder, node, spec, bound)
-            elif mutated:
+            elif name in changed:
                 inputs[node] = builder.state(name, array_of(stored.get(name)))
             elif node.users:
-                inputs[node] = builder.weight(name, array_of(stored.get(name)))
+                key = keys.get(_memory(stored.get(name)), name)
+                weights[key] = inputs[node] = weights.get(key) or builder.weight(key, array_of(stored.get(key)))
 
     results = list(zip(signature.output_specs, graphs.convert(core.graph, inputs, builder, bound), strict=True))
     returned = [result for spec, result in results if spec.kind.name in ("USER_OUTPUT", "LOSS_OUTPUT")]
@@ -78,6 +82,13 @@ def _user_input(builder: Builder, node: torch.fx.Node, spec: InputSpec, sizes: S
     if isinstance(example, torch.Tensor):
         return builder.input(node.name, sizes.of(example.shape), our_dtype(example.dtype))
     return sizes.one(example) if isinstance(example, torch.SymInt) else getattr(spec.arg, "value", None)
+
+
+def _memory(tensor: Any) -> Hashable:
+    """What two names of one tensor share."""
+    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or not tensor.data_ptr():
+        return id(tensor)
+    return tensor.data_ptr(), tensor.dtype, tuple(tensor.shape), tensor.stride()
 
 
 def array_of(tensor: Any) -> np.ndarray:

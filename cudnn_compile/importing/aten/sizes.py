@@ -5,24 +5,26 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.export import ExportedProgram
 
 from cudnn_compile.diagnostics import UsageError
-from cudnn_compile.importing.sizes import comparing_values, fixed, whole
+from cudnn_compile.importing.sizes import comparing_values, fixed, largest, smallest, whole
 from cudnn_compile.importing.values import Refused
 
 # SymPy's and PyTorch's functions of integers, by the names of their classes.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Add": lambda *terms: sum(terms),
     "Mul": lambda *factors: math.prod(factors),
-    "Max": max,
-    "Min": min,
-    **dict.fromkeys(("Pow", "PowByNatural"), lambda base, exponent: math.prod([base] * fixed(exponent))),
+    "Max": largest,
+    "Min": smallest,
+    "Pow": lambda *operands: math.prod(operands[:1] * fixed(operands[1])),
     **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
     **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
 }
+_guards: WeakKeyDictionary[ExportedProgram, Any] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -123,8 +125,9 @@ class _Packed:
 
 def _check_guards(program: ExportedProgram, sizes: Sizes) -> None:
     """Runs PyTorch's check of what tracing assumed about the sizes, such as that one is even."""
-    guards = getattr(program.module(), "_guards_fn", None)
-    if guards is None:
+    if program not in _guards:
+        _guards[program] = getattr(program.module(), "_guards_fn", None)
+    if (guards := _guards[program]) is None:
         return
 
     def stand_in(example: Any) -> Any:

@@ -6,13 +6,38 @@ from collections.abc import Callable
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
+from cudnn_compile.importing.magnitudes import bound
 from cudnn_compile.importing.onnx.calls import Call, as_real, converts
 from cudnn_compile.importing.onnx.loading import element_type
-from cudnn_compile.importing.values import Refused, Value
+from cudnn_compile.importing.values import Refused, Value, constant
+from cudnn_compile.importing.views import common_type, expand
 
 
 def _mode(mode: str) -> Callable[..., Value]:
     return functools.partial(ew.pointwise, mode)
+
+
+def _wrapping(mode: str) -> Callable[[Value, Value], Value]:
+    def compute(a: Value, b: Value) -> Value:
+        dtype = common_type([a, b])
+        return ew.pointwise(mode, a, b) if dtype.is_float else ew.wrapping(mode, a, b, dtype)
+
+    return compute
+
+
+def _negated(x: Value) -> Value:
+    return ew.neg(x) if x.dtype.is_float else ew.wrapping("SUB", constant(0), x, x.dtype)
+
+
+def _magnitude(x: Value) -> Value:
+    """The lowest integer is its own."""
+    if x.dtype.kind != "int" or bound(x) < 2**x.dtype.bits:
+        return ew.pointwise("ABS", x)
+    return ew.where(ew.lt(x, 0), _negated(x), x)
+
+
+def _on_bits(mode: str) -> Callable[[Value, Value], Value]:
+    return lambda a, b: ew.apply(f"BITWISE_{mode}", [a, b], common_type([a, b]))
 
 
 def _plain(function: Callable[..., Value]) -> Callable[..., Value]:
@@ -61,15 +86,19 @@ def _logarithmic_tail(x: Value, near: Value) -> Value:
 
 
 WITHOUT_ATTRIBUTES: dict[str, Callable[..., Value]] = {
-    "Abs": _mode("ABS"),
+    "Abs": _magnitude,
     "Acos": _in_reals(lambda x: ew.pointwise("ATAN2", _other_leg(x), x)),
     "Acosh": _in_reals(_acosh),
-    "Add": ew.add,
+    "Add": _wrapping("ADD"),
     "And": ew.logical_and,
     "Asin": _in_reals(lambda x: ew.pointwise("ATAN2", x, _other_leg(x))),
     "Asinh": _in_reals(_asinh),
     "Atan": lambda x: ew.pointwise("ATAN2", x, 1.0),
     "Atanh": _in_reals(lambda x: ew.mul(ew.sub(ew.log1p(x), ew.log1p(ew.neg(x))), 0.5)),
+    "BitwiseAnd": _on_bits("AND"),
+    "BitwiseNot": lambda x: ew.apply("BITWISE_XOR", [x, constant(255 if x.dtype is DType.UINT8 else -1)], x.dtype),
+    "BitwiseOr": _on_bits("OR"),
+    "BitwiseXor": _on_bits("XOR"),
     "Ceil": _mode("CEIL"),
     "Cos": _mode("COS"),
     "Cosh": _in_reals(_cosh),
@@ -90,8 +119,8 @@ WITHOUT_ATTRIBUTES: dict[str, Callable[..., Value]] = {
     "Max": _folded(ew.maximum),
     "Mean": lambda *parts: ew.div(functools.reduce(ew.add, parts), len(parts)),
     "Min": _folded(ew.minimum),
-    "Mul": ew.mul,
-    "Neg": ew.neg,
+    "Mul": _wrapping("MUL"),
+    "Neg": _negated,
     "Not": ew.logical_not,
     "Or": ew.logical_or,
     "Reciprocal": _mode("RECIPROCAL"),
@@ -103,7 +132,7 @@ WITHOUT_ATTRIBUTES: dict[str, Callable[..., Value]] = {
     "Sinh": _in_reals(lambda x: ew.mul(ew.pointwise("TANH_FWD", x), _cosh(x))),
     "Softplus": _mode("SOFTPLUS_FWD"),
     "Sqrt": _mode("SQRT"),
-    "Sub": ew.sub,
+    "Sub": _wrapping("SUB"),
     "Sum": _folded(ew.add),
     "Tan": _mode("TAN"),
     "Tanh": _mode("TANH_FWD"),
@@ -116,15 +145,21 @@ for _operator, _function in WITHOUT_ATTRIBUTES.items():
 
 @converts("Pow")
 def power(_call: Call, base: Value, exponent: Value) -> Value:
+    if not base.dtype.is_float and not exponent.dtype.is_float:
+        return ew.wrapping("POW", base, exponent, base.dtype)
+    if base.dtype.is_float and exponent.size == 1 and exponent.array is not None and exponent.array.item() == 2:
+        return expand(ew.mul(base, base), exponent.dim)
     if base.dtype is exponent.dtype:
         return ew.power(base, exponent)
-    if not base.dtype.is_float and not exponent.dtype.is_float:
-        common = DType.INT64
-    elif base.dtype.is_float and exponent.dtype is not DType.DOUBLE:
-        common = ew.widened(base).dtype
-    else:
-        common = DType.DOUBLE
+    is_narrow = base.dtype.is_float and exponent.dtype is not DType.DOUBLE
+    common = ew.widened(base).dtype if is_narrow else DType.DOUBLE
     return ew.cast(ew.power(ew.cast(base, common), ew.cast(exponent, common)), base.dtype)
+
+
+@converts("BitShift")
+def shift(call: Call, x: Value, count: Value) -> Value:
+    mode = call.choice("direction", {"LEFT": "SHIFT_LEFT", "RIGHT": "SHIFT_RIGHT"})
+    return ew.narrowed(ew.apply(mode, [x, count], DType.INT64), x.dtype)
 
 
 @converts("Mod")

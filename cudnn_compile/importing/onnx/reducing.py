@@ -26,7 +26,9 @@ def _norm(reduction: Reduction) -> Reduction:
 
 def _sum_of_squares(x: Value, axes: Sequence[int], keepdims: bool) -> Value:
     x = ew.widened(x)
-    return reductions.reduce("ADD", ew.mul(x, x), axes, keepdims)
+    return reductions.reduce(
+        "ADD", ew.mul(x, x) if x.dtype.is_float else ew.wrapping("MUL", x, x, x.dtype), axes, keepdims
+    )
 
 
 def _reducing(reduction: Reduction) -> Callable[..., Value]:
@@ -107,12 +109,21 @@ def _along_rows(call: Call, x: Value, function: Callable[[Value, int], Value]) -
 
 
 @converts("CumSum")
-def running_sum(call: Call, x: Value, operand: Value) -> Value:
-    axis = views.axis_of(call.number("axis", operand), x.rank)
+def running_sum(call: Call, x: Value, axis: Value) -> Value:
+    return _running("ADD", call, x, call.number("axis", axis))
+
+
+@converts("CumProd")
+def running_product(call: Call, x: Value, axis: Value) -> Value:
+    return _running("MUL", call, x, call.number("axis", axis))
+
+
+def _running(mode: str, call: Call, x: Value, axis: int) -> Value:
+    axis = views.axis_of(axis, x.rank)
     if call["reverse"]:
         x = views.flip(x, [axis])
     if call["exclusive"]:
         shift = [int(other == axis) for other in range(x.rank)]
-        x = views.slice_axis(views.pad(x, shift, [0] * x.rank), axis, 0, -1)
-    sums = reductions.cumsum(x, axis)
-    return views.flip(sums, [axis]) if call["reverse"] else sums
+        x = views.slice_axis(views.pad(x, shift, [0] * x.rank, value=int(mode == "MUL")), axis, 0, -1)
+    totals = reductions.scan(mode, x, axis)
+    return views.flip(totals, [axis]) if call["reverse"] else totals

@@ -95,14 +95,16 @@ class Walk:
             operator = ".".join(filter(None, (schemas.domain_of(node.domain), node.op_type)))
             name = node.name or next(filter(None, node.output), "")
             place = f"node {name}" if node.name else f"the node that writes {name}"
-            label = scope.prefix + _label(node)
+            path = _module_and_operator(node)
+            label = scope.prefix + (path or name)
             inner = replace(scope, callers=(f"{operator} ({place})", *scope.callers), prefix=f"{label}.")
             results: dict[str, Value | None] = dict.fromkeys(filter(None, node.output))
             with self.builder.operator(operator, " in ".join((place, *scope.callers))), suppress(Skipped):
                 self._node(node, inner, results)
-            for position, value in enumerate(results.values()):
+            for written, value in results.items():
                 if value is not None:
-                    self.builder.label(value, f"{label}_{position}" if position else label)
+                    is_own = not (path or scope.prefix)
+                    self.builder.label(value, written if is_own and not written.isdigit() else label, is_own)
             scope.values.update(results)
 
     def _node(self, node: onnx.NodeProto, scope: Scope, results: dict[str, Value | None]) -> None:
@@ -175,14 +177,14 @@ class Walk:
         return [scope.values.get(name) for name in function.output]
 
 
-def _label(node: onnx.NodeProto) -> str:
-    """The node's module and operator, as `encoder.layer.0.output.dense.MatMul`."""
+def _module_and_operator(node: onnx.NodeProto) -> str | None:
+    """Such as `encoder.layer.0.output.dense.MatMul`, where the exporter has kept the module."""
     name = node.name or next(filter(None, node.output), "")
     scopes = next((entry.value for entry in node.metadata_props if entry.key == "pkg.torch.onnx.name_scopes"), "")
     if len(modules := re.findall(r"'([^']*)'", scopes)) > 1:  # a list of each module's path, and then the operator
-        name = f"{modules[-2]}.{node.op_type}"
+        name = f"{modules[-2]}/{node.op_type}"
     name = re.sub(r"(?<![^/])([^/]+)/(?=\1\.\d)", "", name)  # the older exporter writes `/layer1/layer1.0/conv1`
-    return re.sub(r"[^\w.]+", ".", name).strip(".")
+    return re.sub(r"[^\w.]+", ".", name).strip(".") if "/" in name else None
 
 
 def _inputs(node: onnx.NodeProto, scope: Scope) -> list[Value | None]:

@@ -45,10 +45,15 @@ def max_pool(call: Call, x: Value) -> Value:
 
 @converts("AveragePool")
 def average_pool(call: Call, x: Value) -> Value:
-    count_padding = bool(call["count_include_pad"])
-    if count_padding and call["ceil_mode"] and any(spacing > 1 for spacing in call["dilations"] or []):
-        raise Refused("`count_include_pad` with both `ceil_mode` and `dilations` is not supported")
-    return layers.pool("average", x, call["kernel_shape"], **_pooling(call, x), count_padding=count_padding)
+    count_padding, window, geometry = bool(call["count_include_pad"]), call["kernel_shape"], _pooling(call, x)
+    y = layers.pool("average", x, window, **geometry, count_padding=count_padding)
+    if count_padding and geometry["ceil_mode"] and set(geometry["dilation"]) != {1}:
+        whole_windows = layers.pool("average", x, window, **_geometry(call, x, window))
+        if whole_windows.dim != y.dim:
+            raise Refused(
+                "ONNX and onnxruntime disagree on what `count_include_pad` counts in a dilated, partial window"
+            )
+    return y
 
 
 @converts("LpPool")

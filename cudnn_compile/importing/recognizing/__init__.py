@@ -53,6 +53,6 @@ def _apply(rules: Sequence[Rule], value: Value, readers: Readers) -> None:
             if (found := rule(value, readers)) is not None:
                 found = ew.cast(views.expand(found, value.dim), value.dtype)
                 if found.dim == value.dim:
-                    label(found, value.name)
+                    label(found, value.name, value.module)
                     value.source, value.port = found.source, found.port
                     return

@@ -205,7 +205,7 @@ def simplify(value: Value, masks: Masks) -> None:
             ports["Bias"] = views.with_rank(bias, 4)
         attributes |= band.attributes(*lengths)
     for port, operand in ports.items():
-        label(operand, value.name and f"{value.name}.{port.lower()}")
+        label(operand, value.name and f"{value.name}.{port.lower()}", value.module)
     source.inputs, source.attributes = ports, attributes
 
 

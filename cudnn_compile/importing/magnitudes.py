@@ -1,0 +1,33 @@
+"""How large an integer tensor can be, which says whether arithmetic on it can overflow."""
+
+from math import inf
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from cudnn_compile.importing.sizes import present
+from cudnn_compile.importing.values import Value, known, upstream
+from cudnn_compile.ops.indexed import position_ports
+from cudnn_compile.ops.magnitudes import largest_result
+
+_bounds: WeakKeyDictionary[Value, float] = WeakKeyDictionary()
+
+
+def bound(x: Value) -> float:
+    """No element's magnitude is larger. That follows from the types, the constants and the sizes."""
+    for each in upstream([x], stop=lambda value: value in _bounds or value.dtype.is_float):
+        largest = inf
+        if each.is_literal and each.size:
+            elements = known(each)
+            largest = max(map(abs, present(elements.ravel().tolist() if each.varies else _ends(elements))))
+        elif each.source:
+            (node,) = each.source.graph.nodes
+            operands = {port: _bounds.get(value, inf) for port, value in each.source.inputs.items()}
+            if each.port not in position_ports(node.op):
+                largest = largest_result(node.op, operands, each.source.graph.dims_at(node))
+        _bounds[each] = min(largest, each.dtype.largest + (each.dtype.kind == "int"))
+    return _bounds[x]
+
+
+def _ends(elements: np.ndarray) -> list[int]:
+    return [int(elements.min()), int(elements.max())]

@@ -18,12 +18,16 @@ def candidates(whole, device, family):
     return region, [each.schedule for each in proposals(region, device, (f for f in FAMILIES if f.name == family))]
 
 
-def assert_family_right(whole, pools, family, *, chosen=slice(None)):
-    """The verifier, which also watches the bytes around each tensor, accepts them. Returns their engines."""
+def device_for(family, pools):
     device = replace(pools.device, capability=90) if emulator.is_plugged_in() else pools.device
     if not any(each.name == family and each.needs <= device.features for each in FAMILIES):
         pytest.skip(f"this GPU lacks what `{family}` needs")
-    region, sources = candidates(whole, device, family)
+    return device
+
+
+def assert_family_right(whole, pools, family, *, chosen=slice(None)):
+    """The verifier, which also watches the bytes around each tensor, accepts them. Returns their engines."""
+    region, sources = candidates(whole, device_for(family, pools), family)
     if emulator.is_plugged_in():  # it has no multicast
         sources = [each for each in sources if "cluster of 2" not in each.engine]
     sources = sources[chosen]

@@ -79,7 +79,7 @@ def plans_by_engine(whole, pools, families, *, each=1, rewrite=lambda simple: si
     found, chosen = generated.fast(part.region, device), []
     for family in set(families.split()) - (set() if "wgmma" in device.features else {"hopper"}):
         own = [schedule for schedule in found if family_of(schedule.engine) == family]
-        if emulator.is_plugged_in():  # it has no clusters
+        if emulator.is_plugged_in():  # it has no multicast
             own = [schedule for schedule in own if "cluster" not in schedule.engine]
         assert own, f"no {family} among {[schedule.engine for schedule in found]}"
         chosen += own[:each]

@@ -56,7 +56,7 @@ def test_a_decode_step_rotates_and_caches_in_the_product(joined, rotation):
 def faults_by_engine(whole, pools, monkeypatch):
     """Runs the graph with the first kernel of each family for its projection."""
     device = pools.device
-    if emulator.is_plugged_in():  # it has no clusters
+    if emulator.is_plugged_in():  # it has no multicast
         device, tilings = replace(device, capability=90), hopper.tilings
         monkeypatch.setattr(hopper, "tilings", lambda *given: [replace(each, cluster=1) for each in tilings(*given)])
     placed = place_views(simplify(whole))
@@ -64,7 +64,7 @@ def faults_by_engine(whole, pools, monkeypatch):
     projection = next(part for part in parts if reads_through_views(part.region))
     firsts = {family_of(each.engine): each for each in reversed(generated.fast(projection.region, device))}
     faults = {}
-    for family in firsts.keys() & {"thin", "stream", "hopper", "mma"}:
+    for family in firsts.keys() & {"thin", "stream", "hopper", "cluster", "mma"}:
         sources = [(part, firsts[family] if part is projection else pools.plain(part.region)) for part in parts]
         schedule = pools.compile(compose(placed, sources))
         inputs = random_inputs(whole, 0)
@@ -78,16 +78,16 @@ def faults_by_engine(whole, pools, monkeypatch):
     [
         (qkv(normed=True), "thin"),
         (qkv(batch=2, joined=False, rotation="ROPE", kv_heads=1), "thin hopper mma"),
-        (qkv(tokens=72, keeps_kv=True), "hopper mma"),
+        (qkv(tokens=72, keeps_kv=True), "hopper cluster mma"),
     ],
 )
 def test_each_family_is_right(whole, families, pools, monkeypatch):
     has_wgmma = emulator.is_plugged_in() or "wgmma" in pools.device.features
-    expected = {family: {} for family in families.split() if family != "hopper" or has_wgmma}
+    expected = {family: {} for family in families.split() if family not in ("hopper", "cluster") or has_wgmma}
     assert faults_by_engine(whole, pools, monkeypatch) == expected
 
 
-@pytest.mark.parametrize("exclude", [(), ("thin", "hopper", "mma")])
+@pytest.mark.parametrize("exclude", [(), ("thin", "hopper", "cluster", "mma")])
 def test_the_caches_are_written_in_place(exclude, pools):
     whole = qkv(batch=2, normed=True, keeps_kv=True)
     content = build(whole, pools, exclude=exclude)

@@ -4,8 +4,10 @@ import pytest
 
 from cudnn_compile import devices
 from cudnn_compile.cuda import nvrtc
-from tests.attention_graphs import BOTH_LENGTHS, BOTH_OFFSETS, BOTTOM_RIGHT, PAGES, TOP_LEFT, attention
-from tests.candidates import assert_family_right, candidates
+from tests.attention_graphs import BOTH_LENGTHS, BOTH_OFFSETS, BOTTOM_RIGHT, PAGES, TOP_LEFT, attention, edge_inputs
+from tests.candidates import assert_family_right, candidates, device_for
+from tests.plans import assert_right
+from tests.schedules import run_schedule
 
 H100 = devices.load_target("h100")
 ONE = {"batch": 1, "heads": (1, 1)}
@@ -23,6 +25,14 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_candidates_are_right(name, pools):
     assert_family_right(CASES[name](), pools, "short", chosen=slice(2))
+
+
+@pytest.mark.parametrize("name", ["lengths", "packed"])
+def test_it_ignores_the_rows_out_of_use(name, pools):
+    whole = CASES[name]()
+    source, *_ = candidates(whole, device_for("short", pools), "short")[1]
+    inputs = edge_inputs(whole)
+    assert_right(whole, inputs, run_schedule(whole, pools.compile(source), inputs, pools))
 
 
 def test_nvrtc_takes_it(libraries):

@@ -47,7 +47,7 @@ def one_region(whole):
 def test_every_candidate_is_right(name, pools, monkeypatch):
     make, expected = EVERY[name]
     whole, device = make(), pools.device
-    if emulator.is_plugged_in():  # it has no clusters
+    if emulator.is_plugged_in():  # it has no multicast
         device, tilings = replace(device, capability=90), hopper.tilings
         monkeypatch.setattr(hopper, "tilings", lambda *given: [replace(each, cluster=1) for each in tilings(*given)])
     placed, part = one_region(whole)

@@ -7,8 +7,8 @@ from cudnn_compile.backends import generated
 from cudnn_compile.passes.partition import partition
 from cudnn_compile.passes.placement import place_views
 from cudnn_compile.passes.simplify import simplify
-from tests.lowering.graphs import graph, matmul, pointwise
-from tests.plans import assert_candidates_right, build, on_machine
+from tests.lowering.graphs import graph, matmul, norm, pointwise
+from tests.plans import EPS, assert_candidates_right, build, on_machine
 from tests.projection_graphs import view
 from tests.random_graphs import random_inputs
 from tests.random_graphs.campaign import run_plan
@@ -75,6 +75,28 @@ def test_outputs_that_wait_for_their_alias_are_copied_in_one_launch(pools):
     whole = graph(tensors, *nodes, outputs=[f"y{i}" for i in range(5)])
     content = build(whole, pools)
     assert len(content.steps) == 2
+    assert run_plan(content, whole, random_inputs(whole, 0)) == {}
+
+
+def test_counters_between_the_layers_share_a_launch(pools):
+    tensors, nodes = {"x0": [8, 8], "one": {"value": 1}}, []
+    for i in range(3):
+        tensors |= {
+            f"count{i}": {"dim": [1], "data_type": "INT64"},
+            f"new{i}": {"alias": f"count{i}", "data_type": "INT64"},
+        }
+        nodes += pointwise("ADD", [f"count{i}", "one"], f"more{i}"), view("RESHAPE", f"more{i}", f"new{i}", dim=[1])
+        nodes.append(matmul(f"x{i}", f"x{i}", f"x{i + 1}"))
+    whole = graph(tensors, *nodes, outputs=["x3", "new0", "new1", "new2"])
+    assert len(partition(place_views(simplify(whole)))) == 4
+    assert run_plan(build(whole, pools), whole, random_inputs(whole, 0)) == {}
+
+
+def test_a_norm_converts_its_own_scale(pools):
+    nodes = pointwise("IDENTITY", ["narrow"], "wide"), view("RESHAPE", "wide", "scale", dim=[1, 32]), norm()
+    whole = graph({"x": [4, 32], "narrow": {"dim": [32], "data_type": "HALF"}, **EPS}, *nodes)
+    content = build(whole, pools)
+    assert len(content.steps) == 1
     assert run_plan(content, whole, random_inputs(whole, 0)) == {}
 
 

@@ -25,6 +25,7 @@ from cudnn_compile.passes.weights import calls_of, is_preparation, mark_preparat
 
 _MOST_LOOSE = 40  # nodes that wait for a consumer to fuse with
 _MOST_FUSED = 80  # keeps a kernel quick to compile, and its parameters within the limit
+_MOST_WAITING = 8192  # elements
 _MOST_ROW_NODES = 4  # each may read a long row once more
 
 
@@ -155,7 +156,10 @@ class _Partitioner:
         )
 
     def view(self, node: Node) -> None:
-        for name in node.inputs.values():
+        """A small tensor that is only viewed as an output can wait, and share a launch with others of its kind."""
+        result = self.graph.tensors[node.outputs["Y"]]
+        can_wait = result.role == "output" and result.size <= _MOST_WAITING and not self.graph.consumers[result.name]
+        for name in () if can_wait else node.inputs.values():
             self.settle(name)
         self.viewed.update(node.inputs.values())
         self.in_memory.update(node.outputs.values())
@@ -238,7 +242,7 @@ class _Partitioner:
     def regions(self) -> list[Graph]:
         self.place_all()
         for name in reversed(list(self.loose)):
-            if self.graph.tensors[name].role == "output":
+            if self.graph.tensors[name].role == "output" or name in self.viewed:
                 self.settle(name)
         needed = {t.name for t in self.graph.having("output")}.union(
             self.viewed,

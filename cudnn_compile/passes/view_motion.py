@@ -235,10 +235,17 @@ def sink_views(graph: Graph) -> Graph:
     return sinker.result()
 
 
+def _takes_along(reader: Node, name: str, mover: _Mover) -> bool:
+    """Whether a node's kernel could compute this operand for itself: a sum does so for its small operands."""
+    if reader.op.pattern != "rows":
+        return _is_movable(reader)
+    return mover.tensors[name].size < max(mover.tensors[each].size for each in reader.inputs.values())
+
+
 def _view_tree(name: str, readers: Mapping[str, list[Node]], mover: _Mover) -> list[tuple[Node, Moves]]:
     """The views of a tensor, direct or not, each with the moves that lead to it.
 
-    Empty unless the tensor is read only through views, and those only by elementwise nodes.
+    Empty unless the tensor is read only through views, and those only by nodes that could take it along.
     """
     found: list[tuple[Node, Moves]] = []
     waiting: list[tuple[str, Moves]] = [(name, ())]
@@ -250,7 +257,7 @@ def _view_tree(name: str, readers: Mapping[str, list[Node]], mover: _Mover) -> l
             if isinstance(reader.op, View) and len(found) < _MOST_VIEWS:
                 found.append((reader, (*moves, (reader.op, mover.tensors[name].dim))))
                 waiting.append((reader.outputs["Y"], found[-1][1]))
-            elif not (moves and _is_movable(reader)):
+            elif not (moves and _takes_along(reader, name, mover)):
                 return []
     return found
 
@@ -266,7 +273,7 @@ def hoist_views(graph: Graph) -> Graph:
         if viewers and all(mover.can_follow(node, moves) for _, moves in viewers):
             for viewer, moves in viewers:
                 del backwards[id(viewer)]
-                if any(map(_is_movable, readers[viewer.outputs["Y"]])):
+                if any(not isinstance(reader.op, View) for reader in readers[viewer.outputs["Y"]]):
                     mover.keep(node, mover.follow(node, moves), {"OUT_0": viewer.outputs["Y"]})
         else:
             mover.keep(node)

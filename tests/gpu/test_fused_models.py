@@ -10,6 +10,7 @@ from cudnn_compile.passes.placement import place_views
 from cudnn_compile.passes.siblings import reads_through_views
 from cudnn_compile.passes.simplify import simplify
 from cudnn_compile.workers.threads import in_parallel
+from tests.column_sum_graphs import bias_gradient, conv_norm, norm_gradient
 from tests.models import assert_kept_its_winners
 from tests.plans import build
 from tests.projection_graphs import gated, qkv
@@ -38,6 +39,25 @@ def faults_of_candidates(region, pools):
 @pytest.mark.parametrize("name", PROJECTIONS)
 def test_every_kernel_of_a_projection_is_right(name, pools):
     (region,) = filter(reads_through_views, partition(place_views(simplify(PROJECTIONS[name]()))))
+    faults = faults_of_candidates(region, pools)
+    assert faults
+    assert not any(faults.values()), faults
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: conv_norm(64, 64, 256, 56),
+        lambda: conv_norm(64, 128, 128, 28, taps=3),
+        lambda: norm_gradient(64, 256, 64, 56),
+        lambda: bias_gradient(8192, 768, 3072),
+    ],
+    ids=["statistics", "of patches", "norm gradient", "bias gradient"],
+)
+def test_every_kernel_with_column_sums_is_right(make, pools):
+    if "wgmma" not in pools.device.features:
+        pytest.skip("needs Hopper")
+    (region,) = partition(simplify(make()))
     faults = faults_of_candidates(region, pools)
     assert faults
     assert not any(faults.values()), faults

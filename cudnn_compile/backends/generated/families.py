@@ -6,12 +6,13 @@ from typing import Literal
 
 from cudnn_compile.devices import Device
 from cudnn_compile.ir import Graph, Operation, Tensor
-from cudnn_compile.plan.steps import KernelLaunch
+from cudnn_compile.plan.steps import KernelLaunch, Window
 
 # What a kernel may take along with a contraction, besides an epilogue: the work that makes its A, further products of
-# that A, and the largest magnitude of its result. A family that takes siblings is also given projections, as the
-# MatmulPart nodes of `passes.product_parts`. A chain is convolutions that feed one another: see `passes.chains`.
-Fusion = Literal["prologue", "siblings", "amax", "chain"]
+# that A, the largest magnitude of its result, and sums down that result's columns. A family that takes siblings is
+# also given projections, as the MatmulPart nodes of `passes.product_parts`. A chain is convolutions that feed one
+# another: see `passes.chains`.
+Fusion = Literal["prologue", "siblings", "amax", "column sums", "chain"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Generated:
     launches: tuple[KernelLaunch, ...]
     buffers: tuple[Tensor, ...] = ()
     slowdown: float | None = None  # in place of its family's
+    windows: tuple[Window, ...] = ()  # on its temporaries
 
 
 Proposer = Callable[[Graph, Device], Iterator[Generated]]

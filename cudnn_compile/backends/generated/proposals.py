@@ -12,6 +12,7 @@ from cudnn_compile.ir import Graph
 from cudnn_compile.ops.matmul_part import MatmulPart
 from cudnn_compile.passes.amax import trailing_amax
 from cudnn_compile.passes.chains import is_chain
+from cudnn_compile.passes.column_sums import column_sums
 from cudnn_compile.passes.product_parts import in_parts
 from cudnn_compile.passes.prologues import recomputable_prologue
 from cudnn_compile.passes.siblings import reads_through_views
@@ -38,6 +39,8 @@ def _fusions(region: Graph) -> set[Fusion] | None:
         return fusions | {"prologue"}
     if trailing_amax(region):
         return {"amax"}
+    if column_sums(region):
+        return {"column sums"}
     operands = (name for node in region.contractions for name in node.inputs.values())
     has_sums = any(node.op.pattern == "rows" for node in region.nodes)
     return fusions if region.producers.keys().isdisjoint(operands) and not has_sums else None
@@ -65,7 +68,9 @@ def proposals(region: Graph, device: Device, families: Iterable[Family]) -> list
         for kernel in family.propose(work, device):
             engine = f"{family.name} {kernel.configuration}".strip()
             step = Step("generated", engine, nodes, (*copies, *kernel.launches))
-            schedule = Schedule((step,), {tensor.name: tensor.nbytes for tensor in kernel.buffers}, windows)
+            schedule = Schedule(
+                (step,), {tensor.name: tensor.nbytes for tensor in kernel.buffers}, windows + kernel.windows
+            )
             if all(launch.grid <= MOST_BLOCKS for launch in kernel.launches):
                 found[engine] = Proposal(family.name, kernel.slowdown or family.slowdown, schedule)
     return sorted(found.values(), key=lambda proposal: proposal.slowdown)

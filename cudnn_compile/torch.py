@@ -1,9 +1,9 @@
-"""Plans as PyTorch custom ops, for `torch.compile`, CUDA graphs and autograd. Only this module imports PyTorch."""
+"""Plans as PyTorch custom ops, for `torch.compile`, CUDA graphs and autograd."""
 
 import hashlib
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import count, pairwise
 from typing import Any
 
@@ -20,9 +20,13 @@ except ImportError as error:
 
 __all__ = ["Op", "custom_op", "differentiable"]
 
+_Allocators = dict[str, Callable[[], Any]]  # of a call's outputs and its workspace
+
 _ops: dict[tuple[Plan, str], "Op"] = {}  # PyTorch keeps an op for good, so each is defined once
+_kernels: dict[Any, "_Implementation"] = {}  # by overload
 _taken: set[str] = set()
 _lock = threading.Lock()
+_PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 _library = torch.library.Library("cudnn_compile", "FRAGMENT")
 
 
@@ -40,12 +44,19 @@ class Op:
         self._written = dict(written)
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
-        given = {**(inputs or {}), **named}
+        given = {**inputs, **named} if inputs else named
         if sorted(given) != sorted(self.inputs):
             raise UsageError(f"the op takes {', '.join(self.inputs)}, but was given {', '.join(given) or 'nothing'}")
-        results = _as_tuple(self.overload(*[_as_tensor(name, given[name]) for name in self.inputs]))
-        returned = {name: results[position] for position, name in enumerate(self._returned)}
-        return {**returned, **{name: given[alias] for name, alias in self._written.items()}}
+        arrays = [_as_tensor(name, given[name]) for name in self.inputs]
+        outputs = None
+        if not torch.compiler.is_compiling() and _is_unobserved(arrays):
+            outputs = _kernels[self.overload].run_as_given(arrays)  # the dispatcher costs more than all the rest
+        if outputs is None:
+            results = _as_tuple(self.overload(*arrays))
+            outputs = {name: results[position] for position, name in enumerate(self._returned)}
+        for name, alias in self._written.items():
+            outputs[name] = given[alias]
+        return outputs
 
 
 def custom_op(plan: Plan, *, in_place: bool = False) -> Op:
@@ -94,6 +105,26 @@ def _as_tensor(name: str, value: Any) -> Any:
     raise UsageError(f"`{name}` is a {type(value).__name__}, not a PyTorch tensor or a Python number")
 
 
+def _is_unobserved(arrays: Sequence[Any]) -> bool:
+    """Whether the dispatcher would only pass these on: autograd, a subclass, a tracer or the profiler has no part."""
+    if torch.overrides.has_torch_function(arrays) or torch._C._len_torch_dispatch_stack():
+        return False
+    if torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active():
+        return False
+    needs_gradient = torch.is_grad_enabled() and torch._C._any_requires_grad(*arrays)
+    return not needs_gradient and not torch.autograd._profiler_enabled() and _PLAIN_TYPES.issuperset(map(type, arrays))
+
+
+def _as_results(outputs: Mapping[str, Any]) -> Any:
+    results = tuple(outputs.values())
+    return results[0] if len(results) == 1 else results or None
+
+
+def _check_is_one_number(name: str, array: Any) -> None:
+    if array.numel() != 1:
+        raise UsageError(f"host scalar `{name}` takes one number, not {array.numel()}")
+
+
 def _dtype(tensor: ir.Tensor) -> Any:
     return getattr(torch, tensor.dtype.array_name)
 
@@ -131,6 +162,10 @@ class _Implementation:
         self.plan, self.written = plan, written
         self.inputs = _inputs(plan)
         self.returned = [tensor for tensor in _outputs(plan) if tensor.name not in written]
+        self._names = [tensor.name for tensor in self.inputs]
+        self._scalars = [tensor.name for tensor in self.inputs if tensor.role == "scalar"]
+        self._first_array = next((i for i, tensor in enumerate(self.inputs) if tensor.role == "input"), None)
+        self._as_given: tuple[Any, _Allocators] | None = None  # the last call's device, if it needed no copy
 
     @property
     def schema(self) -> str:
@@ -146,32 +181,52 @@ class _Implementation:
             if tensor.role == "input":
                 checks.check_type_and_shape(tensor, str(array.dtype).removeprefix("torch."), tuple(array.shape))
                 devices.append(array.device)
-            elif array.numel() != 1:
-                raise UsageError(f"host scalar `{tensor.name}` takes one number, not {array.numel()}")
+            else:
+                _check_is_one_number(tensor.name, array)
         return devices[0] if devices else torch.device("cuda", torch.cuda.current_device())
 
-    def _allocate(self, device: Any) -> Any:
-        results = tuple(_empty(tensor, device) for tensor in self.returned)
-        return results[0] if len(results) == 1 else results or None
-
     def fake(self, *arrays: Any) -> Any:
-        return self._allocate(self._device(arrays))
+        device = self._device(arrays)
+        return _as_results({tensor.name: _empty(tensor, device) for tensor in self.returned})
+
+    def run_as_given(self, arrays: Sequence[Any]) -> dict[str, Any] | None:
+        """The outputs that it allocates, unless the arrays need a closer look: then it has done nothing."""
+        as_given = self._as_given
+        if as_given is None or self._first_array is None or arrays[self._first_array].device != as_given[0]:
+            return None
+        try:  # the plan checks them more quickly than we can
+            return self._execute(dict(zip(self._names, arrays, strict=True)), as_given[1])
+        except UsageError:
+            return None
 
     def run(self, *arrays: Any) -> Any:
+        if (results := self.run_as_given(arrays)) is not None:
+            return _as_results(results)
         device = self._device(arrays)
         pairs = list(zip(self.inputs, arrays, strict=True))
-        given = {t.name: _conformed(t, array) if t.role == "input" else array.item() for t, array in pairs}
-        results = self._allocate(device)
-        given.update(zip((tensor.name for tensor in self.returned), _as_tuple(results), strict=True))
-        given.update((name, given[alias]) for name, alias in self.written.items())
+        given = {t.name: _conformed(t, array) if t.role == "input" else array for t, array in pairs}
+        copied = {tensor.name: array for tensor, array in pairs if given[tensor.name] is not array}
         if device.type == "cuda":
             self.plan.on_gpu(device.index)  # finishing a plan may change its workspace
-        # PyTorch's allocator knows which streams and CUDA graphs may share the workspace.
-        size = self.plan.workspace_bytes
-        self.plan.execute(given, workspace=torch.empty(size, dtype=torch.uint8, device=device) if size else None)
-        for tensor, array in pairs:
-            if tensor.name in self.written.values() and given[tensor.name] is not array:
-                array.copy_(given[tensor.name].reshape(array.shape))
+        allocators = {t.name: torch_arrays.allocator(t.dim, t.stride, _dtype(t), device) for t in self.returned}
+        if size := self.plan.workspace_bytes:  # PyTorch's allocator knows which streams and CUDA graphs may share it
+            allocators[checks.WORKSPACE] = torch_arrays.allocator((size,), (1,), torch.uint8, device)
+        results = self._execute(given, allocators)
+        for name in copied.keys() & self.written.values():
+            copied[name].copy_(given[name].reshape(copied[name].shape))
+        self._as_given = None if copied else (device, allocators)
+        return _as_results(results)
+
+    def _execute(self, given: dict[str, Any], allocators: _Allocators) -> dict[str, Any]:
+        results = {name: allocate() for name, allocate in allocators.items()}
+        workspace = results.pop(checks.WORKSPACE, None)
+        given |= results
+        for name in self._scalars:
+            _check_is_one_number(name, given[name])
+            given[name] = given[name].item()
+        for name, alias in self.written.items():
+            given[name] = given[alias]
+        self.plan.execute(given, workspace=workspace)
         return results
 
 
@@ -268,4 +323,6 @@ def _register(name: str, kernel: _Implementation, derivative: _Derivative | None
     _library.impl(name, torch.library.fallthrough_kernel, "Negative")
     if derivative:
         definition.register_autograd(derivative.backward, setup_context=derivative.save)
-    return getattr(torch.ops.cudnn_compile, name).default
+    overload = getattr(torch.ops.cudnn_compile, name).default
+    _kernels[overload] = kernel
+    return overload

@@ -1,7 +1,25 @@
 """PyTorch tensors whose values are not what lies at their address, on the CPU or on a GPU."""
 
+from functools import partial
+
 import torch
 from torch._subclasses import FakeTensorMode
+
+from cudnn_compile.runtime import torch_arrays
+
+
+def take_cpu_tensors_for_a_gpus(patch):
+    """Plans on the emulator then take them, and allocate them."""
+    library = torch_arrays.PYTORCH
+    view_of = library.view_of
+    patch.setattr(library, "view_of", lambda name, array: view_of(name, array)._replace(ordinal=0))
+    patch.setattr(library, "stream_getter", lambda ordinal: lambda: 0)
+    patch.setattr(library, "allocator", _on_the_cpu)
+    patch.setattr(library, "allocate", lambda tensors, *_: [_on_the_cpu(tensor, 0)() for tensor in tensors])
+
+
+def _on_the_cpu(tensor, ordinal):
+    return partial(torch.empty_strided, tensor.dim, tensor.stride, dtype=getattr(torch, tensor.dtype.array_name))
 
 
 class Wrapper(torch.Tensor):

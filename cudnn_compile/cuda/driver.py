@@ -3,8 +3,7 @@
 import ctypes
 import operator
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from typing import Any, SupportsIndex
@@ -19,6 +18,7 @@ except ImportError as error:
     raise InstallationError(f"cuda-python is missing ({error}): {nvrtc.INSTALL_HELP}") from None
 
 PER_THREAD_STREAM = 2
+_RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _TENSOR_MAP_TYPES = {  # by element size: TMA only moves the bits
     1: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
     2: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
@@ -179,14 +179,14 @@ def context(ordinal: int) -> Context:
     return Context(ordinal)
 
 
-@contextmanager
-def capture_exempt() -> Iterator[None]:
+class capture_exempt:  # a class, since `contextmanager` would add a microsecond to a plan's call
     """Relaxed stream-capture mode: this thread may allocate, load, free and poll without invalidating any capture."""
-    previous = check(cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
-    try:
-        yield
-    finally:
-        cu.cuThreadExchangeStreamCaptureMode(previous)
+
+    def __enter__(self) -> None:
+        self._previous = check(cu.cuThreadExchangeStreamCaptureMode(_RELAXED))
+
+    def __exit__(self, *_: object) -> None:
+        cu.cuThreadExchangeStreamCaptureMode(self._previous)
 
 
 def capture_id(stream: int) -> int:
@@ -358,7 +358,7 @@ class Stream:
 
     def capture(self, work: Callable[[], object]) -> "Replay":
         """Captures what `work` launches on this stream. Only for worker processes: it disturbs other threads."""
-        check(cu.cuStreamBeginCapture(self.handle, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        check(cu.cuStreamBeginCapture(self.handle, _RELAXED))
         try:
             work()
         finally:

@@ -13,6 +13,7 @@ from cudnn_compile.dynamo.translating import Translation
 from cudnn_compile.dynamo.whole_ops import draw_seed
 from cudnn_compile.importing.aten.sizes import Sizes
 from cudnn_compile.plan.plan_file import PlanFile
+from cudnn_compile.runtime.torch_arrays import allocator
 
 
 class PlanCall:
@@ -28,7 +29,8 @@ class PlanCall:
         self.inputs = list(operands)
         self._device, self._current_stream = device, gpu.stream_getter(device)
         self._operands = Operands(list(operands.values()), [Layout.of(node, sizes) for node in operands], device)
-        self._outputs = [Layout.of(node, sizes) for node in piece.outputs]
+        layouts = (Layout.of(node, sizes) for node in piece.outputs)
+        self._allocators = [allocator(layout.dim, layout.stride, layout.dtype, device) for layout in layouts]
         self._written = [position for position, node in enumerate(piece.outputs) if node in translation.outputs]
         self._updated = [position for position, node in enumerate(operands) if node in translation.updates]
         aliased = [node for node in translation.inputs if node in translation.updates]
@@ -42,6 +44,8 @@ class PlanCall:
             *translation.constants,
         ]
         self._plan = compiling.load(content, device, names)
+        size = self._plan.workspace_bytes
+        self._allocate_workspace = allocator((size,), (1,), torch.uint8, device) if size else lambda: None
         self.held = Held(self._plan, translation, sizes, device)
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -67,6 +71,4 @@ class PlanCall:
 
     def _allocate(self) -> tuple[list[torch.Tensor], torch.Tensor | None]:
         """The workspace is freed as soon as the work is launched: the allocator reuses it only on the same stream."""
-        size, device = self._plan.workspace_bytes, self._device
-        outputs = [layout.empty(device) for layout in self._outputs]
-        return outputs, torch.empty(size, dtype=torch.uint8, device=device) if size else None
+        return [allocate() for allocate in self._allocators], self._allocate_workspace()

@@ -1,14 +1,13 @@
 """Making tensors fit a plan. Nearly always they do already, and finding that out is most of the cost of a call."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
-from torch._C._dynamo.guards import TensorGuards
 
 from cudnn_compile.diagnostics import UsageError
 from cudnn_compile.dynamo.traced import Layout
-from cudnn_compile.runtime.torch_arrays import checked_storage
+from cudnn_compile.runtime.torch_arrays import checked_storage, likeness_test
 
 _ALIGNMENT = 16
 _address = torch._C.TensorBase.data_ptr
@@ -23,18 +22,18 @@ class Operands:
 
     def __init__(self, names: Sequence[str], layouts: Sequence[Layout], device: torch.device) -> None:
         self._names, self._layouts, self._device = names, layouts, device
-        self._guards: TensorGuards | None = None  # they pass tensors like the last that needed no copy
+        self._are_alike: Callable[..., bool] | None = None  # to the last tensors that needed no copy
 
     def fit(self, tensors: Sequence[torch.Tensor]) -> tuple[Sequence[torch.Tensor], list[int]]:
         """The same sequence, or one with copies of those that do not fit; and the addresses."""
-        if self._guards and self._guards.check(*tensors):
+        if self._are_alike and self._are_alike(*tensors):
             addresses = list(map(_address, tensors))
             if all(addresses) and not math.gcd(*addresses) % _ALIGNMENT:
                 return tensors, addresses
         fitting = list(map(self._fitting, self._names, self._layouts, tensors))
         if any(copy is not tensor for copy, tensor in zip(fitting, tensors, strict=True)):
             return fitting, list(map(_address, fitting))
-        self._guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._are_alike = likeness_test(tensors)
         return tensors, list(map(_address, tensors))
 
     def _fitting(self, name: str, layout: Layout, tensor: torch.Tensor) -> torch.Tensor:
@@ -49,7 +48,7 @@ class Operands:
         is_in_place = tensor.device == self._device and not tensor.data_ptr() % _ALIGNMENT
         if is_in_place and layout.has_strides(tensor.stride()) and not tensor.is_neg():
             return tensor
-        copy = layout.empty(self._device)
+        copy = torch.empty_strided(layout.dim, layout.stride, dtype=layout.dtype, device=self._device)
         if tensor.numel() == 1 and tensor.is_cpu:  # a number, which need not wait for the GPU as a copy would
             return copy.fill_(tensor.item())
         distinct = tuple(slice(None) if step else slice(1) for step in layout.stride)

@@ -62,9 +62,6 @@ class Layout:
     def has_strides(self, stride: Shape) -> bool:
         return all(size == 1 or have == want for size, have, want in zip(self.dim, stride, self.stride, strict=True))
 
-    def empty(self, device: torch.device) -> torch.Tensor:
-        return torch.empty_strided(self.dim, self.stride, dtype=self.dtype, device=device)
-
 
 def tensors_in(node: Node) -> list[Any]:
     """The fake tensors among a node's results."""

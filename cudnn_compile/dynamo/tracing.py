@@ -8,7 +8,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
-from cudnn_compile.dynamo import cuda_graphs, reporting, whole_ops
+from cudnn_compile.dynamo import cuda_graphs, fused_layers, reporting, whole_ops
 from cudnn_compile.dynamo.options import Options
 from cudnn_compile.dynamo.saving import split_passes
 from cudnn_compile.dynamo.shapes import ByShape
@@ -41,7 +41,7 @@ class _Backend:
             fw_compiler=passes.forward,
             bw_compiler=passes.backward,
             partition_fn=split_passes,
-            decompositions=decompositions(),
+            decompositions=decompositions() | fused_layers.DECOMPOSITIONS,
             keep_inference_input_mutations=True,
         )
         with whole_ops.in_place_of_pytorchs():

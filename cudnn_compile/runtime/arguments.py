@@ -9,7 +9,7 @@ from cudnn_compile.ir import Tensor
 from cudnn_compile.runtime import arrays, checks
 from cudnn_compile.runtime.binding import Binding
 from cudnn_compile.runtime.handover import stream_to_export_for
-from cudnn_compile.runtime.preparation import buffer_of
+from cudnn_compile.runtime.preparation import ALLOCATION_ALIGNMENT, buffer_of
 from cudnn_compile.runtime.resident import Resident
 from cudnn_compile.runtime.shortcut import Shortcut
 from cudnn_compile.runtime.view import Library, View
@@ -96,8 +96,12 @@ class Arguments:
             return None
         if self._stream not in (None, library.stream_getter(resident.ordinal)()):
             return None
-        shortcut = Shortcut(resident, library, given, [self._tensors[name] for name in self._allocated])
-        return shortcut if shortcut.is_usable else None
+        allocated = [self._tensors[name] for name in self._allocated]
+        if any(tensor.alignment > ALLOCATION_ALIGNMENT for tensor in allocated):  # a shortcut does not check those
+            return None
+        tensors, passed = zip(*given, strict=True)
+        match = library.matcher(passed, tensors)
+        return Shortcut(resident, library, tensors, match, allocated) if match else None
 
 
 def _workspace_of(resident: Resident) -> Tensor:

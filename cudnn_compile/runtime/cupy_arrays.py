@@ -1,13 +1,13 @@
 """CuPy's arrays, streams and allocator. CuPy is used only once the caller has imported it."""
 
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 from cudnn_compile.ir import Tensor
 from cudnn_compile.runtime import dlpack
-from cudnn_compile.runtime.view import View
+from cudnn_compile.runtime.view import Matcher, View
 
 
 def _wrap_stream(handle: int) -> Any:
@@ -23,6 +23,12 @@ def _empty(tensor: Tensor) -> Any:
     return cupy.ndarray(tensor.dim, tensor.dtype.array_name, cupy.cuda.alloc(tensor.nbytes), strides)
 
 
+def _kind(array: Any) -> object:
+    if type(array) is not sys.modules["cupy"].ndarray:
+        return None
+    return array.dtype, array.shape, array.strides, array.data.device_id
+
+
 class _CuPy:
     """The `Library` protocol for CuPy."""
 
@@ -30,10 +36,16 @@ class _CuPy:
         # The export orders no stream: each launch is ordered after the stream that is current in CuPy by then.
         return dlpack.view_of(name, array, lambda ordinal: None)._replace(library=self)
 
-    def signature(self, array: Any, nbytes: int) -> Hashable:
-        if type(array) is not sys.modules["cupy"].ndarray:
-            return None
-        return array.dtype, array.shape, array.strides, array.data.device_id
+    def matcher(self, arrays: Sequence[Any], tensors: Sequence[Tensor]) -> Matcher | None:
+        expected = list(map(_kind, arrays))
+
+        def match(others: Sequence[Any]) -> tuple[int, ...] | None:
+            return tuple(map(self.address, others)) if list(map(_kind, others)) == expected else None
+
+        return None if None in expected else match
+
+    def allocator(self, tensor: Tensor, ordinal: int) -> Callable[[], Any]:
+        return lambda: self.allocate([tensor], ordinal, None)[0]
 
     def address(self, array: Any) -> int:
         return int(array.data.ptr)

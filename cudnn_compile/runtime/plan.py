@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 
 Finisher = Callable[[PlanFile, int], PlanFile]
 
-_MOST_SHORTCUTS = 64
+_MOST_KINDS = 64  # of calls that have shortcuts
+_MOST_SHORTCUTS = 8  # for one kind, as from several GPUs
 
 
 def _rebuild_command(origin: str | None) -> str:
@@ -85,7 +86,7 @@ class Plan:
         self._scalars = {tensor.name: tensor for tensor in content.tensors if tensor.role == "scalar"}
         self._outputs = {tensor.name: tensor for tensor in content.tensors if tensor.role == "output"}
         self._residents: dict[int, Resident] = {}
-        self._shortcuts: dict[Hashable, Shortcut] = {}  # by the method, and the names that it was given
+        self._shortcuts: dict[Hashable, list[Shortcut]] = {}  # by the method, and the names that it was given
         self._lock = threading.Lock()
         self._closed = False
 
@@ -118,8 +119,9 @@ class Plan:
         """Allocates the outputs, launches, and returns them. Inputs go by name, as keywords or in one mapping."""
         given = {**inputs, **named} if inputs else named
         kind = ("call", *given)
-        if (shortcut := self._shortcuts.get(kind)) and (outputs := shortcut(given, stream, None)) is not None:
-            return outputs
+        for shortcut in self._shortcuts.get(kind, ()):
+            if (outputs := shortcut(given, stream, None)) is not None:
+                return outputs
         self._check_names({**self._outputs, **given})
         arguments = self._arguments(given, stream)
         resident = self.on_gpu(arguments.ordinal())
@@ -131,8 +133,9 @@ class Plan:
     def execute(self, tensors: Mapping[str, Any], *, stream: Any = None, workspace: Any = None) -> None:
         """Launches on `tensors`, which holds every input, host scalar and output."""
         kind = ("execute" if workspace is None else "execute in a workspace", *tensors)
-        if (shortcut := self._shortcuts.get(kind)) and shortcut(tensors, stream, workspace) is not None:
-            return
+        for shortcut in self._shortcuts.get(kind, ()):
+            if shortcut(tensors, stream, workspace) is not None:
+                return
         self._check_names(tensors)
         arguments = self._arguments(tensors, stream)
         self._launch_checked(kind, arguments, self.on_gpu(arguments.ordinal()), stream, workspace)
@@ -142,9 +145,9 @@ class Plan:
     ) -> None:
         arguments.bind(resident, workspace, for_one_call=True)(stream=stream)
         if shortcut := arguments.shortcut(resident, workspace):
-            if len(self._shortcuts) >= _MOST_SHORTCUTS:
+            if len(self._shortcuts) >= _MOST_KINDS:
                 self._shortcuts.clear()
-            self._shortcuts[kind] = shortcut
+            self._shortcuts[kind] = [shortcut, *self._shortcuts.get(kind, ())][:_MOST_SHORTCUTS]
 
     def bind(self, tensors: Mapping[str, Any], *, workspace: Any = None) -> "Binding":
         """Checks the tensors once, and returns a call that launches on them. Host scalars here are its defaults."""

@@ -2,13 +2,13 @@
 
 import operator
 import sys
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
 from cudnn_compile.diagnostics import UsageError
-from cudnn_compile.ir import Tensor
-from cudnn_compile.runtime.view import View
+from cudnn_compile.ir import Shape, Tensor
+from cudnn_compile.runtime.view import Matcher, View
 
 _DEFAULT_STREAMS = (0, 1)  # two handles of the legacy stream
 
@@ -58,16 +58,26 @@ def _type_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-@cache
-def _plain_types() -> tuple[type, ...]:
-    torch = sys.modules["torch"]
-    return torch.Tensor, torch.nn.Parameter
+def likeness_test(arrays: Sequence[Any]) -> Callable[..., bool]:
+    """A call that says whether its arguments have these tensors' classes, types, devices, shapes, strides and signs.
+
+    It is Dynamo's guard, in C++. It also tells apart what need not matter, such as `requires_grad`. It must
+    never see a nested tensor, which would abort the process.
+    """
+    guards = sys.modules["torch"]._C._dynamo.guards
+    check: Callable[..., bool] = guards.TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return check
 
 
-@cache
-def _placement(type_name: str, ordinal: int) -> dict[str, Any]:
+def allocator(dim: Shape, stride: Shape, dtype: Any, device: Any) -> Callable[[], Any]:
+    """`torch.empty_strided` with those arguments. On the current GPU it takes Inductor's way, past the dispatcher."""
     torch = sys.modules["torch"]
-    return {"dtype": getattr(torch, type_name), "device": torch.device("cuda", ordinal)}
+    general = partial(torch.empty_strided, dim, stride, dtype=dtype, device=device)
+    if device.type != "cuda":
+        return general
+    direct = partial(torch._C._dynamo.guards._empty_strided_cuda, tuple(dim), tuple(stride), dtype)
+    current_ordinal, ordinal = torch._C._cuda_getDevice, device.index
+    return lambda: direct() if current_ordinal() == ordinal else general()
 
 
 def as_cuda_stream(stream: Any) -> Any:
@@ -94,16 +104,32 @@ class _PyTorch:
         type_name = _type_name(array.dtype)
         return View(array.data_ptr(), tuple(array.shape), array.stride(), type_name, ordinal, storage, array, self)
 
-    def signature(self, array: Any, nbytes: int) -> Hashable:
-        if type(array) not in _plain_types():
+    def matcher(self, arrays: Sequence[Any], tensors: Sequence[Tensor]) -> Matcher | None:
+        torch = sys.modules["torch"]
+        if not all(type(array) in (torch.Tensor, torch.nn.Parameter) for array in arrays):
             return None
-        try:
-            storage = array.untyped_storage()
-            if array.data_ptr() + nbytes > storage.data_ptr() + storage.nbytes() or not storage.data_ptr():
+        are_alike, address = likeness_test(arrays), torch._C.TensorBase.data_ptr
+        extents = [(tensor.span, tensor.dtype.size) for tensor in tensors]
+
+        def match(others: Sequence[Any]) -> tuple[int, ...] | None:
+            for array in others:
+                if getattr(array, "is_nested", True):
+                    return None
+            if not are_alike(*others):
                 return None
-            return array.dtype, array.shape, array.stride(), array.device, array.is_neg()
-        except (RuntimeError, ValueError):
-            return None
+            for array, (span, size) in zip(others, extents, strict=False):
+                if array.untyped_storage().nbytes() < (array.storage_offset() + span) * size:
+                    return None
+            addresses = tuple(map(address, others))
+            return addresses if all(addresses) else None
+
+        return match
+
+    def allocator(self, tensor: Tensor, ordinal: int) -> Callable[[], Any]:
+        torch = sys.modules["torch"]
+        return allocator(
+            tensor.dim, tensor.stride, getattr(torch, tensor.dtype.array_name), torch.device("cuda", ordinal)
+        )
 
     address = staticmethod(operator.methodcaller("data_ptr"))
 
@@ -119,7 +145,11 @@ class _PyTorch:
     def allocate(self, tensors: Sequence[Tensor], ordinal: int, stream: int | None) -> list[Any]:
         torch = sys.modules["torch"]
         if stream is None or stream == self.stream_getter(ordinal)():
-            return [torch.empty_strided(t.dim, t.stride, **_placement(t.dtype.array_name, ordinal)) for t in tensors]
+            device = torch.device("cuda", ordinal)
+            return [
+                torch.empty_strided(t.dim, t.stride, dtype=getattr(torch, t.dtype.array_name), device=device)
+                for t in tensors
+            ]
         if stream in _DEFAULT_STREAMS:  # ExternalStream(0) would be a new stream
             wrapped = torch.cuda.default_stream(ordinal)
         else:

@@ -1,9 +1,12 @@
 """What the runtime knows of a caller's array, and what it asks of the libraries that it works with directly."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from cudnn_compile.ir import Shape, Tensor
+
+# Quickly, the addresses of arrays that differ from some earlier ones in nothing else. For any others, None.
+Matcher = Callable[[Sequence[Any]], tuple[int, ...] | None]
 
 
 class View(NamedTuple):
@@ -25,11 +28,14 @@ class Library(Protocol):
 
     def view_of(self, name: str, array: Any) -> View: ...
 
-    def signature(self, array: Any, nbytes: int) -> Hashable:
-        """Quickly, all that the checks ask about an array of `nbytes`, but for its address. None for an unusual one."""
+    def matcher(self, arrays: Sequence[Any], tensors: Sequence[Tensor]) -> Matcher | None:
+        """For arrays that have passed the checks of those tensors. None if they are of no ordinary kind."""
+
+    def allocator(self, tensor: Tensor, ordinal: int) -> Callable[[], Any]:
+        """A quick call that gives an uninitialized array, for use on the current stream."""
 
     def address(self, array: Any) -> int:
-        """The address of an array that has a signature."""
+        """The address of an array from an `allocator`."""
 
     def note_writes(self, arrays: Sequence[Any]) -> None:
         """Tells the library that a plan has written these arrays."""

@@ -209,9 +209,20 @@ def test_attention_is_one_node_and_keeps_pytorchs_layout(name, device):
     assert tags_in(only_graph()).count("SDPA") == 1
 
 
-def test_attention_is_found_inside_pytorchs_own_layers(device):
-    layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True).to(device)
-    assert_as_eager(layer, torch.randn(2, 5, 16, device=device))
+@pytest.mark.parametrize(
+    ("trains", "settings", "masks"),
+    [
+        (True, {}, ()),
+        (False, {}, ("src_key_padding_mask",)),
+        (False, {"norm_first": True, "activation": "gelu"}, ("src_mask", "src_key_padding_mask")),
+    ],
+)
+def test_attention_is_found_inside_pytorchs_own_layers(trains, settings, masks, device):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True, **settings).to(device).train(trains)
+    hidden = torch.ones(5, 5, dtype=torch.bool, device=device).triu(1)
+    given = {name: hidden if name == "src_mask" else hidden[2:4] for name in masks}
+    x = torch.randn(2, 5, 16, device=device)
+    assert_close(compiled(layer)(x, **given), layer(x, **given))
     assert "SDPA" in tags_in(only_graph())
 
 

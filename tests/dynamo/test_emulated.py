@@ -1,0 +1,119 @@
+"""Real plans on PyTorch's CPU tensors, through the emulator: the backend, and the calls that skip most checks."""
+
+import copy
+import gc
+import subprocess
+import sys
+import weakref
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import cudnn_compile  # noqa: E402
+from cudnn_compile import UsageError  # noqa: E402
+from cudnn_compile.dynamo import compiling, reports, stop_workers  # noqa: E402
+from cudnn_compile.runtime import checks  # noqa: E402
+from cudnn_compile.torch import custom_op  # noqa: E402
+from tests import emulator  # noqa: E402
+from tests.dynamo import stand_ins  # noqa: E402
+from tests.dynamo.checking import assert_close, assert_same_gradients, compiled  # noqa: E402
+from tests.dynamo.test_inference import Decoder, conv_norm  # noqa: E402
+from tests.torch_graphs import SGD, WIDTH  # noqa: E402
+from tests.torch_tensors import UNREADABLE, take_cpu_tensors_for_a_gpus  # noqa: E402
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _emulated(machine, libraries):
+    if not emulator.is_plugged_in():
+        pytest.skip("runs on the emulator, and there is a real GPU")
+    with pytest.MonkeyPatch.context() as patch:
+        stand_ins.take_cpu_for_gpu(patch)
+        take_cpu_tensors_for_a_gpus(patch)
+        yield
+    stop_workers()
+
+
+@torch.no_grad()
+def test_a_decoder_writes_its_cache():
+    model = Decoder()
+    theirs, ours = copy.deepcopy(model), compiled(model)
+    for step in range(10):
+        inputs = torch.randn(2, 1, 32), torch.tensor([step])
+        assert_close((ours(*inputs), model.state_dict()), (theirs(*inputs), theirs.state_dict()))
+
+
+@torch.no_grad()
+def test_frozen_weights_are_prepared_for_each_model_and_again_when_they_change():
+    first, second, x = conv_norm("cpu"), conv_norm("cpu"), torch.randn(2, 8, 6, 6)
+    for _ in range(2):
+        for model in (first, second):
+            assert_close(compiled(model, freeze=True, allow_tf32=False)(x), model(x))
+        first.load_state_dict(conv_norm("cpu").state_dict())
+    (report,) = reports()
+    assert any(step.once for step in report.plans[0].content.steps)
+    weight = weakref.ref(first[1].running_var)
+    del first
+    gc.collect()
+    assert weight() is None
+
+
+def test_both_passes_share_workers_and_go_through_the_cache(tmp_path, monkeypatch):
+    opened, pools_for = [], compiling.Compiler._open
+    monkeypatch.setattr(compiling.Compiler, "_open", lambda self: opened.append(pools_for(self)) or opened[-1])
+    function, x = lambda x: x.sin() * torch.tensor([1.0, 2.0]), torch.randn(4, 2, requires_grad=True)
+    for _ in range(2):
+        torch.compiler.reset()
+        assert_same_gradients(function, x, save_to=tmp_path)
+    assert len(opened) == 2 and opened[0] is opened[1]
+    assert stop_workers() and not stop_workers()
+    assert [cudnn_compile.load(path).name for path in sorted(tmp_path.glob("*.plan"))] == ["backward", "forward"]
+    assert len(list(tmp_path.glob("*.json"))) == 2
+
+
+def test_a_script_needs_no_main_guard(tmp_path):
+    script = tmp_path / "plain.py"
+    script.write_text(
+        "import pytest, torch\n"
+        "from tests.dynamo import stand_ins\n"
+        "stand_ins.take_cpu_for_gpu(pytest.MonkeyPatch())\n"
+        "print(torch.compile(torch.neg, backend='cudnn_compile', options={'fallback': False})(torch.ones(1)).item())\n"
+    )
+    assert subprocess.check_output([sys.executable, script], text=True) == "-1.0\n"
+
+
+@pytest.fixture(scope="module")
+def sgd():
+    return cudnn_compile.compile(SGD, effort="heuristic")
+
+
+def test_a_repeated_call_is_not_checked_again_and_still_tells_autograd(sgd, monkeypatch):
+    w, g, op = torch.zeros(WIDTH), torch.ones(WIDTH), custom_op(sgd, in_place=True)
+
+    def call_each_way(lr):
+        version, fresh = w._version, sgd({"w.old": w}, g=g, lr=lr)["w:new"]
+        assert fresh.equal(w - lr) and w._version == version
+        sgd.execute({"w.old": w, "g": g, "lr": lr, "w:new": w.data})
+        assert w.equal(fresh) and w._version == version + 1
+        assert op({"w.old": w}, g=g, lr=lr)["w:new"].equal(fresh - lr) and w._version > version + 1
+
+    call_each_way(1)
+    monkeypatch.setattr(checks, "check_array", None)
+    for lr in range(2, 8):
+        call_each_way(lr)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", UNREADABLE)
+def test_a_repeated_call_refuses_what_the_first_would(kind, negation):
+    make, message = UNREADABLE[kind]
+    assert negation(x=torch.ones(8, 8))["y"].sum() == -64
+    with pytest.raises(UsageError, match=message):
+        negation(x=make(torch.ones(8, 8)))
+
+
+@pytest.fixture(scope="module")
+def negation():
+    node = {"tag": "POINTWISE", "mode": "NEG", "inputs": {"IN_0": "x"}, "outputs": {"OUT_0": "y"}}
+    document = {"io_data_type": "FLOAT", "tensors": {"x": {"dim": [8, 8]}}, "nodes": [node], "outputs": ["y"]}
+    return cudnn_compile.compile(document, effort="heuristic")

@@ -97,6 +97,7 @@ def test_a_repeated_call_is_not_checked_again_and_still_tells_autograd(sgd, monk
         assert w.equal(fresh) and w._version == version + 1
         assert op({"w.old": w}, g=g, lr=lr)["w:new"].equal(fresh - lr) and w._version > version + 1
 
+    call_each_way(0)
     call_each_way(1)
     monkeypatch.setattr(checks, "check_array", None)
     for lr in range(2, 8):

@@ -263,6 +263,14 @@ def test_tf32_and_determinism_follow_pytorchs_settings(device, monkeypatch):
     assert [(graph.get("allow_tf32"), graph.get("deterministic")) for graph in graphs] == [(True, None), (None, True)]
 
 
+def test_convolutions_keep_tf32_beside_a_product_that_may_not_have_it(device):
+    model = nn.Sequential(
+        conv_norm(device), nn.Flatten(), nn.Linear(288, 4), nn.Unflatten(1, (4, 1)), nn.Conv1d(4, 4, 1, groups=4)
+    )
+    assert_as_eager(model.to(device), torch.randn(2, 8, 6, 6, device=device), tolerance=3e-3)
+    assert [graph.get("allow_tf32") for graph in reports()[0].graphs] == [True, None]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

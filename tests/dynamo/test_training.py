@@ -1,6 +1,7 @@
 """Training through `torch.compile`."""
 
 import copy
+from itertools import pairwise
 
 import pytest
 
@@ -8,9 +9,11 @@ torch = pytest.importorskip("torch")
 
 import torch.nn.functional as F  # noqa: E402
 from torch import nn  # noqa: E402
+from torch.multiprocessing.reductions import StorageWeakRef  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
-from cudnn_compile.dynamo import reports  # noqa: E402
+from cudnn_compile.dynamo import cuts, reports  # noqa: E402
+from cudnn_compile.dynamo.calls import PlanCall  # noqa: E402
 from tests.dynamo.checking import assert_close, assert_same_gradients, compiled, tags_in  # noqa: E402
 
 STEPS = 50
@@ -149,6 +152,28 @@ def test_gradients_may_arrive_in_any_layout_and_more_than_once(device):
     ):
         gradients = (torch.autograd.grad(y, x, weights, retain_graph=True) for y in (actual, expected))
         torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
+def test_a_large_backward_pass_frees_what_was_saved_as_it_goes(device, monkeypatch):
+    monkeypatch.setattr(cuts, "_LEAST_SAVED_BYTES", 1)
+    model, x = nn.Sequential(*(Block() for _ in range(4))).to(device), leaf(2, 64, 16, device=device)
+    ours = compiled(model)
+    assert_same_gradients(model, x, ours=ours)
+    saved, alive, launch = [], [], PlanCall.__call__
+
+    def count_and_launch(call, tensors):
+        alive.append(sum(not storage.expired() for storage in saved))
+        return launch(call, tensors)
+
+    def watch(tensor):
+        saved.append(StorageWeakRef(tensor.untyped_storage()))
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(watch, lambda tensor: tensor):
+        loss = ours(x).sum()
+    monkeypatch.setattr(PlanCall, "__call__", count_and_launch)
+    loss.backward()
+    assert len(alive) == 4 and all(earlier > later for earlier, later in pairwise(alive))
 
 
 def test_freezing_leaves_training_alone(device):

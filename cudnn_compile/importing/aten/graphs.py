@@ -59,16 +59,19 @@ def convert(
 
 def allows_tf32(graph: torch.fx.Graph) -> bool:
     """Whether PyTorch's settings allow TF32 in all of the graph's FLOAT products, since we have one switch for them."""
-    settings = set()
-    for node in graph.nodes:
-        operands = (getattr(each.meta.get("val"), "dtype", None) for each in node.all_input_nodes)
-        if node.target is operator.getitem or next(operands, None) != torch.float32:
-            continue
-        if _short_name(node) in _CONVOLUTIONS:
-            settings.add(torch.backends.cudnn.conv.fp32_precision)
-        elif _short_name(node) in _MATMULS or "attention" in _short_name(node):
-            settings.add(torch.backends.cuda.matmul.fp32_precision)
-    return settings == {"tf32"}
+    return set(map(may_use_tf32, graph.nodes)) - {None} == {True}
+
+
+def may_use_tf32(node: Node) -> bool | None:
+    """What PyTorch's settings say of a FLOAT product or convolution. None for any other node."""
+    operands = (getattr(each.meta.get("val"), "dtype", None) for each in node.all_input_nodes)
+    if node.target is operator.getitem or next(operands, None) != torch.float32:
+        return None
+    if _short_name(node) in _CONVOLUTIONS:
+        return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")
+    if _short_name(node) in _MATMULS or "attention" in _short_name(node):
+        return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+    return None
 
 
 def _convert_node(node: Node, results: Mapping[Node, Any], walk: Walk) -> Any:

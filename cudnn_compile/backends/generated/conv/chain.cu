@@ -57,7 +57,9 @@ static_assert(sizeof(Shared) == $room);
 // Those elements are zeros, and `any` is then the address that is not read.
 template <int ROWS, int COLUMNS, int TO_PITCH, class From> INLINE void stage(T (*to)[TO_PITCH], const T* any, From from) {
   constexpr u32 PIECES = COLUMNS > 8 ? COLUMNS / 8 : 1;
-  _Pragma("unroll 2") for (u32 piece = threadIdx.x; piece < ROWS * PIECES; piece += THREADS) {
+  _Pragma("unroll 4") for (u32 first = 0; first < ROWS * PIECES; first += THREADS) {
+    const u32 piece = first + threadIdx.x;
+    if (ROWS * PIECES % THREADS && piece >= ROWS * PIECES) break;
     bool real;
     const T* const source = from(piece / PIECES, piece % PIECES * 8, real);
     cp_async(&to[piece / PIECES][piece % PIECES * 8], real ? source : any, real);
@@ -168,7 +170,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($paramet
     if (EXPANDS && chunk + 1 < end_chunk) stage_expanding(chunk + 1);
     if constexpr (PROJECTS) stage_projecting(chunk);
     cp_async_commit();
-    if (THREADS == LANES * STRIPS * BANDS || band < BANDS) {
+    const auto filtered_at = [&](int row, int column) {
+      return &shared.filtered[(band * BAND + row) * ACROSS + strip * WIDE + column][vector * WIDTH];
+    };
+    const bool has_pixels = THREADS == LANES * STRIPS * BANDS || band < BANDS;
+    if (CHANNELS % CHUNK && chunk * CHUNK + vector * WIDTH >= CHANNELS) {
+      if (PROJECTS && has_pixels) FOR(row, BAND) FOR(column, WIDE) *(Pack<T, WIDTH>*)filtered_at(row, column) = {};
+    } else if (has_pixels) {
       Pack<float, WIDTH> weights[TAPS];
       FOR(tap, TAPS) weights[tap] = load<WIDTH>(&shared.filters[tap][vector * WIDTH]);
       const T* const corner = &shared.hidden[band * BAND * Rows::DOWN * PATCH_COLUMNS + strip * WIDE * Columns::DOWN][vector * WIDTH];
@@ -184,10 +192,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($paramet
           if (r < Rows::TAPS - 1) continue;
           float results[WIDE][WIDTH];
           $after_filtering
-          if constexpr (PROJECTS) FOR(column, WIDE) {
-            if (CHANNELS % CHUNK && chunk * CHUNK + vector * WIDTH >= CHANNELS) FOR(e, WIDTH) results[column][e] = 0;
-            store(&shared.filtered[(band * BAND + row) * ACROSS + strip * WIDE + column][vector * WIDTH], results[column]);
-          }
+          if constexpr (PROJECTS) FOR(column, WIDE) store(filtered_at(row, column), results[column]);
         }
       }
     }
@@ -196,6 +201,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($paramet
   }
 
   if constexpr (PROJECTS) {
+    $fetch_for_projection
     project();
     $after_projecting
   }

@@ -117,20 +117,23 @@ class _Chain:
         tile = self._result_tile(source, (row, column, channel), sums, shape.wide, shape.width)
         return tile.fetch(_loads_by_channel(epilogue)), tile.run(epilogue.program.stores)
 
-    def _projecting(self, source: KernelSource, shape: ChainShape) -> str:
+    def _projecting(self, source: KernelSource, shape: ChainShape) -> tuple[str, str]:
+        """The last epilogue's loads, and the rest of it."""
         if not self.projecting:
-            return ""
+            return "", ""
         (abreast, octets, slabs), (tall, across), warp = shape.projection, shape.tile, variable("warp", shape.warps)
         width = 2 if self.sizes.channels_out % 2 == 0 else 1
-        slab = unrolled("slab", slabs) * (shape.warps // abreast) + warp // abreast
-        pixel, (row, column) = slab * 16 + unrolled("half", 2) * 8 + _LANE // 4, self._tile_corner(shape)
-        own = vector_number(2 * octets // width) * width  # of the thread's sums for a pixel
-        channel = (warp % abreast * octets + own // 2) * 8 + _LANE % 4 * 2 + own % 2
-        sums = f"projected[slab][{own // 2}][2 * half + {own % 2} + e]"
+        count = 4 * slabs * octets // width
+        number = vector_number(count) * width  # of the thread's sums
+        slab, octet, half, second = number // (4 * octets), number // 4 % octets, number // 2 % 2, number % 2
+        pixel = (slab * (shape.warps // abreast) + warp // abreast) * 16 + half * 8 + _LANE // 4
+        row, column = self._tile_corner(shape)
+        channel = (warp % abreast * octets + octet) * 8 + _LANE % 4 * 2 + second
         place = row + pixel // across, column + pixel % across, channel
-        tile = self._result_tile(source, place, sums, 2 * octets // width, width)
+        tile = self._result_tile(source, place, f"projected[{slab}][{octet}][{number % 4} + e]", count, width)
         tile.live &= pixel.within(tall * across)
-        return f"FOR(slab, {slabs}) FOR(half, 2) {{\n{tile.run(self.epilogues[-1].program.stores)}\n}}"
+        stores = self.epilogues[-1].program.stores
+        return tile.fetch(store.value for store in stores), tile.store(stores)
 
     def _matrix_at(self, source: KernelSource, link: Contraction | None) -> str:
         if link is None:
@@ -144,6 +147,7 @@ class _Chain:
             self._expanding(source, shape),
             self._filtering(source, shape),
         )
+        fetch_last, after_projecting = self._projecting(source, shape)
         read_earlier = {name for link in self.links[:-1] for name in link.region.tensors}
         x_image, _, x_row, x_column = x.strides_over(x.dim)
         launch = source.launch(
@@ -185,7 +189,8 @@ class _Chain:
             fetch_for_chunk=f"{fetch_first}\n{fetch_second}",
             after_expanding=after_expanding,
             after_filtering=after_filtering,
-            after_projecting=self._projecting(source, shape),
+            fetch_for_projection=fetch_last,
+            after_projecting=after_projecting,
         )
         slowdown = max(1.1, 1000 * shape.cycles / last.device.clock_khz / expected_us(region, last.device, 1))
         threads = f"{shape.band}x{shape.wide}x{shape.width} a thread"

@@ -31,3 +31,10 @@ def test_they_are_right_and_stay_in_their_rows(name, family, pools):
 def test_only_an_odd_vocabulary_needs_them(n, expected):
     best, *_ = candidates(biased(8192, n, 768), devices.load_target("h100"), "hopper")[1]
     assert ("RaggedRow<" in next(best.launches).source) == expected
+
+
+def test_an_epilogue_that_also_finds_the_largest_magnitude(pools):
+    amax = {"tag": "REDUCTION", "mode": "AMAX", "axes": [0, 1], "inputs": {"X": "y"}, "outputs": {"Y": "top"}}
+    tensors = {"a": [70, 16], "b": matrix(16, 97, "column"), "top": {"data_type": "FLOAT"}}
+    whole = graph(tensors, matmul(), amax, outputs=["y", "top"], io="HALF")
+    assert_family_right(whole, pools, "mma", chosen=slice(1))

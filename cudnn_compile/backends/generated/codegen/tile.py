@@ -185,6 +185,15 @@ class ThreadTile:
 
     def store(self, stores: Sequence[Store]) -> str:
         """Computes and writes fetched `stores`."""
+        return "".join(self._placing_and_storing(stores))
+
+    def run_in_halves(self, stores: Sequence[Store]) -> tuple[str, str]:
+        """All the loads, which may come long before the sums are known; and the rest."""
+        fetching = self.fetch(store.value for store in stores)
+        placing, storing = self._placing_and_storing(stores)
+        return fetching + placing, storing
+
+    def _placing_and_storing(self, stores: Sequence[Store]) -> tuple[str, str]:
         results = [(self.source.variable(), store) for store in stores]
         indices, writes = "", []
         for name, store in results:
@@ -198,7 +207,7 @@ class ThreadTile:
             else:
                 target = self._address(tensor, self._element, written=True)
                 writes.append(f"FOR(e, {self.width}) *({target}) = narrow<{tensor.dtype.cuda}>({name}[e]);")
-        return indices + self.each(
+        return indices, self.each(
             [store.value for store in stores],
             lambda names: " ".join(f"{name}[e] = {names[store.value]};" for name, store in results),
             before=" ".join(f"{store.value.ctype} {name}[{self.width}];" for name, store in results),

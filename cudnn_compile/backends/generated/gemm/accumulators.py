@@ -57,6 +57,14 @@ class Accumulators:
     columns: int
     k_slice: Index
     order: Literal["natural", "shuffled", "paired_rows"] = "natural"
+    may_overhang: bool = False  # whether a row's position may lie outside the result, as in a patch of pixels
+
+    def _place(self, epilogue: Epilogue, row: Index, column: Index) -> tuple[Position, Condition]:
+        """A position that is safe to read, and whether it is this row's and column's."""
+        position, is_inside = self.position(self.batch, row.clamped(self.m), column.clamped(self.n)), ALWAYS
+        if self.may_overhang:
+            position, is_inside = within_domain(position, epilogue.program.domain)
+        return position, row.within(self.m) & column.within(self.n) & is_inside
 
     def _row(self, half: Index) -> Index:
         within = _LANE // 4 * 2 + half if self.order == "paired_rows" else _LANE // 4 + half * 8
@@ -74,8 +82,9 @@ class Accumulators:
         return [f"results[slab][{side * self.columns // 2 + accumulator}]" for side in range(len(epilogue.sums))]
 
     def _is_ragged(self, epilogue: Epilogue) -> bool:
-        program = epilogue.program
-        if self.order != "natural" or self.columns % 32 or self.n < _SHORTEST_RAGGED or self.m <= 64:
+        """Never for a subclass of `Epilogue`, which does more than store each result at its position."""
+        program, is_plain = epilogue.program, type(epilogue) is Epilogue and self.order == "natural"
+        if not is_plain or self.columns % 32 or self.n < _SHORTEST_RAGGED or self.m <= 64:
             return False
         domain, (axes, _), stores = program.domain, self.position(ZERO, ZERO, ZERO)[-1], program.stores
         strides = (store.tensor.strides_over(domain) for store in stores)
@@ -115,11 +124,10 @@ class Accumulators:
             pair = (piece + element) // 2
             pair = pair * (self.columns // 32) + group if self.order == "shuffled" else group * (run // 2) + pair
             accumulator = pair * 4 + half * 2 + (piece + element) % 2
-        position = self.position(self.batch, row.clamped(self.m), column.clamped(self.n))
+        position, live = self._place(epilogue, row, column)
         if self.order == "paired_rows":
             position[-2:] = reversed(position[-2:])
-        position, is_inside = within_domain(position, epilogue.program.domain)
-        live, sums = row.within(self.m) & column.within(self.n) & is_inside, self._sums(epilogue, accumulator)
+        sums = self._sums(epilogue, accumulator)
         return epilogue.tile(source, position, sums, count=count, width=width, live=live, k_slice=self.k_slice)
 
     def prefetch(self, source: KernelSource, epilogue: Epilogue) -> str:
@@ -133,12 +141,10 @@ class Accumulators:
     def _ragged_rows(self, source: KernelSource, epilogue: Epilogue, name: str, tensor: Tensor) -> str:
         """Declares the `RaggedRow` of each of the thread's two rows."""
         row, domain = self._row(unrolled("half", 2)), epilogue.program.domain
-        position = self.position(self.batch, row.clamped(self.m), self.first_column.clamped(self.n))
-        position, is_inside = within_domain(position, domain)
+        position, live = self._place(epilogue, row, self.first_column)
         strides = tensor.strides_over(domain)
         terms = (offset_of(index, [domain[a] for a in axes], [strides[a] for a in axes]) for axes, index in position)
         start = source.address(Access(tensor, sum(terms, ZERO)), written=True)
-        live = row.within(self.m) & self.first_column.within(self.n) & is_inside
         length = f"{live} ? (int)min((Index)({self.n - self.first_column}), (Index){self.columns}) : 0"
         kind = f"RaggedRow<{tensor.dtype.cuda}, {int(is_vector(tensor, domain, position[-1][0], 8))}>"
         return f"{kind} {name}[2]; FOR(half, 2) {name}[half] = {{{start}, {length}}};"

@@ -90,10 +90,11 @@ class _ClusterKernel(HopperKernel):
         live = is_own & m.within(product.a.lines) & n.within(product.b.lines) & is_inside
         sums = [f"totals[{side}][u][e]" for side in range(product.sides)]
         tile = epilogue.tile(source, position, sums, count=count, width=width, live=live)
+        fetch, store = tile.run_in_halves(epilogue.program.stores)
         return filled(
             "gemm/cluster_branch.cuh",
-            fetch=tile.fetch(store.value for store in epilogue.program.stores),
-            store=tile.store(epilogue.program.stores),
+            fetch=fetch,
+            store=store,
             sides=product.sides,
             count=count,
             width=width,

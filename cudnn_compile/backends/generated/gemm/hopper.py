@@ -146,6 +146,7 @@ class HopperKernel:
             columns=self._columns,
             k_slice=scheduler.k_slice,
             order="paired_rows" if product.widens_a else "shuffled" if self._shuffles_b else "natural",
+            may_overhang=product.a.in_patches,
         )
 
     def further_settings(self, source: KernelSource) -> dict[str, Any]:

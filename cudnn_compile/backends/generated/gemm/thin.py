@@ -124,20 +124,21 @@ class _Thin:
     def _epilogue(
         self, source: KernelSource, share: Share, slices: int, count: int, epilogues: list[Epilogue]
     ) -> tuple[str, str]:
-        """The code before the main loop, and after it. A lone epilogue loads its operands early."""
+        """The code before the main loop, and after it. Each branch's operands are loaded early, in every block."""
         wide, threads, rows = share.lines // self.sides, 32 * share.warps, self.first.a.lines
         place = variable("threadIdx.x", threads) + vector_number(count) * threads
         sums = [f"results[{side}][u]" for side in range(self.sides)]
-        early, ranges = "", []
+        early, ranges, first = "", [], 0
+        column_block = variable("column_block", sum(self._blocks(share.lines)))
         for blocks, (matrices, *_), epilogue in zip(self._blocks(share.lines), self.branches, epilogues, strict=True):
-            block = variable("tile_n" if len(epilogues) > 1 else "column_block", blocks)
+            block, first = (column_block - first).clamped(blocks), first + blocks
             m, n, columns = place // wide, block * wide + place % wide, matrices.b.lines
             position = matrices.position(variable("batch", matrices.batches), m.clamped(rows), n.clamped(columns))
             live = m.within(rows) & n.within(columns)
             tile = epilogue.tile(source, position, sums, count=count, live=live, k_slice=variable("slice", slices))
-            if len(epilogues) == 1:
-                early = tile.fetch(store.value for store in epilogue.program.stores)
-            ranges.append((blocks, tile.run(epilogue.program.stores)))
+            loads, rest = tile.run_in_halves(epilogue.program.stores)
+            early += loads
+            ranges.append((blocks, rest))
         return early, in_ranges("column_block", "tile_n", ranges)
 
     def generate(self, share: Share) -> Generated:

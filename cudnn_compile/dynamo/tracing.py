@@ -13,6 +13,7 @@ from cudnn_compile.dynamo.options import Options
 from cudnn_compile.dynamo.saving import split_passes
 from cudnn_compile.dynamo.shapes import ByShape
 from cudnn_compile.dynamo.traced import Traced
+from cudnn_compile.importing.aten.complex_numbers import rewrite_complex
 from cudnn_compile.importing.aten.converters import decompositions
 
 # In a source such as L['self']._modules['head']._parameters['weight'], these parts say nothing to the user.
@@ -79,6 +80,7 @@ class _Passes:
         self._replays = cuda_graphs.Replays() if options.cuda_graphs else None
 
     def inference(self, module: GraphModule, _: Any) -> Callable[..., Any]:
+        rewrite_complex(module)
         return self._first("inference", module)
 
     def forward(self, module: GraphModule, _: Any) -> Callable[..., Any]:

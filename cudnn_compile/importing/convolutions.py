@@ -51,11 +51,12 @@ def conv(
     before: Sizes = None,
     after: Sizes = None,
     dilation: Sizes = None,
+    allow_tf32: bool | None = None,
 ) -> Value:
     """`w` is [K, C / groups, filter...]."""
     attributes = conv_attributes(*_geometry(x, stride, before, after, dilation))
     results = {"Y": common_type([x, w])}
-    return _with_bias(node("CONV_FPROP", {"X": x, "W": w}, results, **attributes)[0], bias)
+    return _with_bias(node("CONV_FPROP", {"X": x, "W": w}, results, **attributes, allow_tf32=allow_tf32)[0], bias)
 
 
 def conv_transpose(
@@ -69,6 +70,7 @@ def conv_transpose(
     dilation: Sizes = None,
     output_padding: Sizes = None,
     groups: int = 1,
+    allow_tf32: bool | None = None,
 ) -> Value:
     """`w` is [C, K / groups, filter...]. `before` and `after` crop the result, and `output_padding` lengthens it."""
     stride, before, after, dilation = _geometry(x, stride, before, after, dilation)
@@ -84,6 +86,7 @@ def conv_transpose(
         {"DX": common_type([x, w])},
         declared_dim=(x.dim[0], w.dim[1] * groups, *sizes),
         **conv_attributes(stride, crops[0], crops[1], dilation),
+        allow_tf32=allow_tf32,
     )
     return _with_bias(pad(y, zeros[0], zeros[1]), bias)
 

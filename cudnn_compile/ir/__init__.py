@@ -137,6 +137,10 @@ class Graph:
         """The tensors that have one of these roles."""
         return [t for t in self.tensors.values() if t.role in roles]
 
+    def allows_tf32(self, node: Node) -> bool:
+        """By the graph's option, or by a convolution's attribute of the same name."""
+        return self.options.allow_tf32 or getattr(node.op, "allow_tf32", False)
+
     def dims_at(self, node: Node) -> dict[str, Shape]:
         """The dims at each of a node's ports."""
         return {port: self.tensors[name].dim for port, name in (*node.inputs.items(), *node.outputs.items())}

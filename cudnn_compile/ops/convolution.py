@@ -50,6 +50,7 @@ class Convolution(Op):
     math_mode: Annotated[
         Literal["CROSS_CORRELATION", "CONVOLUTION"], "CONVOLUTION flips the filter; PyTorch does not."
     ] = "CROSS_CORRELATION"
+    allow_tf32: Annotated[bool, "As the graph's `allow_tf32`, for this node alone."] = False
 
     def tensors(self, node: Node, graph: Graph) -> list[Tensor]:
         """The node's tensors in the order of `roles`."""

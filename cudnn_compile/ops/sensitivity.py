@@ -66,4 +66,4 @@ def may_collide(node: Node, graph: Graph) -> bool:
 
 def needs_short_chains(node: Node, graph: Graph) -> bool:
     """Whether a product must keep its tensor-core accumulations short: they truncate, so the error grows with K."""
-    return node.needs_full_precision and not graph.options.allow_tf32
+    return node.needs_full_precision and not graph.allows_tf32(node)

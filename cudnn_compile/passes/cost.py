@@ -40,7 +40,7 @@ def _matrix_seconds(node: Node, graph: Graph, device: Device) -> float:
     operands = (name for port, name in connected_inputs(node) if not port.optional and port.default_type != "compute")
     factors = (graph.tensors[name].dtype for name in operands)
     widest = max(factors, key=lambda dtype: dtype.size)
-    rate = device.flops(2) / 2 if widest is DType.FLOAT and graph.options.allow_tf32 else device.flops(widest.size)
+    rate = device.flops(2) / 2 if widest is DType.FLOAT and graph.allows_tf32(node) else device.flops(widest.size)
     if widest is DType.FLOAT and node.compute is DType.FLOAT and "wgmma" in device.features:
         rate = max(rate, device.flops(2) / _PRODUCTS_PER_FLOAT)
     return 2 * multiplications(node.op, node, graph) / rate

@@ -32,7 +32,7 @@ def _images_on_tensor_cores(node: Node, graph: Graph) -> list[Tensor]:
         return []
     x, _, y = node.op.tensors(node, graph)
     dtypes = [graph.tensors[name].dtype for name in node.inputs.values()]
-    fits = all(dtype.size <= 2 or (dtype is DType.FLOAT and graph.options.allow_tf32) for dtype in dtypes)
+    fits = all(dtype.size <= 2 or (dtype is DType.FLOAT and graph.allows_tf32(node)) for dtype in dtypes)
     return [x, y] if fits else []
 
 

@@ -18,7 +18,8 @@ from cudnn_compile.diagnostics import (
     UnsupportedError,
     UsageError,
 )
-from cudnn_compile.ir import Graph, Options
+from cudnn_compile.ir import Graph, Node, Options
+from cudnn_compile.ops.convolution import Convolution
 from cudnn_compile.plan import plan_file
 from cudnn_compile.plan.obsolete import changed_types
 from cudnn_compile.plan.plan_file import PlanFile
@@ -38,6 +39,10 @@ FAULTS = (GraphError, PlanError, UnsupportedError, DeviceError)  # these fail on
 def settings_in(options: Mapping[str, Any]) -> Settings:
     """The settings among some options, or among those that a plan records. Any that are absent have their defaults."""
     return Settings.of(**{name: options.get(name, default) for name, default in asdict(Settings()).items()})
+
+
+def _without_tf32(node: Node) -> Node:
+    return replace(node, op=replace(node.op, allow_tf32=False)) if isinstance(node.op, Convolution) else node
 
 
 class CompileInput:
@@ -65,6 +70,8 @@ class CompileInput:
 
     def resolve(self, params: Mapping[str, int] | None = None) -> Graph:
         graph = self.file.resolve(params)
+        if self._options.get("allow_tf32") is False:  # it overrides the nodes' attributes too
+            graph = replace(graph, nodes=tuple(map(_without_tf32, graph.nodes)))
         return replace(graph, options=replace(graph.options, **self._options)) if self._options else graph
 
 

@@ -68,7 +68,7 @@ def _slacks(graph: Graph) -> dict[str, _Slack]:
         before = [_Slack(), *(slacks[name] for name in node.inputs.values())]
         roundoffs = _FUNCTION_ROUNDOFFS + sqrt(summed_terms(node.op, graph.dims_at(node))) / 2
         arithmetic = min(node.compute.roundoff, DType.FLOAT.roundoff) * roundoffs
-        if graph.options.allow_tf32 and node.op.pattern == "contraction":
+        if graph.allows_tf32(node) and node.op.pattern == "contraction":
             arithmetic += TF32_ROUNDOFF
         weights = _fp8_weights_roundoff(node, graph)
         for name in node.outputs.values():

@@ -131,7 +131,7 @@ def _allowance(node: Node, graph: Graph) -> float:
     factors = (name for port, name in node.inputs.items() if port not in routes and not port.endswith("_scale"))
     operands = [graph.tensors[name].dtype for name in factors]
     # FP8 tensor cores keep 14 bits of a sum, so they need `allow_tf32` too.
-    tf32 = graph.options.allow_tf32 and (DType.FLOAT in operands or all(dtype.is_fp8 for dtype in operands))
+    tf32 = graph.allows_tf32(node) and (DType.FLOAT in operands or all(dtype.is_fp8 for dtype in operands))
     if tf32 or (all(dtype.size <= 2 for dtype in operands) and not needs_short_chains(node, graph)):
         error += roundoff * min(terms, 2**14) / 16  # tensor cores truncate as they add
     return error + TF32_ROUNDOFF if tf32 else error

@@ -9,6 +9,7 @@ from functorch.compile import aot_function, make_boxed_func, min_cut_remateriali
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing.aten import graphs
 from cudnn_compile.importing.aten.calls import our_dtype
+from cudnn_compile.importing.aten.complex_numbers import rewrite_complex
 from cudnn_compile.importing.aten.converters import decompositions
 from cudnn_compile.importing.aten.joint import rewrite_joint
 from cudnn_compile.importing.aten.sizes import Sizes
@@ -52,6 +53,7 @@ def translate(module):
 
 def compiled(module, examples, documents=None):
     """One pass, as AOTAutograd calls it. Its graph is added to `documents`."""
+    rewrite_complex(module)
     imported = translate(module)
     results = [node and node.meta["val"] for node in module.graph.output_node().args[0]]
     if documents is not None:

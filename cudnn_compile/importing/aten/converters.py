@@ -1,6 +1,7 @@
 """The table of converters, and the decompositions that bring every other operator down to them."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -55,10 +56,14 @@ def converter_of(target: Any) -> Converter | None:
     return CONVERTERS.get(target.name()) if isinstance(target, torch._ops.OpOverload) else None
 
 
+@cache
+def _core_decompositions() -> Table:
+    return _to_converters(dict(core_aten_decompositions().items()))
+
+
 def decompositions() -> Table:
     """For AOTAutograd: PyTorch's own, except for the operators that stay whole, such as attention and norms."""
-    table = _to_converters(dict(core_aten_decompositions().items()))
-    return {operator: rule for operator, rule in table.items() if operator not in LOSS_GRADIENTS}
+    return {operator: rule for operator, rule in _core_decompositions().items() if operator not in LOSS_GRADIENTS}
 
 
 def export_decompositions() -> Table:

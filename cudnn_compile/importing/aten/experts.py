@@ -100,6 +100,12 @@ def _rows_times_experts(call: Call, rows: Value, weights: Value, ends: Value) ->
     return node("MOE_GROUPED_MATMUL", operands, {"Output": call.dtype}, mode=mode)[0]
 
 
+def _weight_gradient(call: Call, rows: Value, dy: Value, ends: Value) -> Value:
+    rows, dy = _without_spare_rows(rows, ends), _without_spare_rows(dy, ends)
+    operands = {"DOutput": dy, "Token": rows, "FirstTokenOffset": _starts(call, ends)}
+    return node("MOE_GROUPED_MATMUL_BWD", operands, {"DWeight": call.dtype})[0]
+
+
 def _swapped(x: Value) -> Value:
     return views.move_axis(x, -1, -2)
 
@@ -115,11 +121,14 @@ def grouped_matmul(call: Call, a: Value, b: Value, ends: Value | None, bias: Val
         return _rows_times_experts(call, a, b, ends)
     if a.rank == 3:
         return _swapped(_rows_times_experts(call, _swapped(b), _swapped(a), ends))
-    rows, gradients = (_without_spare_rows(each, ends) for each in (_swapped(a), b))
-    operands = {"DOutput": gradients, "Token": rows, "FirstTokenOffset": _starts(call, ends)}
-    return node("MOE_GROUPED_MATMUL_BWD", operands, {"DWeight": call.dtype})[0]
+    return _weight_gradient(call, _swapped(a), b, ends)
 
 
 @converts("transformers::grouped_mm_fallback")
 def grouped_matmul_of_transformers(call: Call, rows: Value, weights: Value, ends: Value) -> Value:
     return _without_spare_rows(_rows_times_experts(call, rows, weights, ends), ends)
+
+
+@converts("transformers::grouped_mm_fallback_backward")
+def grouped_gradients_of_transformers(call: Call, rows: Value, weights: Value, ends: Value, dy: Value) -> list[Value]:
+    return [grouped_matmul_of_transformers(call, dy, _swapped(weights), ends), _weight_gradient(call, rows, dy, ends)]

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._guards import detect_fake_mode
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from cudnn_compile.importing.aten.calls import per_axis
-from cudnn_compile.importing.aten.converters import LOSS_GRADIENTS, decompositions
+from cudnn_compile.importing.aten.complex_numbers import rewrite_complex
+from cudnn_compile.importing.aten.converters import LOSS_GRADIENTS
+from cudnn_compile.importing.aten.editing import example_of, insert, replace
 from cudnn_compile.importing.aten.pooling import MOST_BYTE_OFFSETS
 
 aten = torch.ops.aten
@@ -40,7 +40,7 @@ def rewrite_joint(module: GraphModule) -> None:
     """Changes the module in place."""
     for node in module.graph.find_nodes(op="call_function", target=aten.detach.default):
         if all(user.op != "output" for user in node.users):  # The partitioner would take it for work, and save it.
-            _replace(node, node.all_input_nodes[0])
+            replace(node, node.all_input_nodes[0])
     for node in list(module.graph.nodes):
         if node.target in LOSS_GRADIENTS:
             _rewrite_loss_gradient(node)
@@ -50,37 +50,9 @@ def rewrite_joint(module: GraphModule) -> None:
             _forget_values(node)
         if node.target is aten.native_batch_norm_backward.default and node.args[7]:
             node.args = (*node.args[:3], None, None, *node.args[5:])  # In training, it reads no running statistics.
+    rewrite_complex(module)
     module.graph.lint()
     module.recompile()
-
-
-def _example(node: Any) -> Any:
-    return node.meta["val"] if isinstance(node, Node) else node
-
-
-def _insert(place: Node, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Traces `function(*arguments)` into the graph, before `place`, and returns the nodes of its results."""
-    nodes = list(dict.fromkeys(each for each in arguments if isinstance(each, Node)))
-
-    def of_nodes(*examples: Any) -> Any:
-        return function(*(examples[nodes.index(each)] if isinstance(each, Node) else each for each in arguments))
-
-    examples = [_example(node) for node in nodes]
-    with detect_fake_mode(examples) or torch._subclasses.FakeTensorMode(), torch.no_grad(), torch._C._DisableAutocast():
-        traced = make_fx(of_nodes, decomposition_table=decompositions())(*examples).graph
-    traced.eliminate_dead_code()
-    copies = dict(zip(traced.find_nodes(op="placeholder"), nodes, strict=True))
-    with place.graph.inserting_before(place):
-        results = place.graph.graph_copy(traced, copies)
-    inherited = {key: value for key, value in place.meta.items() if key in ("partitioner_tag", "nn_module_stack")}
-    for copy in set(copies.values()) - set(nodes):
-        copy.meta |= inherited
-    return results
-
-
-def _replace(node: Node, replacement: Node) -> None:
-    node.replace_all_uses_with(replacement)
-    node.graph.erase_node(node)
 
 
 def _loss_terms(
@@ -124,16 +96,16 @@ def _rewrite_loss_gradient(node: Node) -> None:
         and reader.target is aten._log_softmax_backward_data.default
         and forward.target is aten._log_softmax.default
         and reader.args[1] is forward
-        and forward.args[1] in (min(_example(scores).dim() - 1, 1), 1 - max(_example(scores).dim(), 2))
+        and forward.args[1] in (min(example_of(scores).dim() - 1, 1), 1 - max(example_of(scores).dim(), 2))
     )
     if not is_cross_entropy:
-        _replace(node, _insert(node, _loss_gradient, *node.args))
+        replace(node, insert(node, _loss_gradient, *node.args))
         return
     logits, axis, _ = forward.args
-    log_probabilities, normalizer = _insert(forward, _log_softmax, logits, axis, _example(forward).dtype)
-    _replace(reader, _insert(reader, _cross_entropy_gradient, normalizer, grad, logits, *more))
+    log_probabilities, normalizer = insert(forward, _log_softmax, logits, axis, example_of(forward).dtype)
+    replace(reader, insert(reader, _cross_entropy_gradient, normalizer, grad, logits, *more))
     node.graph.erase_node(node)
-    _replace(forward, log_probabilities)
+    replace(forward, log_probabilities)
 
 
 def _window_starts(like: Tensor, axis: int, stride: Sequence[int], padding: Sequence[int]) -> Tensor:
@@ -195,8 +167,8 @@ def _save_window_offsets(node: Node) -> None:
     def converted(convert: Callable[..., Tensor], positions: Tensor, x: Tensor) -> Tensor:
         return convert(positions, list(x.shape[-spatial:]), *geometry)
 
-    offsets = _insert(indices.next, converted, window_offsets, indices, x)
-    node.update_arg(7, _insert(node, converted, image_indices, offsets, x))
+    offsets = insert(indices.next, converted, window_offsets, indices, x)
+    node.update_arg(7, insert(node, converted, image_indices, offsets, x))
 
 
 def _forget_values(node: Node) -> None:
@@ -204,4 +176,4 @@ def _forget_values(node: Node) -> None:
         layout = torch._prims_common.suggest_memory_format(x)
         return torch.empty(x.shape, dtype=x.dtype, device=x.device, memory_format=layout)
 
-    node.update_arg(1, _insert(node, of_same_layout, node.args[1]))
+    node.update_arg(1, insert(node, of_same_layout, node.args[1]))

@@ -268,3 +268,12 @@ def batch_norm_backward(
     normalized = ew.mul(ew.sub(ew.widened(x), mean), inverse_deviation)
     sums = (reductions.reduce("ADD", terms, others) for terms in (ew.mul(dy, normalized), dy))
     return [ew.mul(dy, factor), *sums]
+
+
+@converts("_weight_norm_interface_backward")
+def weight_norm_backward(call: Call, dw: Value, v: Value, gain: Value, norms: Value, axis: int) -> list[Value]:
+    """The gradients of v and of the gain, where w = gain * v / norms."""
+    dw, v, gain, norms = map(ew.widened, (dw, v, gain, norms))
+    others = [each for each in range(v.rank) if each != axis]
+    dgain = ew.div(reductions.reduce("ADD", ew.mul(dw, v), others, keepdims=True), norms)
+    return [ew.mul(ew.div(gain, norms), ew.sub(dw, ew.mul(v, ew.div(dgain, norms)))), dgain]

@@ -11,6 +11,7 @@ from cudnn_compile.importing.aten.calls import Call, Ints, Number, Operand, conv
 from cudnn_compile.importing.values import Refused, Value, constant, node
 from cudnn_compile.rounding import ceil_div
 
+_LARGEST_INVERTED = 128  # rows: an inverse takes far more arithmetic than substitution, but in a few launches
 _SCALE_BLOCK = 128  # the elements along an axis that share one of `_scaled_mm`'s block scales
 
 
@@ -51,6 +52,23 @@ def addbmm(call: Call, addend: Value, a: Value, b: Value, beta: Number, alpha: N
     terms = b.dim[0] * b.dim[1]
     rows = views.reshape(views.move_axis(a, 0, 1), [a.dim[1], terms])
     return addmm(call, addend, rows, views.reshape(b, [terms, b.dim[2]]), beta, alpha)
+
+
+@converts("linalg_solve_triangular")
+def solve_triangular(call: Call, a: Value, b: Value, upper: bool, left: bool, has_unit_diagonal: bool) -> Value:
+    """Inverts the blocks on the diagonal, which double at each step: the inverse of D + C is D' - D' C D'."""
+    size = a.dim[-1]
+    if size > _LARGEST_INVERTED:
+        raise Refused(f"its matrix is over the limit of {_LARGEST_INVERTED} rows")
+    rows, columns = (views.iota([size, size], axis) for axis in (0, 1))
+    diagonal = ew.full([], 1, a.dtype) if has_unit_diagonal else ew.pointwise("RECIPROCAL", a)
+    inverse = ew.where(ew.eq(rows, columns), diagonal, 0.0)
+    earlier, later = (rows, columns) if upper else (columns, rows)
+    for block in (2**step for step in range((size - 1).bit_length())):
+        first, second = ew.div(earlier, block), ew.div(later, block)
+        is_corner = ew.logical_and(ew.eq(ew.add(first, 1), second), ew.eq(ew.pointwise("MOD", first, 2), 0))
+        inverse = ew.sub(inverse, layers.matmul(layers.matmul(inverse, ew.where(is_corner, a, 0.0)), inverse))
+    return views.expand(layers.matmul(inverse, b) if left else layers.matmul(b, inverse), call.dim)
 
 
 def _dequantized(x: Value, scale: Value) -> Value:

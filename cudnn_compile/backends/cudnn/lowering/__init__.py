@@ -64,7 +64,7 @@ def forbidden(engine_notes: frozenset[str], region: ir.Graph) -> str | None:
             return fault
     if region.options.deterministic and "NONDETERMINISTIC" in engine_notes:
         return "its results vary from run to run, and deterministic is set"
-    if region.options.allow_tf32:
+    if all(map(region.allows_tf32, region.contractions or region.nodes)):
         return None
     if "DOWN_CONVERT_INPUTS" in engine_notes:
         return "it rounds its inputs to a narrower type, which needs allow_tf32"

@@ -1,5 +1,6 @@
 """Writes the files that are made from the source: `python -m docs.generate`. A test fails when one is out of date."""
 
+import ast
 import dataclasses
 import json
 import re
@@ -136,11 +137,52 @@ def onnx_operators() -> str:
     )
 
 
+def _registered(call: ast.AST) -> list[ast.expr | None]:
+    """The names in a call of `converts`, or the keys in one of `converts_each`."""
+    if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and call.func.id.startswith("converts")):
+        return []
+    return call.args[-1].keys if isinstance(call.args[-1], ast.Dict) else [*call.args]
+
+
+def aten_operators() -> str:
+    """Reads the converters' registrations from their source, so that it needs no PyTorch."""
+    sources = (path.read_text(encoding="utf-8") for path in ROOT.glob("cudnn_compile/importing/aten/*.py"))
+    texts = (text for source in sources for call in ast.walk(ast.parse(source)) for text in _registered(call))
+    overloads = (name for text in texts if isinstance(text, ast.Constant) for name in str(text.value).split())
+    names = {name.partition(".")[0].replace("::", ".") for name in overloads if not name.startswith("cudnn_compile")}
+    differences = {
+        "Random operators": "Draw from [our generator](rng.md): PyTorch's distributions, but not its numbers. "
+        "`import` refuses them.",
+        "A 16-bit intermediate": "May be [carried wider](numbers.md), unless the model casts it.",
+        "A cast to FP8": "Gives the largest finite value for one that is too large.",
+        "An index out of range, or an integer division by 0": "[Gives NaN or 0](indexing.md), and no error.",
+        "Ties in `topk` and `sort`": "Go to the lowest index.",
+        "Assertions on a tensor's values": "Are not checked.",
+        "`empty`": "Gives zeros.",
+    }
+    return page(
+        "ATen operators",
+        "[`import`](importing.md) and the [`torch.compile` backend](pytorch.md) translate PyTorch programs in the same "
+        "way. They follow PyTorch's type promotion, its truncating casts and its integers that wrap around. A FLOAT "
+        "product may use TF32 only where `torch.backends` allows it.",
+        "## Converters",
+        ", ".join(f"`{name}`" for name in sorted(names, key=lambda name: (name.lstrip("_"), name))) + ".",
+        "## Other operators",
+        "An operator that PyTorch decomposes into those is translated too: most activations, losses and their "
+        "gradients are. Complex products between `view_as_complex` and `view_as_real` become real ones. Anything else "
+        "is refused by name, such as FFTs, matrix factorizations, sparse tensors, `scatter_reduce` by `amax`, and "
+        "shapes that depend on values.",
+        "## Differences from eager PyTorch",
+        table(["What", "Here"], differences.items()),
+    )
+
+
 def generated() -> dict[Path, str]:
     return {
         ROOT / "schemas/graph.schema.json": json.dumps(graph_schema(), indent=2) + "\n",
         ROOT / "docs/nodes.md": nodes(),
         ROOT / "docs/diagnostics.md": diagnostics(),
+        ROOT / "docs/aten.md": aten_operators(),
         ROOT / "docs/onnx.md": onnx_operators(),
     }
 

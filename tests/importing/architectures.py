@@ -51,6 +51,12 @@ ARCHITECTURES = {
     "LlamaForCausalLM": (text, DECODER),
     "Gemma2Model": (text, DECODER | {"sliding_window": 4}),
     "MixtralModel": (text, DECODER | {"num_local_experts": 4}),
+    "Llama4TextModel": (text, DECODER | {"num_local_experts": 4, "intermediate_size_mlp": 24}),
+    "Mamba2Model": (
+        text,
+        {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 1, "num_heads": 4, "head_dim": 8, "n_groups": 1}
+        | {"state_size": 4, "chunk_size": 4, "use_cache": False},
+    ),
     "GPTNeoXModel": (text, TEXT | {"use_cache": False}),
     "BloomModel": (text, {"vocab_size": 50, "hidden_size": 16, "n_layer": 1, "n_head": 2, "use_cache": False}),
     "T5Model": (

@@ -1,6 +1,8 @@
 """The ATen translator's operators, signatures and refusals, against eager PyTorch."""
 
+import re
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 from hypothesis import given, settings
@@ -12,6 +14,8 @@ from torch.nn import functional as F  # noqa: E402
 
 from cudnn_compile.diagnostics import UnsupportedError, UsageError  # noqa: E402
 from cudnn_compile.importing import aten  # noqa: E402
+from cudnn_compile.pipeline.building import CompileInput  # noqa: E402
+from docs import generate  # noqa: E402
 from tests.importing.exporting import assert_matches, export  # noqa: E402
 
 
@@ -27,6 +31,29 @@ CASES = {
     "casts": lambda x, i: ((x * 3).long(), (i * 100).to(torch.uint8), i.bool(), x.half(), x.half() == 0.1),
     "division": lambda x, i: (i // 3, i % -3, i.fmod(3), i.div(3, rounding_mode="trunc"), x // 0.3, x % 0.7, 2 / x),
     "arithmetic": lambda x, i: (x.add(x, alpha=2), 1 - x, x**3, 2**x, i**2, ~i, i & (i > 0), x.sign(), x.round()),
+    "overflow": lambda x, i: (i * 2**62, (i + 9) ** 40, i.int() * 2**30 - 1, -(i * 32).char(), (i * 32).char().abs()),
+    "bits": lambda x, i: (i & 6, i | i[0], i ^ -3, i << 62, i.int() << 30, i >> 1, ~i.byte(), (i * 2**33 + 5).int()),
+    "signs": lambda x, i: (
+        x.copysign(i[0, 0]),
+        (x * 0).signbit(),
+        x.fmax(x.log()),
+        x.hypot(x + 1),
+        x.round(decimals=1),
+    ),
+    "tails": lambda x, i: ((x * 1e20).asinh(), (x * 1e-6).asinh() * 1e6, (x.abs() + 1).acosh(), (x + 5).erfc().log()),
+    "searching": lambda x, i: (
+        torch.searchsorted(x.sort().values, x.flip(0), right=True),
+        torch.bucketize(i, torch.arange(-3, 3), out_int32=True),
+        *x.median(2),
+        *(x.log() / (x > 1)).sort(dim=1, stable=True),
+        i[1].repeat_interleave(torch.arange(3), output_size=3),
+    ),
+    "filling": lambda x, i: (
+        x.masked_scatter(x[..., :1] > 0, -x),
+        x.masked_scatter(x > 0, -x),
+        x[0, 0].scatter_reduce(1, i.abs(), x[1, 1], "mean", include_self=False),
+        F.embedding_bag(i.abs().flatten(), x[0, 0], torch.arange(0, 6, 4), padding_idx=1),
+    ),
     "functions": lambda x, i: (x.asin(), x.acos(), x.atan(), x.atanh(), x.sinh(), x.cosh(), x.log2(), x.expm1()),
     "activations": lambda x, i: (F.selu(x), F.celu(x, 2), F.softplus(x, 2, 1), F.leaky_relu(x), F.hardswish(x)),
     "clamps": lambda x, i: (x.clamp(min=0.1), i.clamp(-1.5, 2), x.clamp(1, -1), x.masked_fill(x > 0, -torch.inf)),
@@ -148,13 +175,36 @@ def test_one_error_lists_every_unsupported_operator():
     assert all(f"aten.{name}" in str(caught.value) for name in ("lgamma", "digamma", "nonzero"))
 
 
-def test_tf32_needs_the_setting_of_every_kind_of_product():
-    def allowed(function):
-        return aten.translate(export(function, torch.ones(2, 2, 2, 2)), {}).document.get("allow_tf32", False)
+def test_tf32_is_allowed_only_in_the_products_whose_setting_allows_it(request):
+    def allowed(**options):
+        program = export(lambda x: F.conv2d(x @ x, x), torch.ones(2, 2, 2, 2))
+        graph = CompileInput(aten.translate(program, {}).document, **options).resolve()
+        return [graph.allows_tf32(node) for node in graph.contractions]
 
-    assert allowed(lambda x: F.conv2d(x, x))
-    assert not allowed(lambda x: x @ x)
-    assert not allowed(lambda x: F.conv2d(x @ x, x))
+    assert allowed() == [False, True]
+    assert allowed(allow_tf32=False) == [False, False]
+    request.addfinalizer(partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()))
+    torch.set_float32_matmul_precision("high")
+    assert allowed() == [True, True]
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        assert allowed() == [False, False]
+
+
+def test_a_long_search_takes_several_steps():
+    sequence, wanted = torch.arange(0, 2000, 3), torch.randint(-5, 2005, (3000,))
+    inputs = sequence.float().index_fill(0, torch.tensor([666]), torch.nan), wanted.float()
+    for side in ("left", "right"):
+        imported = aten.translate(export(partial(torch.searchsorted, side=side), *inputs), {})
+        found = torch.searchsorted(sequence[:-1], wanted, side=side)
+        assert [node["tag"] for node in imported.document["nodes"]].count("REDUCTION") == 2
+        assert_matches(imported, inputs, found)
+
+
+def test_the_docs_list_every_converter():
+    listed = re.findall(r"`([\w.]+)`", generate.aten_operators().split("## Converters")[1].split("##")[0])
+    assert {name if "." in name else f"aten.{name}" for name in listed} == {
+        name for name in aten.operators() if not name.startswith("cudnn_compile.")
+    }
 
 
 def test_a_file_loads_without_the_class_that_its_model_returns(tmp_path):

@@ -69,9 +69,15 @@ class Call:
         picks = [user for user in self.node.users if user.target is operator.getitem]
         return len(picks) < len(self.node.users) or any(pick.args[1] in positions and pick.users for pick in picks)
 
-    def unspecified(self, position: int) -> Callable[[], Value]:
+    def unspecified(self, position: int) -> Callable[[], Value | str]:
         """A result whose values mean nothing, such as a kernel's reserved space."""
-        return lambda: ew.full(self.dim_of(position), 0, self.dtype_of(position))
+
+        def result() -> Value | str:
+            if self.node.meta["val"][position].dtype not in _DTYPES:
+                return "unspecified"  # no graph can return it, but the converter of the gradient ignores it
+            return ew.full(self.dim_of(position), 0, self.dtype_of(position))
+
+        return result
 
     @property
     def dim(self) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Rewrites complex arithmetic that starts and ends in real tensors, as a rotary embedding's does, into real arithmetic."""
+"""Rewrites complex arithmetic between real tensors, as a rotary embedding has it, into real arithmetic."""
 
 from collections.abc import Callable
 from functools import partial
@@ -39,20 +39,23 @@ def _joined(real: Tensor, imaginary: Tensor, order: list[int]) -> Tensor:
 
 
 def _parts_of(node: Node, parts: dict[Node, Parts]) -> Parts | None:
-    """None if it, or a complex operand, has no rewrite."""
-    if any(_is_complex(operand) and operand not in parts for operand in node.all_input_nodes):
-        return None
+    """None if it has no rewrite."""
     write: Callable[..., Parts] = partial(insert, node)
-    first, *others = node.args or [None]
+    arguments: list[Any] = [*node.args]
+    first, *others = arguments or [None]
     if node.target is aten.view_as_complex.default:
         return write(lambda pairs: (pairs[..., 0], pairs[..., 1]), first)
     if node.target is aten.polar.default:
         return write(lambda size, angle: (size * angle.cos(), size * angle.sin()), *node.args)
     if node.target is aten.complex.default:
         return write(lambda real, imaginary: tuple(torch.broadcast_tensors(real, imaginary)), *node.args)
-    if node.target is aten.mul.Tensor and not any(isinstance(factor, complex) for factor in node.args):
-        left, right = sorted(node.args, key=_is_complex, reverse=True)
-        return write(_product, *parts[left], *parts.get(right, (right, None)))
+    if node.target is aten.mul.Tensor and any(factor in parts for factor in node.all_input_nodes):
+        left, right = sorted(arguments, key=lambda factor: factor not in parts)
+        if _is_complex(right) and right not in parts and not example_of(right).is_conj():  # such as a stored table
+            return write(_product, *parts[left], *write(lambda table: torch.view_as_real(table).unbind(-1), right))
+        if right in parts or not (_is_complex(right) or isinstance(right, complex)):
+            return write(_product, *parts[left], *parts.get(right, (right, None)))
+        return None
     if not (isinstance(first, Node) and first in parts) or node.kwargs.get("dtype") is not None:
         return None
     if node.target in (aten._conj.default, aten.conj_physical.default):
@@ -72,6 +75,8 @@ def rewrite_complex(module: GraphModule) -> None:
             parts[node] = found
         elif node.target is aten.view_as_real.default and (operand := node.all_input_nodes[0]) in parts:
             replace(node, insert(node, _joined, *parts[operand], list(example_of(operand).dim_order())))
+        elif node.target is aten._assert_tensor_metadata.default and node.args[0] in parts:
+            module.graph.erase_node(node)
     if parts:
         kept = set(before) - parts.keys()
         module.graph.eliminate_dead_code(is_impure_node=kept.__contains__)

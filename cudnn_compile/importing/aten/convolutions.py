@@ -62,7 +62,8 @@ def convolution_backward(
         ends = [amount - added for amount, added in zip(before, extra, strict=True)]
         after, result = [max(0, amount) for amount in ends], x
         image = views.pad(dy, [0] * dy.rank, [0, 0, *(min(0, amount) for amount in ends)])
-    attributes = conv_attributes(stride, before, after, dilation) | {"allow_tf32": _own_tf32(x)}
+    attributes = conv_attributes(stride, before, after, dilation)
+    attributes["allow_tf32"] = _own_tf32(x)
 
     def data_gradient() -> Value:
         if transposed:

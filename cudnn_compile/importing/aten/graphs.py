@@ -21,7 +21,7 @@ _NUMBERS = (int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool)
 _ON_SIZES: dict[Any, Any] = {torch.sym_max: largest, torch.sym_min: smallest}
 _CONVOLUTIONS = {"convolution", "_convolution", "convolution_backward"}
 _MATMULS = {"mm", "bmm", "mv", "dot", "matmul", "linear", "addmm", "addmv", "addbmm", "baddbmm"}
-_MATMULS |= {"_grouped_mm", "grouped_mm_fallback"}
+_MATMULS |= {"_grouped_mm", "grouped_mm_fallback", "grouped_mm_fallback_backward", "linalg_solve_triangular"}
 
 
 def convert(

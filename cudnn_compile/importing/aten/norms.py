@@ -1,7 +1,7 @@
 """Converters of norms, with their statistics and gradients. Each is one node."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from cudnn_compile.importing import layers, reductions, views
 from cudnn_compile.importing.aten.calls import Call, Ints, converts
 from cudnn_compile.importing.values import Refused, Value, constant, node
 
-Results = list[Value | Callable[[], Value] | None]
+Results = list[Any]  # see `converts`
 
 
 def _statistics_type(x: Value) -> DType:

@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing.aten import graphs
 from cudnn_compile.importing.aten.calls import our_dtype
+from cudnn_compile.importing.aten.complex_numbers import rewrite_complex
 from cudnn_compile.importing.aten.converters import export_decompositions
 from cudnn_compile.importing.aten.sizes import Sizes, bind
 from cudnn_compile.importing.builder import Builder, Imported
@@ -70,6 +71,7 @@ def _decompose(program: ExportedProgram) -> ExportedProgram:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own internals
             _decomposed[program] = program.run_decompositions(export_decompositions())
+        rewrite_complex(_decomposed[program].graph_module)
     return _decomposed[program]
 
 

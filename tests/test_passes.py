@@ -74,9 +74,10 @@ def test_buffers_that_live_together_do_not_overlap(sizes, uses):
             assert at_a + sizes[a] <= at_b or at_b + sizes[b] <= at_a
 
 
-def test_32_blocks_need_no_more_workspace_than_2():
-    two, many = (executable(schedule_of(mlp(blocks, 64, 128))).workspace.size for blocks in (2, 32))
-    assert 0 < many <= two
+def test_32_blocks_need_no_more_workspace_than_3():
+    """Only a block in the middle has both its input and its output in the workspace."""
+    three, many = (executable(schedule_of(mlp(blocks, 64, 128))).workspace.size for blocks in (3, 32))
+    assert 0 < many <= three
 
 
 def test_equal_blocks_are_equal_regions():

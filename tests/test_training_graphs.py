@@ -92,6 +92,22 @@ def test_counters_between_the_layers_share_a_launch(pools):
     assert run_plan(build(whole, pools), whole, random_inputs(whole, 0)) == {}
 
 
+@pytest.mark.parametrize(("layers", "launches"), [(2, 2), (9, 10)])
+def test_the_coefficients_of_many_layers_are_made_in_one_launch(layers, launches, pools):
+    tensors, nodes = {"x0": [32, 8], **EPS}, []
+    for i in range(layers):
+        tensors |= {f"w{i}": [8, 8], f"spread{i}": [8]}
+        nodes += [
+            matmul(f"x{i}", f"w{i}", f"product{i}"),
+            pointwise("ADD_SQUARE", ["eps", f"spread{i}"], f"variance{i}"),
+            pointwise("SIGMOID_FWD", [f"variance{i}"], f"factor{i}"),
+            pointwise("MUL", [f"product{i}", f"factor{i}"], f"x{i + 1}"),
+        ]
+    whole = graph(tensors, *nodes, outputs=[f"x{layers}"])
+    assert len(partition(simplify(whole))) == launches
+    assert run_plan(build(whole, pools), whole, random_inputs(whole, 0)) == {}
+
+
 def test_a_norm_converts_its_own_scale(pools):
     nodes = pointwise("IDENTITY", ["narrow"], "wide"), view("RESHAPE", "wide", "scale", dim=[1, 32]), norm()
     whole = graph({"x": [4, 32], "narrow": {"dim": [32], "data_type": "HALF"}, **EPS}, *nodes)

@@ -81,27 +81,37 @@ def protect_aliases(graph: Graph, schedule: Schedule, solve: Callable[[Graph], t
     return Schedule(redirected.steps + copies.steps, buffers, redirected.windows)
 
 
+def _first_fit(order: Iterable[str], sizes: Mapping[str, int], rivals: Mapping[str, list[str]]) -> Workspace:
+    """Places each buffer in turn at the lowest offset that the buffers which live beside it leave free."""
+    offsets: dict[str, int] = {}
+    for name in order:
+        start = 0
+        for begin, size in sorted((offsets[rival], sizes[rival]) for rival in rivals[name] if rival in offsets):
+            if begin - start >= sizes[name]:
+                break
+            start = max(start, round_up(begin + size, _ALIGNMENT))
+        offsets[name] = start
+    return Workspace(max((offset + sizes[name] for name, offset in offsets.items()), default=0), offsets)
+
+
 def lay_out(sizes: Mapping[str, int], uses: Iterable[Iterable[str]]) -> Workspace:
-    """Places each buffer at the lowest offset that is free from its first use to its last."""
+    """Gives each buffer memory from its first use to its last: in the order of their uses, or largest first."""
     buffers_by_launch = [[name for name in names if name in sizes] for names in uses]
     last = {name: launch for launch, names in enumerate(buffers_by_launch) for name in names}
-    offsets: dict[str, int] = {}
-    live: dict[str, tuple[int, int]] = {}
-    total = 0
+    rivals: dict[str, list[str]] = {}
+    live: dict[str, None] = {}
     for launch, names in enumerate(buffers_by_launch):
-        new = dict.fromkeys(name for name in names if name not in offsets)
+        new = dict.fromkeys(name for name in names if name not in rivals)
         for name in sorted(new, key=lambda name: -sizes[name]):
-            start = 0
-            for begin, end in sorted(live.values()):
-                if begin - start >= sizes[name]:
-                    break
-                start = round_up(end, _ALIGNMENT)
-            offsets[name], live[name] = start, (start, start + sizes[name])
-            total = max(total, start + sizes[name])
+            rivals[name] = list(live)
+            for rival in live:
+                rivals[rival].append(name)
+            live[name] = None
         for name in names:
             if last[name] == launch:
                 live.pop(name, None)
-    return Workspace(total, offsets)
+    orders = rivals, sorted(rivals, key=lambda name: -sizes[name])
+    return min((_first_fit(order, sizes, rivals) for order in orders), key=lambda workspace: workspace.size)
 
 
 def executable(schedule: Schedule) -> Executable:

@@ -58,7 +58,10 @@ def build(traced: Traced, graph: Graph, sizes: Sizes, replays: Replays | None) -
         assert not newly_refused.keys() <= refused.keys()
         refused |= newly_refused
 
-    calls = {piece: PlanCall(piece, translations[piece], contents[piece], sizes, device) for piece in contents}
+    arguments = set(graph.find_nodes(op="placeholder")) - _static(traced, graph)
+    calls = {
+        piece: PlanCall(piece, translations[piece], contents[piece], sizes, device, arguments) for piece in contents
+    }
     documents = tuple(translation.document for translation in translations.values())
     plans = tuple(map(Plan, contents.values()))
     reporting.record(reporting.Report(traced.name, documents, plans, lines, time.perf_counter() - started))
@@ -71,8 +74,12 @@ def _frozen(traced: Traced, graph: Graph) -> set[Node]:
     """With `freeze`, the parameters and buffers of an inference graph, but for those that it writes."""
     if not traced.options.freeze or traced.name != "inference":
         return set()
+    return _static(traced, graph) - written_inputs(graph)
+
+
+def _static(traced: Traced, graph: Graph) -> set[Node]:
     placeholders = graph.find_nodes(op="placeholder")
-    return {placeholders[position] for position in traced.static} - written_inputs(graph)
+    return {placeholders[position] for position in traced.static}
 
 
 def _translate_all(

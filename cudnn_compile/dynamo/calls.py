@@ -1,9 +1,12 @@
 """One plan as a function of PyTorch tensors. All of its memory comes from PyTorch's allocator."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import lru_cache
 
 import torch
+from torch.fx import Node
 
+from cudnn_compile.diagnostics import UsageError
 from cudnn_compile.dynamo import compiling, gpu
 from cudnn_compile.dynamo.held import Held
 from cudnn_compile.dynamo.operands import Operands
@@ -13,6 +16,7 @@ from cudnn_compile.dynamo.translating import Translation
 from cudnn_compile.dynamo.whole_ops import draw_seed
 from cudnn_compile.importing.aten.sizes import Sizes
 from cudnn_compile.plan.plan_file import PlanFile
+from cudnn_compile.runtime.checks import check_overlaps
 from cudnn_compile.runtime.torch_arrays import allocator
 
 
@@ -20,12 +24,16 @@ class PlanCall:
     """It takes the values of the nodes in `inputs`, and then the tensors of `held`. It returns the piece's outputs."""
 
     def __init__(
-        self, piece: Piece, translation: Translation, content: PlanFile, sizes: Sizes, device: torch.device
+        self,
+        piece: Piece,
+        translation: Translation,
+        content: PlanFile,
+        sizes: Sizes,
+        device: torch.device,
+        arguments: Collection[Node],
     ) -> None:
-        operands = {
-            **translation.inputs,
-            **{n: u for n, u in translation.updates.items() if n not in translation.inputs},
-        }
+        """`arguments` are the graph's inputs that are no parameters or buffers."""
+        operands = translation.operands
         self.inputs = list(operands)
         self._device, self._current_stream = device, gpu.stream_getter(device)
         self._operands = Operands(list(operands.values()), [Layout.of(node, sizes) for node in operands], device)
@@ -35,6 +43,7 @@ class PlanCall:
         self._updated = [position for position, node in enumerate(operands) if node in translation.updates]
         aliased = [node for node in translation.inputs if node in translation.updates]
         self._aliased = [position for position, node in enumerate(translation.inputs) if node in translation.updates]
+        self._check_overlaps = _overlap_check(translation, content, arguments)
         self._needs_seed = translation.seed is not None
         names = [
             *operands.values(),
@@ -51,6 +60,8 @@ class PlanCall:
     def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         given, held = tensors[: len(self.inputs)], tensors[len(self.inputs) :]
         fitting, addresses = self._operands.fit(given)
+        if self._check_overlaps:
+            self._check_overlaps(addresses)
         try:
             outputs, workspace = self._allocate()
         except torch.OutOfMemoryError:
@@ -72,3 +83,29 @@ class PlanCall:
     def _allocate(self) -> tuple[list[torch.Tensor], torch.Tensor | None]:
         """The workspace is freed as soon as the work is launched: the allocator reuses it only on the same stream."""
         return [allocate() for allocate in self._allocators], self._allocate_workspace()
+
+
+def _overlap_check(
+    translation: Translation, content: PlanFile, arguments: Collection[Node]
+) -> Callable[[Sequence[int]], None] | None:
+    """Dynamo has no guard that an argument which is written stays apart from the others, as it was when traced."""
+    tensors = {tensor.name: tensor for tensor in content.tensors}
+    watched = {
+        position: tensors[translation.updates.get(node, name)]
+        for position, (node, name) in enumerate(translation.operands.items())
+        if node in arguments
+    }
+
+    @lru_cache(64)
+    def check(*addresses: int) -> None:
+        try:
+            check_overlaps(list(zip(watched.values(), addresses, strict=True)))
+        except UsageError:
+            raise UsageError(
+                "an argument that is written overlaps another in memory, which it did not when PyTorch traced the "
+                "function: call torch.compiler.reset() first"
+            ) from None
+
+    if len(watched) < 2 or all(tensor.role == "input" for tensor in watched.values()):
+        return None
+    return lambda addresses: check(*[addresses[position] for position in watched])

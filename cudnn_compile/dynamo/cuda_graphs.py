@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
+from cudnn_compile.dynamo.operands import ALIGNMENT
 from cudnn_compile.dynamo.traced import Boxed, Traced, tensors_in, written_inputs
 
 _log = logging.getLogger(__name__)
@@ -30,17 +31,22 @@ class Replays:
 
         if traced.name == "backward" and self._forward_device is None:
             return self.skip(traced, module.forward)
-        if device is None or (reason := _obstacle(module, device)):
-            _log.warning("cudnn_compile uses no CUDA graph for the %s graph: %s", traced.name, device and reason)
+        if device is None:
+            return self.skip(traced, module.forward)
+        if reason := _obstacle(module, device):
+            _log.warning("cudnn_compile uses no CUDA graph for the %s graph: %s", traced.name, reason)
             return self.skip(traced, module.forward)
         self._forward_device = device
         placeholders, written = graph.find_nodes(op="placeholder"), written_inputs(graph)
         every = module.graph.find_nodes(op="placeholder")
         static = [*sorted(traced.static), *range(len(placeholders), len(every))]
+        mutated = tuple(position for position, node in enumerate(placeholders) if node in written)
         replay = None
 
         def run(arguments: list[Any]) -> Any:
             nonlocal replay
+            if any(arguments[position].data_ptr() % ALIGNMENT for position in mutated):  # the trees would write a copy
+                return module.forward(arguments)
             replay = replay or cudagraphify_impl(
                 module.forward,
                 arguments,
@@ -50,7 +56,7 @@ class Replays:
                 is_inference=traced.name == "inference",
                 stack_traces=[getattr(node, "stack_trace", None) for node in graph.output_node().args[0]],
                 placeholders=tuple(get_placeholder_info(module.graph)),
-                mutated_input_idxs=tuple(position for position, node in enumerate(placeholders) if node in written),
+                mutated_input_idxs=mutated,
             )
             return replay(arguments)
 
@@ -76,5 +82,7 @@ def _obstacle(module: GraphModule, device: torch.device) -> str | None:
     for node in module.graph.nodes:
         if node.users and any(tensor.device != device for tensor in tensors_in(node)):
             return f"`{node.name}` is not on {device}"
+    if any(isinstance(result, float) for result in module.graph.output_node().args[0]):
+        return "it returns a Python float"
     node = get_first_incompatible_cudagraph_node(module)
     return None if node is None else f"`{node.name}` cannot be captured"

@@ -9,7 +9,7 @@ from cudnn_compile.diagnostics import UsageError
 from cudnn_compile.dynamo.traced import Layout
 from cudnn_compile.runtime.torch_arrays import checked_storage, likeness_test
 
-_ALIGNMENT = 16
+ALIGNMENT = 16
 _address = torch._C.TensorBase.data_ptr
 
 
@@ -28,7 +28,7 @@ class Operands:
         """The same sequence, or one with copies of those that do not fit; and the addresses."""
         if self._are_alike and self._are_alike(*tensors):
             addresses = list(map(_address, tensors))
-            if all(addresses) and not math.gcd(*addresses) % _ALIGNMENT:
+            if all(addresses) and not math.gcd(*addresses) % ALIGNMENT:
                 return tensors, addresses
         fitting = list(map(self._fitting, self._names, self._layouts, tensors))
         if any(copy is not tensor for copy, tensor in zip(fitting, tensors, strict=True)):
@@ -45,7 +45,7 @@ class Operands:
         if tensor._is_zerotensor():  # autograd's zero gradient, which has no memory
             tensor = torch.zeros_like(tensor)
         checked_storage(name, tensor)
-        is_in_place = tensor.device == self._device and not tensor.data_ptr() % _ALIGNMENT
+        is_in_place = tensor.device == self._device and not tensor.data_ptr() % ALIGNMENT
         if is_in_place and layout.has_strides(tensor.stride()) and not tensor.is_neg():
             return tensor
         copy = torch.empty_strided(layout.dim, layout.stride, dtype=layout.dtype, device=self._device)

@@ -39,6 +39,11 @@ class Translation:
     constants: Mapping[str, Array]
     seed: str | None
 
+    @property
+    def operands(self) -> Mapping[Node, str]:
+        """The inputs that it reads, and then those that it only overwrites."""
+        return {**self.inputs, **{node: name for node, name in self.updates.items() if node not in self.inputs}}
+
 
 class NodesRefused(Exception):
     def __init__(self, reasons: Mapping[Node, str]) -> None:

@@ -65,8 +65,17 @@ def likeness_test(arrays: Sequence[Any]) -> Callable[..., bool]:
     never see a nested tensor, which would abort the process.
     """
     guards = sys.modules["torch"]._C._dynamo.guards
-    check: Callable[..., bool] = guards.TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    return check
+    firsts: dict[int, int] = {}  # the guard fails a tensor that comes twice, as one that is written in place does
+    repeats = [(i, first) for i, array in enumerate(arrays) if (first := firsts.setdefault(id(array), i)) != i]
+    distinct = [arrays[i] for i in firsts.values()]
+    check: Callable[..., bool] = guards.TensorGuards(
+        *distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    ).check
+
+    def check_with_repeats(*others: Any) -> bool:
+        return all(others[i] is others[first] for i, first in repeats) and check(*[others[i] for i in firsts.values()])
+
+    return check_with_repeats if repeats else check
 
 
 def allocator(dim: Shape, stride: Shape, dtype: Any, device: Any) -> Callable[[], Any]:

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings  # noqa: E402
 from hypothesis import strategies as st  # noqa: E402
 from torch import nn  # noqa: E402
 
-from cudnn_compile import UnsupportedError  # noqa: E402
+from cudnn_compile import UnsupportedError, UsageError  # noqa: E402
 from cudnn_compile.dynamo import reports  # noqa: E402
 from tests.dynamo.checking import assert_as_eager, assert_close, compiled, only_graph, tags_in  # noqa: E402
 
@@ -122,6 +122,10 @@ def test_a_mutated_input_may_be_misaligned_or_share_memory(device):
         memory = torch.randn(24, device=device)
         theirs = memory.clone()
         assert_close((ours(*operands(memory)), memory), (update(*operands(theirs)), theirs))
+    torch.compiler.reset()
+    ours(memory[:8], memory[8:16])
+    with pytest.raises(UsageError, match="overlaps another"):
+        ours(memory[:8], memory[4:12])
 
 
 @settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])

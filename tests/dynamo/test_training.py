@@ -176,6 +176,22 @@ def test_a_large_backward_pass_frees_what_was_saved_as_it_goes(device, monkeypat
     assert len(alive) == 4 and all(earlier > later for earlier, later in pairwise(alive))
 
 
+def test_reduce_overhead_tells_pytorchs_trees_what_stays_in_place_and_what_is_written(device, monkeypatch):
+    recorded = []
+
+    def cudagraphify(model, inputs, static, **named):
+        recorded.append(([inputs[position] for position in static], [inputs[i] for i in named["mutated_input_idxs"]]))
+        return model
+
+    monkeypatch.setattr("torch._inductor.cudagraph_trees.cudagraphify_impl", cudagraphify)
+    model, x = nn.BatchNorm1d(4).to(device), leaf(8, 4, device=device)
+    ours = torch.compile(model, backend="cudnn_compile", mode="reduce-overhead")
+    assert_same_gradients(model, x, ours=ours)
+    (static, written), (saved, _) = (({t.data_ptr() for t in tensors} for tensors in each) for each in recorded)
+    assert static == {tensor.data_ptr() for tensor in model.state_dict().values()}
+    assert written == {tensor.data_ptr() for tensor in model.buffers()} and x.data_ptr() in saved
+
+
 def test_freezing_leaves_training_alone(device):
     assert_same_gradients(Block().to(device), leaf(2, 6, 16, device=device), freeze=True)
     assert not any(tensor.get("weight") for report in reports() for tensor in report.graphs[0]["tensors"].values())

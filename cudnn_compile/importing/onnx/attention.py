@@ -9,6 +9,7 @@ from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing import layers, views
 from cudnn_compile.importing.onnx.calls import Call, converts
 from cudnn_compile.importing.onnx.loading import TYPE_NUMBERS
+from cudnn_compile.importing.sizes import largest
 from cudnn_compile.importing.values import Refused, Value
 
 
@@ -30,8 +31,8 @@ def attention(
         return call.expand()
     has_joined_heads = q.rank == 3
     if has_joined_heads:
-        q = _split_heads(q, call["q_num_heads"])
-        k, v = (_split_heads(x, call["kv_num_heads"]) for x in (k, v))
+        q = split_heads(q, call["q_num_heads"])
+        k, v = (split_heads(x, call["kv_num_heads"]) for x in (k, v))
     past = 0
     if past_k is not None and past_v is not None:
         past = past_k.dim[2]
@@ -46,12 +47,14 @@ def attention(
     y = layers.attention(
         q, k, v, mask=mask if seen is None else seen, scale=call["scale"], causal=is_top_left, softcap=softcap
     )
-    if has_joined_heads:
-        y = views.reshape(views.transpose(y, (0, 2, 1, 3)), (y.dim[0], y.dim[2], -1))
-    return [y, k, v]
+    return [join_heads(y) if has_joined_heads else y, k, v]
 
 
-def _split_heads(x: Value, heads: int | None) -> Value:
+def join_heads(x: Value) -> Value:
+    return views.reshape(views.transpose(x, (0, 2, 1, 3)), (x.dim[0], x.dim[2], -1))
+
+
+def split_heads(x: Value, heads: int | None) -> Value:
     if heads is None:
         raise Refused("inputs of three axes need `q_num_heads` and `kv_num_heads`")
     return views.transpose(views.reshape(x, (*x.dim[:2], heads, -1)), (0, 2, 1, 3))
@@ -60,7 +63,7 @@ def _split_heads(x: Value, heads: int | None) -> Value:
 def _widened_mask(mask: Value, keys: int, dtype: DType) -> Value:
     """The mask over all keys: it hides those past its end."""
     is_boolean = mask.dtype is DType.BOOLEAN
-    missing = [0] * (mask.rank - 1) + [max(keys - mask.dim[-1], 0)]
+    missing = [0] * (mask.rank - 1) + [largest(keys - mask.dim[-1], 0)]
     mask = mask if is_boolean else ew.cast(mask, dtype)
     return views.pad(mask, [0] * mask.rank, missing, value=False if is_boolean else -math.inf)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
@@ -14,6 +14,10 @@ if TYPE_CHECKING:
 Meaning = TypeVar("Meaning")
 
 
+def _lacking(*_: object) -> NoReturn:
+    raise Refused("this form of it is not supported")
+
+
 @dataclass(frozen=True)
 class Call:
     """One use of an operator. Indexing by name gives an attribute, its default, or None."""
@@ -21,8 +25,8 @@ class Call:
     attributes: Mapping[str, Any]
     version: int  # the opset in which this form of the operator appeared
     outputs: Sequence[str]  # an omitted one is ""
-    expand: Callable[[], Sequence[Value | None]]  # translates the operator's definition as an ONNX function instead
-    run: Callable[["GraphProto", Sequence[Value]], list[Value]]  # translates a subgraph on these inputs
+    expand: Callable[[], Sequence[Value | None]] = _lacking  # translates its definition as an ONNX function instead
+    run: Callable[["GraphProto", Sequence[Value]], list[Value]] = _lacking  # translates a subgraph on these inputs
 
     def __getitem__(self, name: str) -> Any:
         return self.attributes.get(name)

@@ -1,17 +1,18 @@
 """Walks a model's nodes, into its functions and subgraphs, and hands each to its converter."""
 
-import re
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import onnx
 
 from cudnn_compile.diagnostics import UnsupportedError, UsageError
 from cudnn_compile.importing.builder import Builder, Imported
-from cudnn_compile.importing.onnx import loading, schemas
-from cudnn_compile.importing.onnx.calls import CONVERTERS, Call
+from cudnn_compile.importing.onnx import loading, nodes, schemas
+from cudnn_compile.importing.onnx.calls import CONVERTERS, Call, Converter
+from cudnn_compile.importing.onnx.extensions import EXTENSIONS
 from cudnn_compile.importing.onnx.files import Model
 from cudnn_compile.importing.values import Refused, Value, constant
 
@@ -85,31 +86,40 @@ class Walk:
             return constant(array)
         return self.builder.weight(tensor.name, array)
 
-    def _nodes(self, nodes: Iterable[onnx.NodeProto], scope: Scope) -> None:
+    def _nodes(self, listed: Iterable[onnx.NodeProto], scope: Scope) -> None:
         if len(scope.callers) > NESTING:
             raise UnsupportedError(f"the model's functions and subgraphs nest more than {NESTING} deep")
-        for node in nodes:
+        for node in listed:
             self._operators += 1
             if self._operators > OPERATORS:
                 raise UnsupportedError(f"the model has over {OPERATORS:,} operators, with its functions written out")
-            operator = ".".join(filter(None, (schemas.domain_of(node.domain), node.op_type)))
-            name = node.name or next(filter(None, node.output), "")
-            place = f"node {name}" if node.name else f"the node that writes {name}"
-            path = _module_and_operator(node)
+            operator, name, place = nodes.operator_of(node), nodes.name_of(node), nodes.place_of(node)
+            path = nodes.module_and_operator(node)
             label = scope.prefix + (path or name)
             inner = replace(scope, callers=(f"{operator} ({place})", *scope.callers), prefix=f"{label}.")
             results: dict[str, Value | None] = dict.fromkeys(filter(None, node.output))
             with self.builder.operator(operator, " in ".join((place, *scope.callers))), suppress(Skipped):
                 self._node(node, inner, results)
+            if None in results.values():
+                self._list_unsupported(node, inner)
             for written, value in results.items():
                 if value is not None:
                     is_own = not (path or scope.prefix)
                     self.builder.label(value, written if is_own and not written.isdigit() else label, is_own)
             scope.values.update(results)
 
+    def _list_unsupported(self, owner: onnx.NodeProto, scope: Scope) -> None:
+        """Goes by name through the subgraphs of a node that was not translated, so that one run lists everything."""
+        for node in (node for attribute in owner.attribute for node in attribute.g.node):
+            operator, place = nodes.operator_of(node), nodes.place_of(node)
+            with self.builder.operator(operator, " in ".join((place, *scope.callers))):
+                if (node.domain, node.op_type, node.overload) not in self._functions and operator not in EXTENSIONS:
+                    _supported_schema(node, scope)
+            self._list_unsupported(node, replace(scope, callers=(f"{operator} ({place})", *scope.callers)))
+
     def _node(self, node: onnx.NodeProto, scope: Scope, results: dict[str, Value | None]) -> None:
         """Fills in `results`: after a refusal with stand-ins, where their dims are known, so that readers are tried."""
-        node = _bound(node, scope.attributes)
+        node = nodes.bound(node, scope.attributes)
         given = {attribute.name: attribute for attribute in node.attribute}
         if (function := self._functions.get((node.domain, node.op_type, node.overload))) is not None:
             operands = {
@@ -118,12 +128,15 @@ class Walk:
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
             _assign(results, node, self._function(function, operands, defaults | given, scope))
             return
+        if extension := EXTENSIONS.get(nodes.operator_of(node)):
+            call = Call(extension.checked_attributes(self._python_values(given)), 1, node.output)
+            _assign(
+                results, node, _converted(extension.converter, call, extension.checked_inputs(_inputs(node, scope)))
+            )
+            return
         schema = schemas.schema_of(node, scope.opsets)
-        converter = None if schema.domain else CONVERTERS.get(node.op_type)
         try:
-            if converter is None and not schemas.is_function(schema):
-                raise Refused("the operator is not supported")
-            schemas.check_arity(schema, node)
+            schemas.check_arity(_supported_schema(node, scope), node)
             _assign(results, node, self._standard(node, schema, schemas.with_defaults(schema, given), scope))
         except Refused:
             with suppress(Skipped):
@@ -147,19 +160,15 @@ class Walk:
             self.graph(graph, inner)
             return [inner[declared.name] for declared in graph.output]
 
-        values = {
+        call = Call(self._python_values(attributes), schema.since_version, node.output, expand, run)
+        converter = None if schema.domain else CONVERTERS.get(node.op_type)
+        return _converted(converter or (lambda *_: expand()), call, inputs)
+
+    def _python_values(self, attributes: schemas.Attributes) -> dict[str, Any]:
+        return {
             name: self._model.array(each.t) if each.type == each.TENSOR else schemas.python_value(each)
             for name, each in attributes.items()
         }
-        try:
-            if schema.domain or node.op_type not in CONVERTERS:
-                return expand()
-            found = CONVERTERS[node.op_type](Call(values, schema.since_version, node.output, expand, run), *inputs)
-        except UsageError:
-            raise
-        except (ValueError, IndexError, ArithmeticError) as error:  # such as a list of the wrong length
-            raise Refused(f"its operands and attributes do not fit together ({error})") from error
-        return [found] if isinstance(found, Value) else found
 
     def _function(
         self,
@@ -171,20 +180,27 @@ class Walk:
         opsets = {**caller.opsets, **schemas.opsets_of(function)}
         scope = replace(caller, opsets=opsets, values=ChainMap(dict(operands)), attributes=attributes)
         omitted = set(function.input) - set(operands)
-        self._nodes((_without(node, omitted) for node in function.node), scope)
+        self._nodes((nodes.without(node, omitted) for node in function.node), scope)
         if any(name in scope.values and scope.values[name] is None for name in function.output):
             raise Skipped
         return [scope.values.get(name) for name in function.output]
 
 
-def _module_and_operator(node: onnx.NodeProto) -> str | None:
-    """Such as `encoder.layer.0.output.dense.MatMul`, where the exporter has kept the module."""
-    name = node.name or next(filter(None, node.output), "")
-    scopes = next((entry.value for entry in node.metadata_props if entry.key == "pkg.torch.onnx.name_scopes"), "")
-    if len(modules := re.findall(r"'([^']*)'", scopes)) > 1:  # a list of each module's path, and then the operator
-        name = f"{modules[-2]}/{node.op_type}"
-    name = re.sub(r"(?<![^/])([^/]+)/(?=\1\.\d)", "", name)  # the older exporter writes `/layer1/layer1.0/conv1`
-    return re.sub(r"[^\w.]+", ".", name).strip(".") if "/" in name else None
+def _supported_schema(node: onnx.NodeProto, scope: Scope) -> onnx.defs.OpSchema:
+    schema = schemas.schema_of(node, scope.opsets)
+    if (schema.domain or node.op_type not in CONVERTERS) and not schemas.is_function(schema):
+        raise Refused("the operator is not supported")
+    return schema
+
+
+def _converted(converter: Converter, call: Call, inputs: Sequence[Value | None]) -> Sequence[Value | None]:
+    try:
+        found = converter(call, *inputs)
+    except UsageError:
+        raise
+    except (ValueError, IndexError, ArithmeticError, TypeError) as error:  # such as a list of the wrong length
+        raise Refused(f"its operands and attributes do not fit together ({error})") from error
+    return [found] if isinstance(found, Value) else found
 
 
 def _inputs(node: onnx.NodeProto, scope: Scope) -> list[Value | None]:
@@ -197,28 +213,3 @@ def _assign(results: dict[str, Value | None], node: onnx.NodeProto, values: Sequ
             if position >= len(values) or values[position] is None:
                 raise Refused(f"its output {position} is not supported")
             results[name] = values[position]
-
-
-def _bound(node: onnx.NodeProto, caller: schemas.Attributes) -> onnx.NodeProto:
-    """The node with the calling node's attributes in place of references to them."""
-    if not any(attribute.ref_attr_name for attribute in node.attribute):
-        return node
-    bound = onnx.NodeProto()
-    bound.CopyFrom(node)
-    del bound.attribute[:]
-    for attribute in node.attribute:
-        source = caller.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
-        if source is not None:
-            bound.attribute.append(source)
-            bound.attribute[-1].name = attribute.name
-    return bound
-
-
-def _without(node: onnx.NodeProto, omitted: set[str]) -> onnx.NodeProto:
-    """A function's node, less the inputs that the call omits."""
-    if omitted.isdisjoint(node.input):
-        return node
-    changed = onnx.NodeProto()
-    changed.CopyFrom(node)
-    changed.input[:] = ["" if name in omitted else name for name in node.input]
-    return changed

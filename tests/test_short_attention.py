@@ -43,3 +43,10 @@ def test_nvrtc_takes_it(libraries):
 @pytest.mark.parametrize("graph", [attention(128, 2048), attention(1, 128), attention(128, 128, softcap=30.0)])
 def test_other_attention_is_left_to_other_kernels(graph):
     assert not candidates(graph, H100, "short")[1]
+
+
+@pytest.mark.parametrize("ports", [("SEQ_LEN_KV", "Stats", "SINK_TOKEN"), ("SEQ_LEN_KV", *PAGES)])
+def test_a_cluster_joins_the_slices_of_a_decode_step(ports, pools):
+    whole = attention(1, 400, *ports, batch=1, heads=(3, 1), size=24)
+    engines = assert_family_right(whole, pools, "decode", chosen=slice(-2, None))
+    assert all("in a cluster" in engine for engine in engines) == ("tma" in device_for("decode", pools).features)

@@ -34,6 +34,11 @@ def test_the_first_candidates_are_accepted(name, pools):
     assert_family_right(CASES[name](), pools, name.split(":")[0], chosen=slice(2))
 
 
+def test_the_slices_of_a_decode_step_in_a_cluster(pools):
+    whole = attention(1, 900, "SEQ_LEN_KV", "Stats", batch=2, heads=(12, 3))
+    assert_family_right(whole, pools, "decode", chosen=slice(-2, None))
+
+
 def test_a_convolution_past_2_to_the_31_elements(gpu, pools, torch):
     if gpu.device.memory < 64 * 2**30 or "wgmma" not in gpu.device.features:
         pytest.skip("needs a Hopper GPU with 64 GiB")

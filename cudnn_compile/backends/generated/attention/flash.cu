@@ -3,6 +3,9 @@
 // and FLOAT ones are split there.
 #include "float_fragments.cuh"
 #include "fragments.cuh"
+#if $in_cluster
+#include "hopper.cuh"
+#endif
 
 $common
 typedef $stored_type Stored;
@@ -78,7 +81,7 @@ INLINE int column_of(int n, int e) {
   return IS_FP8 ? n / 2 * 16 + 2 * within + n % 2 : 8 * n + within;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
+extern "C" __global__ void $cluster_attribute __launch_bounds__(THREADS) $entry($parameters) {
   DYNAMIC_SHARED(memory);
   Stage* const stages = (Stage*)memory;
   Share share(blockIdx.x);
@@ -106,6 +109,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
     if (d < D && share.query(rows[h]) < sequence.queries.owned)
       q[c][h] = load<8>(q_at(share.head(rows[h]), share.query(rows[h]), d));
   }
+  if ($in_cluster) __syncwarp();  // or the compiler would put those loads off until K and V have arrived
   read_scalars();
   if constexpr (!LENGTHS_FIRST) read_sequence(share.batch);
   const Range keys = sequence.keys_seen_by(share.query(0), share.query(BM - 1));
@@ -183,7 +187,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
       FOR(n, DV / 8) FOR(e, 2) results.sums[key_warp][rows[h]][column_of(n, e)] = sums[n][2 * h + e];
     }
     __syncthreads();
-    _Pragma("unroll 4") for (int i = threadIdx.x; i < (ROWS < BM ? ROWS : BM) * DV; i += THREADS) {
+    constexpr int ELEMENTS = (ROWS < BM ? ROWS : BM) * DV;
+    _Pragma("unroll 4") for (int i = threadIdx.x; i < ELEMENTS; i += THREADS) {
       const int row = i / DV, d = i % DV;
       float top = -INFINITE, sum = 0, total = 0;
       FOR(w, KEY_WARPS) top = fmaxf(top, results.tops[w][row]);
@@ -191,8 +196,31 @@ extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
         const float fade = quick_exp(results.tops[w][row] - offset_for(top));
         sum += fade * results.sums[w][row][d], total += fade * results.totals[w][row];
       }
-      finish(share.head(row), share.query(row), d, sum, top, total);
+      const float joined[4] = {sum, top, total};
+      if ($in_cluster) store((float*)(&results + 1) + 4 * i, joined);
+      else finish(share.head(row), share.query(row), d, sum, top, total);
     }
+#if $in_cluster
+    // The slices are the blocks of a cluster. Each joins a share of the elements, which spares merge.cu's launch.
+    constexpr int OWN = (ELEMENTS - 1) / SLICES + 1;
+    static_assert(OWN <= THREADS && sizeof(Results) + 16 * ELEMENTS <= $room);
+    const u32 joined = (u32)__cvta_generic_to_shared(memory) + sizeof(Results);
+    cluster_sync();
+    const int i = share.slice * OWN + threadIdx.x;
+    const bool is_own = threadIdx.x < OWN && i < ELEMENTS;
+    float parts[SLICES][4], top = -INFINITE, sum = 0, total = 0;
+    if (is_own) {
+      FOR(slice, SLICES) load_from_block(parts[slice], joined + 16 * i, slice);
+      FOR(slice, SLICES) top = fmaxf(top, parts[slice][1]);
+      FOR(slice, SLICES) {
+        const float fade = quick_exp(parts[slice][1] - offset_for(top));
+        sum += fade * parts[slice][0], total += fade * parts[slice][2];
+      }
+    }
+    cluster_arrive();
+    if (is_own) finish(share.head(i / DV), share.query(i / DV), i % DV, sum, top, total);
+    cluster_wait();  // a block's shared memory must outlast the others' reads
+#endif
   }
   report_maxima();
 }

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from cudnn_compile.backends.generated.attention.forward import Tiling, shared_heads, statistics, typical_rows
 from cudnn_compile.backends.generated.attention.problem import Problem
+from cudnn_compile.backends.generated.attention.tiling import Tiling, shared_heads, statistics, typical_rows
 from cudnn_compile.backends.generated.codegen.index import variable
 from cudnn_compile.backends.generated.codegen.source import Access, KernelSource
 from cudnn_compile.backends.generated.codegen.tile import Position, is_vector, vector_number

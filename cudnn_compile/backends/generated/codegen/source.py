@@ -18,6 +18,7 @@ from cudnn_compile.plan.steps import KernelLaunch, TensorMap
 from cudnn_compile.rounding import ceil_div
 
 MOST_BLOCKS = 2**31 - 1  # in one launch
+MOST_CLUSTERED = 8  # blocks in a portable cluster
 _NARROW_INDEX_LIMIT = 2**31 - 2**24  # leaves room for the threads past a tensor's end
 _RESERVED_BYTES = 1024  # of shared memory, by the driver, for each block
 _COMMON_CARVEOUT = 33
@@ -59,6 +60,11 @@ def in_ranges(selector: str, name: str, ranges: Sequence[tuple[int, str]]) -> st
         pieces.append(f"{test}{{\nconst u32 {name} = {selector} - {first};\n{code}\n}}")
         first += count
     return " else ".join(pieces)
+
+
+def cluster_attribute(blocks: int) -> str:
+    """What a kernel's declaration needs to run in clusters of so many blocks."""
+    return f"__cluster_dims__({blocks}, 1, 1)" if blocks > 1 else ""
 
 
 def power_of_two_from(a: int) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from math import gcd, lcm
 
 from cudnn_compile.backends.generated.codegen.index import variable
-from cudnn_compile.backends.generated.codegen.source import KernelSource, filled
+from cudnn_compile.backends.generated.codegen.source import MOST_CLUSTERED, KernelSource, cluster_attribute, filled
 from cudnn_compile.backends.generated.codegen.tile import vector_number
 from cudnn_compile.backends.generated.families import Generated, family
 from cudnn_compile.backends.generated.gemm.accumulators import within_domain
@@ -22,7 +22,6 @@ from cudnn_compile.rounding import ceil_div, round_up
 
 _MOST_PRODUCTS = 2**31  # multiply-adds: about 5 µs of the tensor cores
 _FEWEST_ROWS = 9  # fewer are streamed
-_MOST_SLICES = 8  # the largest portable cluster
 _MOST_STAGES = 32
 _MOST_HELD = 32  # results of a thread, whose other operands wait in registers
 _PREFETCHED_BYTES = 128 << 10  # of each tile of B
@@ -121,7 +120,7 @@ class _ClusterKernel(HopperKernel):
             carveout=100,
             in_place=self.work.in_place(epilogues),
             **vars(tiling),
-            cluster_attribute=f"__cluster_dims__({tiling.slices}, 1, 1)" if tiling.slices > 1 else "",
+            cluster_attribute=cluster_attribute(tiling.slices),
             stages=stages,
             stage_bytes=self._stage_bytes,
             barriers_offset=used_bytes,
@@ -154,7 +153,7 @@ def _kernels(work: Contraction, branches: Sequence[TmaProduct], most_slices: int
 def _for_latency(work: Contraction, branches: Sequence[TmaProduct]) -> list[_ClusterKernel]:
     """None if K is so long that a cluster cannot share it out far enough."""
     best_by_slices: dict[int, _ClusterKernel] = {}  # the model is least sure of what a cluster costs
-    for kernel in sorted(_kernels(work, branches, _MOST_SLICES), key=lambda each: each.cycles):
+    for kernel in sorted(_kernels(work, branches, MOST_CLUSTERED), key=lambda each: each.cycles):
         best_by_slices.setdefault(kernel.tiling.slices, kernel)
     best = list(best_by_slices.values())[:_TRIED]
     hopeless = expected_us(work.region, work.device, 3) * work.device.clock_khz / 1000

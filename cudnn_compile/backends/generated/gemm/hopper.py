@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from cudnn_compile.backends.generated.codegen.index import ZERO, variable
 from cudnn_compile.backends.generated.codegen.source import (
     KernelSource,
+    cluster_attribute,
 )
 from cudnn_compile.backends.generated.families import Generated, family
 from cudnn_compile.backends.generated.gemm.accumulators import Accumulators
@@ -172,7 +173,7 @@ class HopperKernel:
             in_place=self.work.in_place(epilogues),
             **vars(tiling),
             **self.further_settings(source),
-            cluster_attribute=f"__cluster_dims__({tiling.cluster}, 1, 1)" if tiling.cluster > 1 else "",
+            cluster_attribute=cluster_attribute(tiling.cluster),
             stages=stages,
             stage_bytes=self._stage_bytes,
             declarations=declarations,

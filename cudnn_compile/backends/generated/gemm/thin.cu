@@ -30,7 +30,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($paramet
   if (blockIdx.x < $first_wave && begin < end) prefetch_first(end - begin < STRIDE ? end - begin : STRIDE);
   grid_dependency_wait();
   Terms next;
-  if (begin + warp * STEP < end) fetch(next, begin + warp * STEP);
+  if ($always_fetches || begin + warp * STEP < end) fetch(next, begin + warp * STEP);
+  if ($always_fetches) __syncwarp();  // or the compiler would put those loads off until the prologue's have arrived
   $early_loads
   $prologue
   _Pragma("unroll 1") for (Index start = begin + warp * STEP; start < end; start += STRIDE) {

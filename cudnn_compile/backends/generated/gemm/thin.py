@@ -35,6 +35,7 @@ class Share:
     lines: int  # of B, of all its sides together, that a block takes
     deep: int  # the 16-byte loads that a thread has in flight on each line
     resident: int  # blocks on a multiprocessor
+    at_once: bool = False  # whether its main loop is thin_few.cuh
 
 
 def _runs_along(matrix: Matrix, k: int, run: int) -> bool:
@@ -109,6 +110,9 @@ class _Thin:
             for resident in dict.fromkeys((each if each <= 4 else 2, 2)):
                 warps = min((8 if has_many_sums else 16) // resident, ceil_div(self.first.k, self._step(lines, deep)))
                 yield Share(warps, lines, deep, resident)
+                is_short = self.first.k <= 2 * warps * self._step(lines, deep)  # so its time is mostly latency
+                if is_short and self.tensor_core_type and a.lines <= 8 and b.tensor.dtype.is_16bit:
+                    yield Share(warps, lines, deep, resident, at_once=True)
 
     def _b_line(self, source: KernelSource, share: Share) -> str:
         """The body of a function that gives the address of the block's `line` of B."""
@@ -154,9 +158,10 @@ class _Thin:
         gathered_bytes = (8 if work.sum_type == "double" else 4) * share.warps * gathered_rows * (share.lines + 1)
         shared_bytes = round_up(gathered_bytes, 16) + (work.prologue.held.nbytes if work.prologue else 0)
         main_loop = filled(
-            "gemm/thin_along.cuh" if along else "gemm/thin_across.cuh",
+            "gemm/thin_few.cuh" if share.at_once else "gemm/thin_along.cuh" if along else "gemm/thin_across.cuh",
             tensor_cores=int(bool(tensor_core_type)),
             type=(tensor_core_type or b.tensor.dtype).cuda,
+            a_is_held=bool(work.prologue),
             n=b.lines,
             a_k_stride=a.k_stride,
             b_k_stride=b.k_stride,
@@ -194,13 +199,14 @@ class _Thin:
                 a_line=source.address(a.at(variable("batch", first.batches), variable("m", a.lines))),
                 b_line=self._b_line(source, share),
                 wide=wide,
+                always_fetches=share.at_once and slices == 1,
                 declarations=declarations,
                 prologue=prologue,
                 early_loads=early_loads,
                 epilogue=epilogue,
             )
 
-        configuration = f"{wide} lines, {share.warps} warps, {share.deep} deep"
+        configuration = f"{wide} lines, {share.warps} warps, {share.deep} deep{', loaded at once' * share.at_once}"
         return work.generate(configuration, slices, first.position(ZERO, ZERO, ZERO), kernel)
 
 

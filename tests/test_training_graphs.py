@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
+from cudnn_compile import reference
 from cudnn_compile.backends import generated
-from cudnn_compile.passes.partition import partition
+from cudnn_compile.passes.partition import cuts, partition
 from cudnn_compile.passes.placement import place_views
 from cudnn_compile.passes.simplify import simplify
-from tests.lowering.graphs import graph, matmul, norm, pointwise
+from tests.lowering.graphs import graph, matmul, norm, pointwise, reduction
 from tests.plans import EPS, assert_candidates_right, build, on_machine
 from tests.projection_graphs import view
 from tests.random_graphs import random_inputs
@@ -106,6 +107,68 @@ def test_the_coefficients_of_many_layers_are_made_in_one_launch(layers, launches
     whole = graph(tensors, *nodes, outputs=[f"x{layers}"])
     assert len(partition(simplify(whole))) == launches
     assert run_plan(build(whole, pools), whole, random_inputs(whole, 0)) == {}
+
+
+ALL_GRADIENTS = ["sum", "dscale", "dbias", "total"]
+
+
+def norm_and_bias_gradients(rows, columns, outputs=ALL_GRADIENTS):
+    tensors = dict.fromkeys(["dy", "x", "residual"], (rows, columns)) | {"scale": [1, columns]}
+    inputs = {"DY": "dy", "X": "x", "SCALE": "scale", "MEAN": "mean", "INV_VARIANCE": "inverse"}
+    return graph(
+        tensors | dict.fromkeys(["mean", "inverse"], (rows, 1)),
+        {"tag": "LAYER_NORM_BPROP", "inputs": inputs, "outputs": {"DX": "dx", "DSCALE": "dscale", "DBIAS": "dbias"}},
+        pointwise("ADD", ["dx", "residual"], "sum"),
+        reduction("ADD", [0], "sum", "total"),
+        outputs=outputs,
+        io="BFLOAT16",
+    )
+
+
+@pytest.mark.parametrize(
+    ("outputs", "exclude", "steps"), [(ALL_GRADIENTS, (), 1), (["total"], (), 1), (ALL_GRADIENTS, ["rows"], 2)]
+)
+def test_a_bias_gradient_joins_the_norm_gradient_before_it(outputs, exclude, steps, pools):
+    whole = norm_and_bias_gradients(70, 72, outputs)
+    content = build(whole, pools, exclude=["cudnn", *exclude])
+    assert len(content.steps) == steps
+    assert run_plan(content, whole, random_inputs(whole, 0)) == {}
+
+
+def test_rows_too_long_for_one_pass_are_cut_from_the_bias_gradient(for_h100):
+    (region,) = partition(simplify(norm_and_bias_gradients(5, 33000)))
+    assert generated.fast(region, for_h100.device) == []
+    assert [part.nodes[-1].op.tag for part in next(cuts(region)).parts] == ["POINTWISE", "REDUCTION"]
+
+
+def exponential_sum(rows, columns, *, guarded):
+    constants = {"zero": {"value": 0.0}, "infinity": {"value": float("inf")}, "is_infinite": {"data_type": "BOOLEAN"}}
+    guard = [
+        pointwise("ABS", ["top"], "magnitude"),
+        pointwise("CMP_EQ", ["magnitude", "infinity"], "is_infinite"),
+        pointwise("BINARY_SELECT", ["zero", "top", "is_infinite"], "shift"),
+    ]
+    return graph(
+        {"x": [rows, columns], **(constants if guarded else {})},
+        reduction("MAX", [1], "x", "top"),
+        *(guard if guarded else ()),
+        pointwise("SUB", ["x", "shift" if guarded else "top"], "below"),
+        pointwise("EXP", ["below"], "powers"),
+        reduction("ADD", [1], "powers"),
+    )
+
+
+@pytest.mark.parametrize("guarded", [False, True])
+@pytest.mark.parametrize("engine", ["rows", "plain"])
+def test_a_long_row_of_exponentials_is_summed_in_one_node(guarded, engine, pools):
+    whole = exponential_sum(6, 32771, guarded=guarded)
+    (region,) = partition(simplify(whole))
+    assert len(region.nodes) == 2
+    x = np.random.default_rng(0).normal(0, 5, (6, 32771)).astype(np.float32)
+    x[1], x[2, 7], x[3, 9], x[4, ::2], x[5, [3, 99]] = -np.inf, np.inf, np.nan, -np.inf, np.inf
+    expected = reference.evaluate(whole, {"x": x})["y"]
+    np.testing.assert_allclose(reference.evaluate(simplify(whole), {"x": x})["y"], expected, rtol=1e-12)
+    np.testing.assert_allclose(on_machine(whole, {"x": x}, pools, engines=[engine])["y"], expected, rtol=1e-5)
 
 
 def test_a_norm_converts_its_own_scale(pools):

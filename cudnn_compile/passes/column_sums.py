@@ -1,12 +1,17 @@
 """Sums down the columns of a product, or over all but a convolution's channels, which its epilogue can start."""
 
+from collections.abc import Iterable
+from math import prod
 from typing import NamedTuple
 
-from cudnn_compile.ir import Graph
+from cudnn_compile.dtypes import DType
+from cudnn_compile.ir import Graph, Node
 from cudnn_compile.ir.regions import ancestors, extract, inputs_of
 from cudnn_compile.ops.convolution import ConvDgrad, ConvFprop
 from cudnn_compile.ops.indexed import Indexed
 from cudnn_compile.ops.matmul import Matmul
+from cudnn_compile.ops.norm import LayerNormBprop, RmsNormBprop
+from cudnn_compile.ops.reduction import Reduction
 from cudnn_compile.ops.shapes import collapsed
 from cudnn_compile.passes.rules import statistic_dim
 
@@ -17,6 +22,17 @@ class ColumnSums(NamedTuple):
     product: Graph
     rest: Graph
     axis: int
+
+
+def sums_beside_a_norm(node: Node, earlier: Iterable[Node], graph: Graph) -> bool:
+    """Whether it adds up the same columns as the gradient of a norm's SCALE does, in that norm's one pass."""
+    if not (isinstance(node.op, Reduction) and node.op.mode == "ADD" and node.compute is DType.FLOAT):
+        return False
+    norm, *others = (each for each in earlier if each.op.pattern == "rows")
+    if others or not isinstance(norm.op, LayerNormBprop | RmsNormBprop) or "DSCALE" not in norm.outputs:
+        return False
+    dims, own = graph.dims_at(norm), graph.dims_at(node)
+    return (own["X"], own["Y"]) == (dims["X"], dims["DSCALE"]) and 1 < prod(own["Y"]) < prod(own["X"])
 
 
 def column_sums(region: Graph) -> ColumnSums | None:

@@ -13,6 +13,7 @@ from cudnn_compile.ops.pointwise import Pointwise
 from cudnn_compile.ops.shapes import trimmed
 from cudnn_compile.passes.amax import is_amax, is_whole_amax
 from cudnn_compile.passes.coefficients import shared_coefficient_work
+from cudnn_compile.passes.column_sums import sums_beside_a_norm
 from cudnn_compile.passes.deferral import deferred_nodes
 from cudnn_compile.passes.projections import projection_region
 from cudnn_compile.passes.prologues import MOST_RECOMPUTED
@@ -85,8 +86,10 @@ class Partitioner:
         return None if dim is None else trimmed(dim)
 
     def takes_rows(self, group: _Group, node: Node) -> bool:
-        """Several nodes that sum share a group if they have the same rows."""
+        """Several nodes that sum share a group if they have the same rows. A bias's gradient may join a norm's."""
         if count := sum(other.op.pattern == "rows" for other in group.nodes.values()):
+            if self.norms and sums_beside_a_norm(node, group.nodes.values(), self.graph):
+                return True
             return count < _MOST_ROW_NODES and group.statistic is not None and group.statistic == self.statistic(node)
         if any(other.op.is_staged or isinstance(other.op, Overwrite) for other in group.nodes.values()):
             return False
@@ -126,7 +129,8 @@ class Partitioner:
             self.groups.append(_Group(self.domain(nodes[-1])))
         group = self.groups[number]
         if nodes[-1].op.pattern == "rows":
-            group.statistic = self.statistic(nodes[-1])
+            has_other_sums = group.has("rows") and group.statistic is None
+            group.statistic = None if has_other_sums else self.statistic(nodes[-1])
         for node in nodes:
             group.nodes[id(node)] = node
             if node is nodes[-1] or self.domain(node) == group.domain:

@@ -99,7 +99,8 @@ def cuts(region: Graph) -> Iterator[Cut]:
     """The plausible ways to run the region as several. Each part may be cut again."""
     if (node := region.contraction) is None:
         is_elementwise = all(other.op.pattern == "elementwise" for other in region.nodes)
-        if is_elementwise and len(parts := partition(region, ambitious=False)) > 1:
+        has_several_sums = sum(other.op.pattern == "rows" for other in region.nodes) > 1
+        if (is_elementwise or has_several_sums) and len(parts := partition(region, ambitious=False)) > 1:
             yield Cut(region, parts)
         elif len(region.nodes) > 1 and (costly := [each for each in region.nodes if is_costly(each.op)]):
             yield Cut(region, split(region, costly))  # cuDNN fuses nothing with some of its pooling

@@ -8,6 +8,7 @@ from cudnn_compile.ops.base import connected_inputs
 from cudnn_compile.ops.precision import precision_of, with_fixed_values
 from cudnn_compile.passes.broadcasts import shrink_broadcasts
 from cudnn_compile.passes.editing import Editor
+from cudnn_compile.passes.exponentials import sum_exponentials_at_once
 from cudnn_compile.passes.filter_scales import fold_filter_scales
 from cudnn_compile.passes.int4 import widen_int4
 from cudnn_compile.passes.layouts import choose_layouts
@@ -32,7 +33,7 @@ def simplify(graph: Graph) -> Graph:
     if any(node.op.pattern == "view" for node in graph.nodes):
         for motion in _VIEW_PASSES:
             graph = _merge_duplicates(_drop_dead(motion(graph)))
-    graph = _merge_duplicates(_drop_dead(shrink_broadcasts(graph)))
+    graph = _merge_duplicates(_drop_dead(sum_exponentials_at_once(shrink_broadcasts(graph))))
     graph = copy_leaving_views(_mark_full_precision(widen_int4(graph)))
     return pad_operands(choose_layouts(graph))
 

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from cudnn_compile.ir import Shape
-from cudnn_compile.ops.softmax import Softmax
+from cudnn_compile.ops.shapes import collapsed_axes
+from cudnn_compile.ops.softmax import ExponentialSum, Softmax
 from cudnn_compile.reference.conversion import Array
 from cudnn_compile.reference.evaluation import Ports, apply, summed_terms
 
@@ -20,3 +21,11 @@ def _softmax(op: Softmax, ports: Ports) -> dict[str, Array]:
 @summed_terms.register
 def _terms(op: Softmax, dims: Mapping[str, Shape]) -> int:
     return dims["X"][op.axis]
+
+
+@apply.register
+def _exponential_sum(op: ExponentialSum, ports: Ports) -> dict[str, Array]:
+    axes = collapsed_axes(ports["X"].shape, ports.dims["Y"])
+    top = ports["TOP"]
+    shift = np.where(np.isinf(top), 0, top) if op.is_guarded else top
+    return {"Y": np.sum(np.exp(ports["X"] - shift), axes, keepdims=True)}

@@ -16,6 +16,7 @@ from tests.plans import build
 from tests.projection_graphs import gated, qkv
 from tests.random_graphs import random_inputs
 from tests.random_graphs.campaign import run_plan
+from tests.test_training_graphs import exponential_sum, norm_and_bias_gradients
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -57,6 +58,18 @@ def test_every_kernel_of_a_projection_is_right(name, pools):
 def test_every_kernel_with_column_sums_is_right(make, pools):
     if "wgmma" not in pools.device.features:
         pytest.skip("needs Hopper")
+    (region,) = partition(simplify(make()))
+    faults = faults_of_candidates(region, pools)
+    assert faults
+    assert not any(faults.values()), faults
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: norm_and_bias_gradients(8192, 768), lambda: exponential_sum(1024, 50257, guarded=True)],
+    ids=["bias gradient", "logsumexp"],
+)
+def test_every_kernel_of_joined_sums_is_right(make, pools):
     (region,) = partition(simplify(make()))
     faults = faults_of_candidates(region, pools)
     assert faults

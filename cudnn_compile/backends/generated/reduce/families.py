@@ -6,7 +6,7 @@ from math import lcm
 
 from cudnn_compile.backends.generated.codegen.centred import Centred
 from cudnn_compile.backends.generated.codegen.program import Program, build_program
-from cudnn_compile.backends.generated.codegen.values import Axes, Load, Store, Sum
+from cudnn_compile.backends.generated.codegen.values import Apply, Axes, Load, Store, Sum
 from cudnn_compile.backends.generated.families import Generated, family
 from cudnn_compile.backends.generated.reduce.partials import partial_tensor, per_row_tensor, plain_rows, total_of
 from cudnn_compile.backends.generated.reduce.row_shape import RowShape, can_spread, row_shape, split_axes
@@ -36,6 +36,23 @@ def _sums(program: Program) -> tuple[Axes, list[Store]]:
     stored = [store.value for store in program.stores]
     axes = min(program.sums, key=lambda total: total in stored).axes
     return axes, [store for store in program.stores if isinstance(store.value, Sum) and store.value.axes != axes]
+
+
+def _with_bare_sums(program: Program) -> Program:
+    """A REDUCTION beside a norm's gradient stores its sum as it is, as that node does those down its columns."""
+
+    def bare(store: Store) -> Store:
+        is_copy = isinstance(store.value, Apply) and store.value.expression == "{0}"
+        total = store.value.operands[0] if is_copy else None
+        return replace(store, value=total) if isinstance(total, Sum) else store
+
+    sums_both_ways = len({total.axes for total in program.sums}) > 1
+    return program.keeping(list(map(bare, program.stores))) if sums_both_ways else program
+
+
+def _follow_the_rows(program: Program, columns: list[Store]) -> bool:
+    """Whether these sums down the columns need the rows' own, as that of a norm's DX does. They cannot run apart."""
+    return len(program.keeping(columns).sums) > len(columns)
 
 
 def _apart(program: Program, columns: list[Store]) -> list[tuple[Program, Axes]]:
@@ -84,16 +101,18 @@ def _in_turn(parts: Sequence[Generated]) -> Generated:
 def _plain(region: Graph, device: Device) -> Iterator[Generated]:
     program = build_program(region, literal_types=True)
     if program.sums:
-        program = program.keeping(list(map(_as_one_sum, program.stores)))  # so that it needs no workspace
-        parts = _apart(program, _sums(program)[1])
-        yield Generated("", tuple(plain_rows(part, axes, device) for part, axes in parts))
+        program = program.keeping(
+            list(map(_as_one_sum, _with_bare_sums(program).stores))
+        )  # so that it needs no workspace
+        if not _follow_the_rows(program, columns := _sums(program)[1]):
+            yield Generated("", tuple(plain_rows(part, axes, device) for part, axes in _apart(program, columns)))
 
 
 @family("rows", slowdown=1.1)
 def _fast(region: Graph, device: Device) -> Iterator[Generated]:
     program = build_program(region, literal_types=False)
     if program.sums:
-        program, finish = _without_sums_of_sums(program, device)
+        program, finish = _without_sums_of_sums(_with_bare_sums(program), device)
         for kernels in _candidates(program, device):
             yield _in_turn([kernels, finish])
 
@@ -107,6 +126,8 @@ def _candidates(program: Program, device: Device) -> Iterator[Generated]:
         yield from (_rows_and_columns(program, summed, columns, shape, device) for shape in fitting)
         if fitting == shapes:
             return
+    if _follow_the_rows(program, columns):
+        return
     parts = _apart(program, columns)
     choices = [_for_rows(part, axes, device, f"part{i}_") for i, (part, axes) in enumerate(parts)]
     for number in range(max(map(len, choices))):  # the second choice of each part, then the third, and so on

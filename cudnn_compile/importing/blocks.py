@@ -58,10 +58,12 @@ class _Folding:
         self.tensors: dict[str, dict[str, Any]] = dict(document["tensors"])
         self.outputs = set(document["outputs"])
         results = [next(iter(node["outputs"].values())) for node in self.nodes]
-        self.layering = Layering(self.nodes, [places.get(name, name) for name in results])
+        self.weights = {name for name, entry in self.tensors.items() if entry.get("weight")}
+        self.layering = Layering(self.nodes, [places.get(name, name) for name in results], self.weights)
         self.blocks: dict[str, dict[str, Any]] = {}
         self.replaced: dict[int, Node | None] = {}  # by position: a block's node takes the place of its last node
         self.renames: dict[str, str] = {}
+        self._shared: dict[str, set[str]] = {}  # by block: the graph's tensors that it reads
         self._block_names, self._names = Names(), Names([*self.tensors, *self.layering.writers])
 
     def layer(self, stack: str, index: int, positions: list[int]) -> Layer:
@@ -112,7 +114,8 @@ class _Folding:
         # The block sees the graph's tensors, unless one of its own has the same name.
         passed = sorted({*differing, *(slot for slot, name in enumerate(model.read) if name in names.values())})
         self._rename_shared(model)
-        names |= {name: self.renames.get(name, name) for slot, name in enumerate(model.read) if slot not in passed}
+        shared = {name for slot, name in enumerate(model.read) if slot not in passed}
+        names |= {name: name for name in shared}
         local = Names(names.values())
         leaving = sorted(set().union(*map(self._leaves, layers)))
         for slot in passed:
@@ -124,6 +127,7 @@ class _Folding:
         outputs = {names[model.written[slot]]: slot for slot in leaving}
         block = self._block_names.fresh(model.stack.rpartition(".")[2].removesuffix("s") or "layer")
         self.blocks[block] = {"inputs": list(inputs), "outputs": list(outputs), **self._body(model, names)}
+        self._shared[block] = shared
         for layer in layers:
             for name, counterpart in zip((*layer.own, *layer.written), (*model.own, *model.written), strict=True):
                 self.tensors.pop(name, None)
@@ -135,17 +139,14 @@ class _Folding:
 
     def _rename_shared(self, first: Layer) -> None:
         """What all the layers read should not be named after the first."""
-        for name in self.layering.writers:
-            if (
-                name.startswith(first.prefix)
-                and self.layering.writers[name] not in first.positions
-                and name not in self.outputs
-            ):
+        inside = set(first.positions)
+        for name, writer in self.layering.writers.items():
+            if name.startswith(first.prefix) and writer not in inside and name not in self.outputs:
                 self.renames[name] = self._names.fresh(f"{first.stack}.{name.rpartition('.')[2]}")
 
     def _input_name(self, layer: Layer, name: str) -> str:
         """`x`, unless it is a weight whose own name says nothing: that is called after the node that reads it."""
-        if not self.tensors.get(name, {}).get("weight"):
+        if name not in self.weights:
             return "x"
         reader = next(position for position in self.layering.readers[name] if position in layer.positions)
         result = next(iter(self.nodes[reader]["outputs"].values()))
@@ -200,6 +201,12 @@ class _Folding:
         node |= {"inputs": {port: first.read[slot] for port, slot in inputs.items()}, "outputs": connected}
         return {key: each for key, each in node.items() if each}
 
+    def _finished(self, name: str) -> dict[str, Any]:
+        block = self.blocks[name]
+        renames = {old: new for old, new in self.renames.items() if old in self._shared[name]}
+        nodes = [_renamed(node, lambda tensor: renames.get(tensor, tensor)) for node in block["nodes"]]
+        return {key: each for key, each in (block | {"nodes": nodes}).items() if each}
+
     def result(self) -> dict[str, Any]:
         if not self.blocks:
             return dict(self.document)
@@ -207,7 +214,7 @@ class _Folding:
         return {
             **{key: each for key, each in self.document.items() if key not in ("tensors", "nodes", "outputs")},
             "tensors": {self.renames.get(name, name): entry for name, entry in self.tensors.items()},
-            "blocks": {name: {key: each for key, each in block.items() if each} for name, block in self.blocks.items()},
+            "blocks": {name: self._finished(name) for name in self.blocks},
             "nodes": [_renamed(node, lambda name: self.renames.get(name, name)) for node in nodes if node],
             "outputs": self.document["outputs"],
         }

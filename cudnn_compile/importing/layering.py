@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 Node = dict[str, Any]
@@ -23,7 +23,8 @@ def stacks_in(name: str) -> Iterator[tuple[str, int]]:
 class Layering:
     """A node goes by its position in `nodes`, which has operands first. `places` are the model's names for them."""
 
-    def __init__(self, nodes: Sequence[Node], places: Sequence[str]) -> None:
+    def __init__(self, nodes: Sequence[Node], places: Sequence[str], weights: Container[str]) -> None:
+        self._reads_a_weight = [any(name in weights for name in operands_of(node)) for node in nodes]
         self.nodes = nodes
         self.writers = {name: position for position, node in enumerate(nodes) for name in node["outputs"].values()}
         self.readers: dict[str, list[int]] = defaultdict(list)
@@ -69,7 +70,8 @@ class Layering:
 
     def _shared(self, stack: str, anchors: Mapping[int, int]) -> set[int]:
         """Work, such as a mask, that is named after the first layer to need it, but needs no layer's weights."""
-        unweighted = set(anchors) - set(self._latest(self._weighted[stack]))
+        weighted = {position: index for position, index in anchors.items() if self._reads_a_weight[position]}
+        unweighted = set(anchors) - set(self._latest(self._weighted[stack] | weighted))
         read_by_others = {
             position
             for position in unweighted

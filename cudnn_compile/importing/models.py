@@ -1,6 +1,7 @@
 """From a model's file to a graph that a person can read: chooses the translator, and the sizes to translate at."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -12,6 +13,7 @@ from cudnn_compile.diagnostics import GraphError, InstallationError, Unsupported
 from cudnn_compile.importing.blocks import with_blocks
 from cudnn_compile.importing.builder import Imported
 from cudnn_compile.importing.parameters import Translate, with_params
+from cudnn_compile.ir import Graph
 
 _TRANSLATORS = {".onnx": ("onnx", "onnx"), ".pt2": ("aten", "torch")}  # our package, and the library that it needs
 
@@ -48,13 +50,27 @@ def import_file(path: Path, params: Mapping[str, int]) -> Imported:
 def readable(translate: Translate, sizes: Mapping[str, int]) -> Imported:
     """The translation with `params` and `blocks`."""
     imported = with_params(translate, sizes)
-    folded = with_blocks(imported.document, imported.places)
-    try:
-        spec.load(folded)
-    except GraphError:  # the model's names leave a block's copies none of their own
-        spec.load(imported.document)
-        return imported
-    return replace(imported, document=folded)
+    flat, folded = spec.load(imported.document), with_blocks(imported.document, imported.places)
+    with suppress(GraphError):  # odd names may leave a block's copies none of their own
+        if _are_equal(flat, spec.load(folded)):
+            return replace(imported, document=folded)
+    return imported
+
+
+def _are_equal(a: Graph, b: Graph) -> bool:
+    """Whether two graphs differ only in the order of their nodes, and in the names of their virtual tensors."""
+    numbers: dict[Hashable, int] = {}  # for each way to compute a tensor
+
+    def outputs(graph: Graph) -> dict[str, int]:
+        found = {name: numbers.setdefault(name, len(numbers)) for name in graph.tensors if name not in graph.producers}
+        for node in graph.nodes:
+            operands = tuple((port, found[name]) for port, name in node.inputs.items())
+            for port, name in node.outputs.items():
+                recipe = repr(node.op), operands, port, graph.tensors[name].dtype
+                found[name] = numbers.setdefault(recipe, len(numbers))
+        return {tensor.name: found[tensor.name] for tensor in graph.having("output")}
+
+    return outputs(a) == outputs(b)
 
 
 def _check_params(path: Path, named: Mapping[str, int | None], params: Mapping[str, int]) -> None:

@@ -21,6 +21,7 @@ def short_names(values: Sequence[Value]) -> dict[Value, str]:
 
     `values` has operands first. A value that the model has named itself is left out.
     """
+    names: dict[Value, str] = {}
     roles: dict[Value, str] = {}
     members: dict[str, list[Value]] = defaultdict(list)
     returned: dict[str | None, set[Value]] = defaultdict(set)
@@ -30,15 +31,17 @@ def short_names(values: Sequence[Value]) -> dict[Value, str]:
         for port, operand in value.source.inputs.items() if value.source else ():
             if port in _TELLING_PORTS:
                 roles.setdefault(operand, port.lower())
-            if operand.module != value.module:
+            if operand.module != value.module and operand.is_literal:
+                names[operand] = "constant"  # equal ones are merged, so it is no one module's
+            elif operand.module != value.module:
                 returned[operand.module].add(operand)
     parents = {module.rpartition(".")[0] for module in members}
-    names = {}
     for module, own in members.items():
         is_leaf = bool(module) and module not in parents and not module.rpartition(".")[2].isdigit()
         for value in own:
             first = value.operands[0]
-            if value.kind in _OF_A_WEIGHT and first.source is None and first.depends_on == "weights":
+            is_own_weight = not first.source and first.depends_on == "weights" and str(first.name).startswith(module)
+            if value.kind in _OF_A_WEIGHT and is_own_weight:
                 names[value] = f"{first.name}.{_OF_A_WEIGHT[value.kind]}"
             elif is_leaf and returned[module] == {value}:
                 names[value] = module

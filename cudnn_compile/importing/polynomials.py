@@ -1,6 +1,8 @@
 """Integer polynomials over a model's named dimensions, and over quotients of such polynomials."""
 
+import functools
 import math
+import operator
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -94,6 +96,14 @@ class Polynomial:
             step = Polynomial.of([(tuple((Counter(monomial) - Counter(leading)).elements()), coefficient // scale)])
             quotient, rest = quotient + step, rest - step * divisor
         return quotient
+
+    def without_positive_factors(self) -> "Polynomial":
+        """A polynomial that has the same sign everywhere."""
+        if not self.terms:
+            return self
+        common = functools.reduce(operator.and_, (Counter(monomial) for monomial, _ in self.terms))
+        positive = tuple(factor for factor in common.elements() if factor.least >= 1)
+        return self // Polynomial.of([(positive, math.gcd(*(coefficient for _, coefficient in self.terms)))])
 
     def least(self) -> float:
         """A lower bound on its value, wherever each named dimension is 1 or more."""

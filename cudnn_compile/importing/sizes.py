@@ -10,6 +10,7 @@ A Size is an int that remembers its expression, and translators compute with it 
 C code, such as `range`, reads the value unseen. `parameters.py` finds that out by translating again at other sizes.
 """
 
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -43,6 +44,12 @@ class Dimensions:
         return size
 
     def assume(self, expression: Polynomial, relation: Relation) -> None:
+        one = Polynomial.number(1)
+        if relation == ">=":  # rounding down loses no integer solution, and `x - 1 >= 0` says that x is positive
+            steps = math.gcd(*(coefficient for monomial, coefficient in expression.terms if monomial))
+            expression //= Polynomial.number(steps or 1)
+            expression = (expression + one).without_positive_factors() - one if expression.offset == -1 else expression
+        expression = expression.without_positive_factors()
         is_certain = expression.least() >= 0 if relation == ">=" else expression.is_number
         if not is_certain and not (relation == "!=" and max(expression.least(), (-expression).least()) > 0):
             self.conditions.add((expression, relation))

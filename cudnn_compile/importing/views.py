@@ -8,7 +8,7 @@ import numpy as np
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing.result_dims import broadcast
-from cudnn_compile.importing.sizes import fixed, happen_equal, present, varies, whole
+from cudnn_compile.importing.sizes import fixed, happen_equal, largest, present, smallest, varies, whole
 from cudnn_compile.importing.values import Refused, Value, constant, empty, known, node
 from cudnn_compile.ir import Shape
 
@@ -184,10 +184,7 @@ def _position(given: int | None, length: int, step: int, default: int) -> int:
     lowest, highest = (0, length) if step > 0 else (-1, length - 1)
     if varies(length) and abs(present(given)) >= _ENDLESS:
         return highest if given > 0 else lowest
-    position = whole(given) + length if given < 0 else whole(given)
-    if position >= lowest:
-        return position if position <= highest else highest
-    return lowest
+    return largest(whole(given) + length, lowest) if given < 0 else smallest(whole(given), highest)
 
 
 def alike(view: Value, x: Value) -> Value:

@@ -11,6 +11,7 @@ from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing import indexing, reductions, views
 from cudnn_compile.importing.aten import pointwise
 from cudnn_compile.importing.aten.calls import Call, Operand, before_widening, converts
+from cudnn_compile.importing.sizes import present
 from cudnn_compile.importing.values import Refused, Value, constant
 
 Indices = Sequence[Value | None]
@@ -53,7 +54,7 @@ def _picked(x: Value, index: Value, axis: int) -> Value:
 @converts("gather")
 def gather(call: Call, x: Value, axis: int, index: Value, sparse_grad: bool) -> Value:
     x, index = views.with_rank(x, 1), views.with_rank(index, 1)
-    pick = _picked if 0 < index.size < x.size else indexing.take_along
+    pick = _picked if 0 < present(index.size) < present(x.size) else indexing.take_along
     return views.reshape(pick(x, index, views.axis_of(axis, x.rank)), call.dim)
 
 

@@ -132,7 +132,7 @@ class _Short:
             accessors=problem.accessors(source, [problem.row_accessor(source, f"{p.lower()}_at", p) for p in "QKV"]),
             bias_pair=self._bias_pair(source),
             finish=self._finish(source, epilogue),
-            scales_late=ports.isdisjoint(["Bias", "Attn_scale"]) and (op.attn_scale_value or 1) > 0,
+            scales_late=ports.isdisjoint(["Bias", "Attn_scale"]),
             has_masks=has_lengths or op.left_bound is not None or op.right_bound is not None,
             next_wave=self._at_once if is_fixed else 0,
         )

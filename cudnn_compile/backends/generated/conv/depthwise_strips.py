@@ -13,7 +13,7 @@ from cudnn_compile.backends.generated.conv.filtering import Filtering
 from cudnn_compile.backends.generated.conv.geometry import is_aligned
 from cudnn_compile.backends.generated.conv.slides import Depthwise
 from cudnn_compile.backends.generated.families import Generated, family
-from cudnn_compile.backends.generated.gemm.contraction import Contraction
+from cudnn_compile.backends.generated.gemm.contraction import Contraction, Epilogue
 from cudnn_compile.devices import Device
 from cudnn_compile.ir import Graph
 from cudnn_compile.ops.convolution import ConvDgrad, ConvFprop
@@ -89,10 +89,10 @@ class _Strips:
     def cost(self) -> float:
         return self._cost_with(self._band)
 
-    def _ending(self, source: KernelSource) -> dict[str, Any]:
+    def _ending(self, source: KernelSource, epilogue: Epilogue) -> dict[str, Any]:
         """The epilogue's parts. The compiler would not move the loads that all rows share out of a loop that stores."""
         conv, rows, columns = self.conv, self.conv.rows, self.conv.columns
-        epilogue, count = conv.filtering.work.epilogue(), rows.up * self.wide
+        count = rows.up * self.wide
         column = variable("strip", ceil_div(columns.result, self.wide)) * self.wide + vector_number(count) % self.wide
         row = variable(f"rows[u / {self.wide}]", rows.result)
         position = conv.pixel(variable("image", conv.images), row, column.clamped(columns.result))
@@ -116,7 +116,7 @@ class _Strips:
             block=_THREADS,
             extent=self._blocks(self._band) * _THREADS,
             in_place=work.in_place([epilogue]),
-            **self._ending(source),
+            **self._ending(source, epilogue),
             slides=conv.declarations(),
             type=image.dtype.cuda,
             width=self.width,

@@ -108,9 +108,7 @@ class _ClusterKernel(HopperKernel):
         room = self.work.device.shared_memory // 2 - 1024 - ALIGNMENT - barrier_bytes - unloaded_bytes
         stages = min(ceil_div(scheduler.steps, tiling.slices), room // self._stage_bytes, _MOST_STAGES)
         used_bytes = max(stages * self._stage_bytes + unloaded_bytes, 4 * tiling.bm * (tiling.bn + 8))
-        main_loop, declarations = self._main_loop()
-        boxes_of_a = self.boxes_of_a(source)
-        boxes_of_b = scheduler.by_branch([self.boxes_of_b(source, branch) for branch in range(len(epilogues))])
+        pipeline = self._pipeline_settings(source)
         launch = source.launch(
             "gemm/cluster",
             [epilogue.program for epilogue in epilogues],
@@ -122,16 +120,10 @@ class _ClusterKernel(HopperKernel):
             **vars(tiling),
             cluster_attribute=cluster_attribute(tiling.slices),
             stages=stages,
-            stage_bytes=self._stage_bytes,
+            **pipeline,
             barriers_offset=used_bytes,
-            declarations=declarations,
-            scheduler=scheduler,
             tiles=scheduler.tiles_m * sum(scheduler.tiles_n),
             tiles_m=scheduler.tiles_m,
-            main_loop=main_loop,
-            boxes_of_a=boxes_of_a,
-            boxes_of_b=boxes_of_b,
-            prefetch_descriptors=" ".join(f"tma_prefetch_descriptor({name});" for name in source.tensor_maps),
             branches=scheduler.by_branch([self._branch(source, *each) for each in enumerate(epilogues)]),
         )
         return Generated(f"{tiling}, {tiling.slices} slices" if tiling.slices > 1 else str(tiling), (launch,))

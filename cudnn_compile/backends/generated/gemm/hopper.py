@@ -132,6 +132,19 @@ class HopperKernel:
         chains = f"EvenChains<{chain_steps(self.work, product)}>" if is_promoted else "OneChain"
         return f"PipelinedLoop<{common}, {chains}>", declarations
 
+    def _pipeline_settings(self, source: KernelSource) -> dict[str, Any]:
+        """Those of the loaders and the main loop."""
+        (main_loop, declarations), branches = self._main_loop(), range(len(self.branches))
+        return {
+            "scheduler": self._scheduler,
+            "stage_bytes": self._stage_bytes,
+            "main_loop": main_loop,
+            "declarations": declarations,
+            "boxes_of_a": self.boxes_of_a(source),
+            "boxes_of_b": self._scheduler.by_branch([self.boxes_of_b(source, branch) for branch in branches]),
+            "prefetch_descriptors": " ".join(f"tma_prefetch_descriptor({name});" for name in source.tensor_maps),
+        }
+
     def _accumulators(self, branch: int) -> Accumulators:
         product, tiling, scheduler = self.branches[branch], self.tiling, self._scheduler
         warpgroup_row = variable("first_slab", tiling.bm // 64 - tiling.slabs + 1) * 64
@@ -159,9 +172,7 @@ class HopperKernel:
         spare_bytes = ALIGNMENT + (tiling.bm - self._a_rows) * LINE_BYTES
         room = int(self.work.device.shared_memory * tiling.shared_share) - 1024 - spare_bytes
         stages = max(2, min(room // self._stage_bytes, 32))
-        main_loop, declarations = self._main_loop()
-        boxes_of_a = self.boxes_of_a(source)
-        boxes_of_b = scheduler.by_branch([self.boxes_of_b(source, branch) for branch in range(len(epilogues))])
+        pipeline = self._pipeline_settings(source)
         endings = [(self._accumulators(branch), epilogue) for branch, epilogue in enumerate(epilogues)]
         scales = endings[0][0].scales(source, first.a.scale, first.b.scale, scheduler.step * first.terms)
         return source.launch(
@@ -175,14 +186,8 @@ class HopperKernel:
             **self.further_settings(source),
             cluster_attribute=cluster_attribute(tiling.cluster),
             stages=stages,
-            stage_bytes=self._stage_bytes,
-            declarations=declarations,
-            scheduler=scheduler,
-            main_loop=main_loop,
-            boxes_of_a=boxes_of_a,
-            boxes_of_b=boxes_of_b,
+            **pipeline,
             weights="a" if first.widens_a else "b",
-            prefetch_descriptors=" ".join(f"tma_prefetch_descriptor({name});" for name in source.tensor_maps),
             scales=f"const u32 tile_n = tile.n;\n{scales}",
             prefetch=scheduler.by_branch([sums.prefetch(source, epilogue) for sums, epilogue in endings]),
             epilogue=scheduler.by_branch([sums.finish(source, epilogue) for sums, epilogue in endings]),

@@ -34,6 +34,7 @@ class _Backend:
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> Any:
+        torch._dynamo.eval_frame.cached_backends[id(self)] = self  # those that a reset calls, and then forgets
         passes = _Passes(Options.of(mode, options), _source_names(module))
         whole_ops.keep_layouts(module.graph)
         module.recompile()

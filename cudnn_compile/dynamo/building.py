@@ -13,7 +13,7 @@ from cudnn_compile.dynamo.calls import PlanCall
 from cudnn_compile.dynamo.cuda_graphs import Replays
 from cudnn_compile.dynamo.leaving import left_to_pytorch
 from cudnn_compile.dynamo.partition import Piece, Step, is_update, partition
-from cudnn_compile.dynamo.traced import Boxed, Layout, Traced, tensors_in, written_inputs
+from cudnn_compile.dynamo.traced import Boxed, Layout, Traced, device_of, written_inputs
 from cudnn_compile.dynamo.translating import NodesRefused, Translation, translate
 from cudnn_compile.dynamo.whole_ops import needs_our_kernels
 from cudnn_compile.importing.aten.sizes import Sizes
@@ -39,8 +39,7 @@ def leave_whole(traced: Traced, reason: str, replays: Replays | None) -> Boxed:
 def build(traced: Traced, graph: Graph, sizes: Sizes, replays: Replays | None) -> Boxed:
     """`graph` is the traced one, with numbers for its symbolic `sizes`."""
     started = time.perf_counter()
-    devices = (tensor.device for node in graph.nodes for tensor in tensors_in(node))
-    device = next(filter(gpu.is_gpu, devices), None)
+    device = device_of(graph)
     if device:
         gpu.check_is_not_capturing(device, "compile a graph")
     frozen = _frozen(traced, graph)

@@ -1,6 +1,5 @@
 """Where one plan ends and the next begins, though nothing between them is left to PyTorch."""
 
-import math
 import operator
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
@@ -9,10 +8,9 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from cudnn_compile.dynamo.traced import Traced, is_view, owner_of, tensors_in
+from cudnn_compile.dynamo.traced import Traced, bytes_of, is_view, owner_of
 from cudnn_compile.importing.aten.graphs import may_use_tf32
 from cudnn_compile.importing.aten.sizes import Sizes
-from cudnn_compile.importing.values import Refused
 
 _WEIGHT_POSITIONS = {torch.ops.aten.convolution.default: 1, torch.ops.aten.convolution_backward.default: 2}
 _BACKWARD_PLANS = 4
@@ -51,7 +49,7 @@ def _to_free_saved_tensors(work: Sequence[Node], sizes: Sizes) -> Iterator[Node]
     last_reads = {owner_of(operand): positions[node] for node in work for operand in node.all_input_nodes}
     freed, handed_on = [0] * (len(work) + 1), [0] * (len(work) + 1)  # the changes, ahead of each node
     for owner, last_read in last_reads.items():
-        size = _bytes(owner, sizes)
+        size = bytes_of(owner, sizes)
         if owner in positions:
             handed_on[positions[owner] + 1] += size
             handed_on[last_read + 1] -= size
@@ -69,10 +67,3 @@ def _to_free_saved_tensors(work: Sequence[Node], sizes: Sizes) -> Iterator[Node]
         ]
         if near:
             yield work[min(near, key=handed_on.__getitem__)]
-
-
-def _bytes(node: Node, sizes: Sizes) -> int:
-    try:
-        return sum(math.prod(sizes.of(tensor.shape)) * tensor.dtype.itemsize for tensor in tensors_in(node))
-    except Refused:
-        return 0

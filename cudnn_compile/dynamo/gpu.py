@@ -16,6 +16,10 @@ def stream_getter(device: torch.device) -> Callable[[], int]:
     return PYTORCH.stream_getter(device.index)
 
 
+def free_bytes(device: torch.device) -> int:
+    return int(torch.cuda.mem_get_info(device)[0])
+
+
 def check_is_not_capturing(device: torch.device, work: str) -> None:
     with torch.cuda.device(device):
         if torch.cuda.is_current_stream_capturing():

@@ -22,21 +22,27 @@ class Operands:
 
     def __init__(self, names: Sequence[str], layouts: Sequence[Layout], device: torch.device) -> None:
         self._names, self._layouts, self._device = names, layouts, device
-        self._are_alike: Callable[..., bool] | None = None  # to the last tensors that needed no copy
+        self._are_alike: Callable[..., bool] | None = None  # to the last tensors that were checked, as they fitted
+        self._copied: list[int] = []  # the positions of those that had needed a copy
 
     def fit(self, tensors: Sequence[torch.Tensor]) -> tuple[Sequence[torch.Tensor], list[int]]:
         """The same sequence, or one with copies of those that do not fit; and the addresses."""
-        if self._are_alike and self._are_alike(*tensors):
-            addresses = list(map(_address, tensors))
+        fitting = tensors
+        if self._copied:
+            fitting = list(tensors)
+            for position in self._copied:
+                fitting[position] = self._fitting(position, tensors[position])
+        if self._are_alike and self._are_alike(*fitting):
+            addresses = list(map(_address, fitting))
             if all(addresses) and not math.gcd(*addresses) % ALIGNMENT:
-                return tensors, addresses
-        fitting = list(map(self._fitting, self._names, self._layouts, tensors))
-        if any(copy is not tensor for copy, tensor in zip(fitting, tensors, strict=True)):
-            return fitting, list(map(_address, fitting))
-        self._are_alike = likeness_test(tensors)
-        return tensors, list(map(_address, tensors))
+                return fitting, addresses
+        fitting = [self._fitting(position, tensor) for position, tensor in enumerate(fitting)]
+        self._copied = [position for position, tensor in enumerate(tensors) if fitting[position] is not tensor]
+        self._are_alike = likeness_test(fitting)
+        return fitting, list(map(_address, fitting))
 
-    def _fitting(self, name: str, layout: Layout, tensor: torch.Tensor) -> torch.Tensor:
+    def _fitting(self, position: int, tensor: torch.Tensor) -> torch.Tensor:
+        name, layout = self._names[position], self._layouts[position]
         if (tensor.dtype, tuple(tensor.shape)) != (layout.dtype, layout.dim):
             raise UsageError(
                 f"`{name}` is {tensor.dtype} {list(tensor.shape)}, but was traced as {layout.dtype} "

@@ -9,12 +9,13 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from cudnn_compile.dynamo import building
+from cudnn_compile.dynamo import building, gpu
 from cudnn_compile.dynamo.cuda_graphs import Replays
-from cudnn_compile.dynamo.traced import Boxed, Traced
+from cudnn_compile.dynamo.traced import Boxed, Traced, bytes_of, device_of, owner_of
 from cudnn_compile.dynamo.whole_ops import needs_our_kernels
 from cudnn_compile.importing.aten.sizes import Sizes
 
+_CROWDING_SHARE = 0.25  # of the GPU's free memory
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 
 
@@ -28,6 +29,7 @@ class ByShape:
         self._built: dict[Hashable, Boxed] = {}
         self._past_the_limit: Boxed | None = None
         self._lock = threading.Lock()
+        self.backward: ByShape | None = None  # of a forward pass
 
     def __call__(self, arguments: list[Any]) -> Any:
         values = tuple([read(arguments) for read in self._readers.values()])
@@ -47,7 +49,22 @@ class ByShape:
             sizes = Sizes(dict(zip(self._readers, values, strict=True)))
             graph = _with_numbers(self._traced.module.graph, sizes)
             self._built[key] = building.build(self._traced, graph, sizes, self._replays)
+            if self.backward and _crowds_the_gpu(graph, sizes):
+                self.backward._build_ahead(sizes)
             return self._built[key]
+
+    def _build_ahead(self, sizes: Sizes) -> None:
+        if self._readers.keys() <= sizes.symbols.keys():
+            values = tuple(sizes.symbols[symbol] for symbol in self._readers)
+            self._build((values, _settings()), values)
+
+
+def _crowds_the_gpu(forward: Graph, sizes: Sizes) -> bool:
+    """Whether what it saves may leave too little memory to tune and verify the backward pass afterwards."""
+    results = set(map(owner_of, forward.output_node().all_input_nodes))
+    saved = sum(bytes_of(node, sizes) for node in results if node.op != "placeholder")
+    device = device_of(forward)
+    return device is not None and saved > _CROWDING_SHARE * gpu.free_bytes(device)
 
 
 def _settings() -> Hashable:

@@ -1,5 +1,6 @@
 """A graph as AOTAutograd hands it over, and what its nodes' fake tensors say about them."""
 
+import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,8 +10,10 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.utils import _pytree as pytree
 
+from cudnn_compile.dynamo import gpu
 from cudnn_compile.dynamo.options import Options
 from cudnn_compile.importing.aten.sizes import Sizes
+from cudnn_compile.importing.values import Refused
 from cudnn_compile.ir import Shape
 
 Boxed = Callable[[list[Any]], Any]  # it takes its arguments in a list, which it empties so that they can be freed
@@ -57,7 +60,7 @@ class Layout:
 
     @property
     def is_dense(self) -> bool:
-        return not self.may_overlap and self.span == torch.Size(self.dim).numel()
+        return not self.may_overlap and self.span == math.prod(self.dim)
 
     def has_strides(self, stride: Shape) -> bool:
         return all(size == 1 or have == want for size, have, want in zip(self.dim, stride, self.stride, strict=True))
@@ -66,6 +69,19 @@ class Layout:
 def tensors_in(node: Node) -> list[Any]:
     """The fake tensors among a node's results."""
     return [leaf for leaf in pytree.tree_leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor)]
+
+
+def bytes_of(node: Node, sizes: Sizes) -> int:
+    """Those of its results, or 0 if they depend on data."""
+    try:
+        return sum(math.prod(sizes.of(tensor.shape)) * tensor.dtype.itemsize for tensor in tensors_in(node))
+    except Refused:
+        return 0
+
+
+def device_of(graph: Graph) -> torch.device | None:
+    """The first GPU that the graph uses."""
+    return next(filter(gpu.is_gpu, (tensor.device for node in graph.nodes for tensor in tensors_in(node))), None)
 
 
 def is_view(node: Node) -> bool:

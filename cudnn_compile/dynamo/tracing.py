@@ -46,7 +46,7 @@ class _Backend:
             decompositions=decompositions() | fused_layers.DECOMPOSITIONS,
             keep_inference_input_mutations=True,
         )
-        with whole_ops.in_place_of_pytorchs():
+        with whole_ops.in_place_of_pytorchs(), torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
             return trace(module, example_inputs)
 
     def reset(self) -> None:
@@ -78,6 +78,7 @@ class _Passes:
     def __init__(self, options: Options, source_names: Sequence[str | None]) -> None:
         self._options, self._source_names = options, source_names
         self._names: dict[str, str] = {}
+        self._forward: ByShape | None = None
         self._replays = cuda_graphs.Replays() if options.cuda_graphs else None
 
     def inference(self, module: GraphModule, _: Any) -> Callable[..., Any]:
@@ -87,9 +88,10 @@ class _Passes:
     def forward(self, module: GraphModule, _: Any) -> Callable[..., Any]:
         if metadata := _metadata():
             metadata.bw_donated_idxs = []  # no plan overwrites a saved tensor, so `retain_graph` may come at any time
-        return self._first("forward", module)
+        self._forward = self._first("forward", module)
+        return self._forward
 
-    def _first(self, name: str, module: GraphModule) -> Callable[..., Any]:
+    def _first(self, name: str, module: GraphModule) -> ByShape:
         placeholders = module.graph.find_nodes(op="placeholder")
         if len(placeholders) == len(self._source_names):  # else AOTAutograd has added, merged or unwrapped some
             pairs = zip(placeholders, self._source_names, strict=True)
@@ -100,4 +102,7 @@ class _Passes:
     def backward(self, module: GraphModule, _: Any) -> Callable[..., Any]:
         placeholders = module.graph.find_nodes(op="placeholder")
         saved = frozenset(position for position, node in enumerate(placeholders) if "tangents" not in node.name)
-        return ByShape(Traced("backward", module, self._names, saved, self._options), self._replays)
+        backward = ByShape(Traced("backward", module, self._names, saved, self._options), self._replays)
+        if self._forward:
+            self._forward.backward = backward
+        return backward

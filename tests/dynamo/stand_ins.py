@@ -44,6 +44,7 @@ def take_cpu_for_gpu(patch):
     """The emulator's kernels can then work on PyTorch's tensors."""
     patch.setattr(gpu, "is_gpu", lambda device: device.type == "cpu")
     patch.setattr(gpu, "stream_getter", lambda device: lambda: 0)
+    patch.setattr(gpu, "free_bytes", lambda device: 2**32)
     patch.setattr(gpu, "check_is_not_capturing", lambda device, work: None)
 
 

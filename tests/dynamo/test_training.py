@@ -12,7 +12,7 @@ from torch import nn  # noqa: E402
 from torch.multiprocessing.reductions import StorageWeakRef  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
-from cudnn_compile.dynamo import cuts, reports  # noqa: E402
+from cudnn_compile.dynamo import cuts, gpu, reports  # noqa: E402
 from cudnn_compile.dynamo.calls import PlanCall  # noqa: E402
 from tests.dynamo.checking import assert_close, assert_same_gradients, compiled, tags_in  # noqa: E402
 
@@ -190,6 +190,15 @@ def test_reduce_overhead_tells_pytorchs_trees_what_stays_in_place_and_what_is_wr
     (static, written), (saved, _) = (({t.data_ptr() for t in tensors} for tensors in each) for each in recorded)
     assert static == {tensor.data_ptr() for tensor in model.state_dict().values()}
     assert written == {tensor.data_ptr() for tensor in model.buffers()} and x.data_ptr() in saved
+
+
+@pytest.mark.parametrize(("free_bytes", "built"), [(2**30, ["forward"]), (1000, ["forward", "backward"])])
+def test_the_backward_pass_is_compiled_first_if_it_would_lack_memory_later(free_bytes, built, device, monkeypatch):
+    monkeypatch.setattr(gpu, "free_bytes", lambda device: free_bytes)
+    loss = compiled(nn.Linear(16, 16).to(device), dynamic=True)(leaf(32, 16, device=device)).sum()
+    assert [report.name for report in reports()] == built
+    loss.backward()
+    assert [report.name for report in reports()] == ["forward", "backward"]
 
 
 def test_freezing_leaves_training_alone(device):

@@ -118,7 +118,7 @@ class _PyTorch:
         if not all(type(array) in (torch.Tensor, torch.nn.Parameter) for array in arrays):
             return None
         are_alike, address = likeness_test(arrays), torch._C.TensorBase.data_ptr
-        extents = [(tensor.span, tensor.dtype.size) for tensor in tensors]
+        extents = [(tensor.nbytes, array.itemsize) for tensor, array in zip(tensors, arrays, strict=True)]
 
         def match(others: Sequence[Any]) -> tuple[int, ...] | None:
             for array in others:
@@ -126,8 +126,8 @@ class _PyTorch:
                     return None
             if not are_alike(*others):
                 return None
-            for array, (span, size) in zip(others, extents, strict=False):
-                if array.untyped_storage().nbytes() < (array.storage_offset() + span) * size:
+            for array, (nbytes, itemsize) in zip(others, extents, strict=False):
+                if array.untyped_storage().nbytes() < array.storage_offset() * itemsize + nbytes:
                     return None
             addresses = tuple(map(address, others))
             return addresses if all(addresses) else None

@@ -1,18 +1,20 @@
-"""Regions that are one step together: sibling products, and a norm with the thin products after it."""
+"""Regions that are one step together: sibling products, a norm with the thin products after it, and small maps."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from functools import partial
 
 from cudnn_compile.ir import Graph, Role
 from cudnn_compile.ir.regions import extract
-from cudnn_compile.ops.indexed import indexed_inputs
+from cudnn_compile.ops.indexed import indexed_inputs, is_costly
 from cudnn_compile.ops.indexing import Scatter
 from cudnn_compile.passes.assembly import owners
+from cudnn_compile.passes.cost import moved_bytes
 from cudnn_compile.passes.prologues import recomputable_prologue, streams_its_weights
 from cudnn_compile.passes.siblings import MOST_PRODUCTS, MOST_SIDES, branches_of, have_one_layout, kinship
 
-_FARTHEST_PROLOGUE = 8  # regions before its product
+_FARTHEST = 8  # regions that one may move past to join another
+_MOST_SHARING_BYTES = 2**21
 
 
 def _names(region: Graph, role: Role) -> set[str]:
@@ -127,27 +129,51 @@ def _as_prologue(graph: Graph, repeated: Container[int], first: Graph, second: G
     return both if both and len(recomputable_prologue(both)) == len(both.nodes) - len(second.nodes) else None
 
 
-def _maker_of_a(graph: Graph, earlier: list[Graph], region: Graph) -> int | None:
-    """The place of the region that makes this one's A, if it could as well run after all the `earlier` ones."""
-    a, read, written = region.contraction and region.contraction.inputs.get("A"), set[str](), set[str]()
-    for place in range(len(earlier))[: -_FARTHEST_PROLOGUE - 1 : -1]:
+def _postponable(graph: Graph, earlier: list[Graph]) -> Iterator[int]:
+    """The places, from the last, of those regions that could as well run after all the `earlier` ones."""
+    read, overwritten = set[str](), set[str | None]()
+    for place in range(len(earlier))[: -_FARTHEST - 1 : -1]:
         inputs, outputs = (_memory(graph, _names(earlier[place], role)) for role in ("input", "output"))
-        if a in earlier[place].producers:
-            overwritten = {graph.tensors[name].alias for name in written}
-            return None if outputs & read or inputs & overwritten else place
+        if not (outputs & read or inputs & overwritten):
+            yield place
         read |= inputs
-        written |= outputs
-    return None
+        overwritten |= {graph.tensors[name].alias for name in outputs}
+
+
+def _join_earlier(
+    graph: Graph, regions: list[Graph], join: Callable[[Graph, Graph], Graph | None], most_nodes: int
+) -> list[Graph]:
+    """Moves an earlier region into each one, if `join` accepts the two."""
+    joined: list[Graph] = []
+    for region in regions:
+        for place in _postponable(graph, joined):
+            if (both := join(joined[place], region)) and len(both.nodes) <= most_nodes:
+                del joined[place]
+                region = both
+                break
+        joined.append(region)
+    return joined
 
 
 def join_prologues(graph: Graph, regions: list[Graph], most_nodes: int) -> list[Graph]:
-    joined: list[Graph] = []
-    repeated = _repeated_nodes(regions)
-    for region in regions:
-        place = _maker_of_a(graph, joined, region)
-        both = None if place is None else _as_prologue(graph, repeated, joined[place], region)
-        if place is not None and both and len(both.nodes) <= most_nodes:
-            del joined[place]
-            region = both
-        joined.append(region)
-    return joined
+    return _join_earlier(graph, regions, partial(_as_prologue, graph, _repeated_nodes(regions)), most_nodes)
+
+
+def _is_small_map(region: Graph) -> bool:
+    is_elementwise = all(node.op.pattern == "elementwise" and not is_costly(node.op) for node in region.nodes)
+    return is_elementwise and moved_bytes(region) <= _MOST_SHARING_BYTES
+
+
+def _side_by_side(graph: Graph, repeated: Container[int], first: Graph, second: Graph) -> Graph | None:
+    """Independent elementwise work that takes less time than its launch."""
+    if not (_is_small_map(second) and _is_small_map(first)):
+        return None
+    for writer, reader in ((first, second), (second, first)):
+        written = _memory(graph, _names(writer, "output"))
+        if _memory(graph, _names(reader, "input")) & {*written, *(graph.tensors[name].alias for name in written)}:
+            return None
+    return _union(graph, repeated, first, second)
+
+
+def join_small_maps(graph: Graph, regions: list[Graph], most_nodes: int) -> list[Graph]:
+    return _join_earlier(graph, regions, partial(_side_by_side, graph, _repeated_nodes(regions)), most_nodes)

@@ -11,7 +11,7 @@ from cudnn_compile.passes.chains import chain_parts, is_chain, join_chains
 from cudnn_compile.passes.coefficients import coefficient_work
 from cudnn_compile.passes.deferral import deferred_nodes
 from cudnn_compile.passes.grouping import MOST_FUSED, Partitioner
-from cudnn_compile.passes.joins import join_prologues, join_siblings
+from cudnn_compile.passes.joins import join_prologues, join_siblings, join_small_maps
 from cudnn_compile.passes.ordering import freeing_first
 from cudnn_compile.passes.placement import place_views
 from cudnn_compile.passes.projections import projections
@@ -38,7 +38,9 @@ def _joined(graph: Graph, projections: list[list[Node]], ambitious: bool, leadin
     regions = Partitioner(graph, ambitious, ambitious, projections).regions()
     if ambitious:
         regions = join_chains(graph, join_siblings(graph, regions, MOST_FUSED), MOST_FUSED)
-    return join_prologues(graph, regions, MOST_FUSED) if ambitious and leading_norms else regions
+    if ambitious and leading_norms:
+        regions = join_prologues(graph, regions, MOST_FUSED)
+    return join_small_maps(graph, regions, MOST_FUSED) if ambitious else regions
 
 
 def _with_preparation(graph: Graph, regions: list[Graph]) -> list[Graph]:

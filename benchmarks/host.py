@@ -1,31 +1,17 @@
 """The host's time for each way to call two small products: python -m benchmarks.host"""
 
-import statistics
-import time
-
 import torch
 
 import cudnn_compile
+from benchmarks.timing import host_us
 from cudnn_compile.dynamo import backend
 from cudnn_compile.torch import custom_op
 
 SIZE = 64
-CALLS, ROUNDS = 200, 25  # a round is short enough that the GPU's queue never makes the host wait
 
 
 def products(a, b, c):
     return a @ b @ c
-
-
-def host_us(call):
-    times = []
-    for _ in range(ROUNDS):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(CALLS):
-            call()
-        times.append(1e6 * (time.perf_counter() - start) / CALLS)
-    return statistics.median(times)
 
 
 def main():
@@ -51,7 +37,7 @@ def main():
     print("| Call | Host time, µs |\n|---|--:|")
     for name, call in calls.items():
         call()
-        print(f"| {name} | {host_us(call):.1f} |")
+        print(f"| {name} | {host_us(call, batches=50):.1f} |")
 
 
 if __name__ == "__main__":

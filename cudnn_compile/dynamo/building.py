@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from cudnn_compile.diagnostics import UnsupportedError
+from cudnn_compile.diagnostics import Error, UnsupportedError
 from cudnn_compile.dynamo import compiling, cuts, gpu, reporting
 from cudnn_compile.dynamo.calls import PlanCall
 from cudnn_compile.dynamo.cuda_graphs import Replays
@@ -17,7 +17,6 @@ from cudnn_compile.dynamo.traced import Boxed, Layout, Traced, device_of, writte
 from cudnn_compile.dynamo.translating import NodesRefused, Translation, translate
 from cudnn_compile.dynamo.whole_ops import needs_our_kernels
 from cudnn_compile.importing.aten.sizes import Sizes
-from cudnn_compile.pipeline.building import FAULTS
 from cudnn_compile.plan.plan_file import PlanFile
 from cudnn_compile.runtime.plan import Plan
 
@@ -100,16 +99,19 @@ def _translate_all(
 def _compile_all(
     translations: Mapping[Piece, Translation], traced: Traced, device: torch.device
 ) -> tuple[dict[Piece, PlanFile], dict[Node, str]]:
+    documents = [translation.document for translation in translations.values()]
+    if must_be_deterministic():
+        for document in documents:
+            document["deterministic"] = True
+    results = compiling.compile_all(documents, device, traced.options) if documents else []
     contents, refused = {}, dict[Node, str]()
-    for piece, translation in translations.items():
-        if must_be_deterministic():
-            translation.document["deterministic"] = True
-        try:
-            contents[piece] = compiling.compile_document(translation.document, device, traced.options)
-        except FAULTS as error:
-            if not traced.options.fallback:
-                raise
-            refused |= dict.fromkeys(piece.nodes, f"their plan did not compile: {error}")
+    for piece, result in zip(translations, results, strict=True):
+        if not isinstance(result, Error):
+            contents[piece] = result
+        elif traced.options.fallback:
+            refused |= dict.fromkeys(piece.nodes, f"their plan did not compile: {result}")
+        else:
+            raise result
     return contents, refused
 
 

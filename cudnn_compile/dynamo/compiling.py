@@ -13,34 +13,53 @@ import torch
 
 from cudnn_compile.cache.compiling import Compiler
 from cudnn_compile.cache.location import user_folder
+from cudnn_compile.diagnostics import Error
 from cudnn_compile.dynamo.options import Options
 from cudnn_compile.files import write_atomically
-from cudnn_compile.pipeline.building import CompileInput
+from cudnn_compile.pipeline.building import FAULTS, CompileInput
 from cudnn_compile.plan import plan_file
 from cudnn_compile.plan.plan_file import PlanFile
 from cudnn_compile.runtime.plan import check_machine
+from cudnn_compile.workers.threads import in_parallel
 
 if TYPE_CHECKING:
     from cudnn_compile.runtime.unchecked import UncheckedPlan
 
+Document = Mapping[str, Any]
+
 _IDLE_SECONDS = 20  # workers hold memory on the GPU, which the model will want
 
-_lock = threading.RLock()  # one graph at a time, since two would disturb each other's timings
+_lock = threading.RLock()  # held while the workers are in use
 _compilers: dict[object, Compiler] = {}
 _countdown: threading.Timer | None = None
 
 
-def compile_document(document: Mapping[str, Any], device: torch.device, options: Options) -> PlanFile:
+def compile_all(documents: Sequence[Document], device: torch.device, options: Options) -> list[PlanFile | Error]:
+    """Each graph's plan, or what kept it from having one. They compile side by side."""
+
+    def attempt(document: Document) -> PlanFile | Error:
+        try:
+            return _compile(document, compiler, ordinal, options)
+        except FAULTS as error:
+            return error
+
+    ordinal = device.index or 0
+    with _compiler(options.cache, ordinal) as compiler:
+        results = in_parallel(attempt, documents)
+        if any(isinstance(result, Error) for result in results):
+            stop_workers()  # they would remember the failure, which a lack of memory may have caused
+    return results
+
+
+def _compile(document: Document, compiler: Compiler, ordinal: int, options: Options) -> PlanFile:
     stem = None
     if options.save_to is not None:  # the graph goes first, since it is most wanted when it does not compile
         text = json.dumps(document, indent=1).encode()
         stem = Path(options.save_to, f"{document['name']}_{hashlib.sha256(text).hexdigest()[:12]}")
         write_atomically(stem.with_suffix(".json"), text)
     source = CompileInput(document, **options.of_compile)
-    graph = source.resolve()
-    with _compiler(options.cache, device.index or 0) as compiler:
-        content, _ = compiler.compile(graph, source.settings)
-    check_machine(content, device.index or 0, None)
+    content, _ = compiler.compile(source.resolve(), source.settings)
+    check_machine(content, ordinal, None)
     if stem:
         plan_file.write(content, stem.with_suffix(".plan"))
     return content

@@ -37,6 +37,7 @@ def reports() -> list[Report]:
 
 def record(report: Report) -> None:
     _reports.append(report)
+    _log.info("the %s graph took %.1f s, for %d plans", report.name, report.seconds, len(report.plans))
     if report.left_to_pytorch:
         _log.warning("cudnn_compile leaves this to PyTorch, in %s", _listing(report.name, report.left_to_pytorch))
 

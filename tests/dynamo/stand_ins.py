@@ -11,7 +11,7 @@ from cudnn_compile.reference.conversion import storage_type
 
 
 class _Content:
-    def __init__(self, document, device, options):
+    def __init__(self, document, options):
         self.graph = CompileInput(document, **options.of_compile).resolve()
         self.tensors = self.graph.having("input", "output")
 
@@ -50,5 +50,5 @@ def take_cpu_for_gpu(patch):
 
 def run_the_reference(patch):
     take_cpu_for_gpu(patch)
-    patch.setattr(compiling, "compile_document", _Content)
+    patch.setattr(compiling, "compile_all", lambda documents, _, options: [_Content(d, options) for d in documents])
     patch.setattr(compiling, "load", _ReferencePlan)

@@ -18,6 +18,7 @@ from cudnn_compile.torch import custom_op  # noqa: E402
 from tests import emulator  # noqa: E402
 from tests.dynamo import stand_ins  # noqa: E402
 from tests.dynamo.checking import assert_close, assert_same_gradients, compiled  # noqa: E402
+from tests.dynamo.test_fallback import foreign  # noqa: E402
 from tests.dynamo.test_inference import Decoder, conv_norm  # noqa: E402
 from tests.torch_graphs import SGD, WIDTH  # noqa: E402
 from tests.torch_tensors import UNREADABLE, take_cpu_tensors_for_a_gpus  # noqa: E402
@@ -69,6 +70,13 @@ def test_both_passes_share_workers_and_go_through_the_cache(tmp_path, monkeypatc
     assert stop_workers() and not stop_workers()
     assert [cudnn_compile.load(path).name for path in sorted(tmp_path.glob("*.plan"))] == ["backward", "forward"]
     assert len(list(tmp_path.glob("*.json"))) == 2
+
+
+def test_plans_compile_side_by_side_and_one_may_fail():
+    function, x = lambda x: foreign(x.sin()) @ x @ x, torch.randn(8, 8)
+    assert_close(compiled(function, fallback=True, max_workspace=0)(x), function(x))
+    (report,) = reports()
+    assert len(report.plans) == 1 and "max_workspace" in report.left_to_pytorch[1]
 
 
 def test_a_script_needs_no_main_guard(tmp_path):

@@ -83,10 +83,9 @@ def test_control_flow_stays_in_pytorch(device):
 
 
 def test_a_plan_that_does_not_compile_runs_in_pytorch(device, monkeypatch):
-    def refuse(*_):
-        raise UnsupportedError("no engine")
-
-    monkeypatch.setattr(compiling, "compile_document", refuse)
+    monkeypatch.setattr(
+        compiling, "compile_all", lambda documents, *_: [UnsupportedError("no engine")] * len(documents)
+    )
     assert_same_gradients(Block().to(device), leaf(2, 6, 16, device=device), fallback=True)
     assert all("did not compile: no engine" in report.left_to_pytorch[0] for report in reports())
     with pytest.raises(UnsupportedError, match="no engine"):

@@ -8,7 +8,8 @@ from cudnn_compile.passes.broadcasts import shrink_broadcasts
 from cudnn_compile.passes.partition import partition
 from cudnn_compile.passes.placement import place_views
 from cudnn_compile.passes.simplify import simplify
-from tests.lowering.graphs import graph, norm, pointwise, reduction
+from tests.expert_graphs import dequantize
+from tests.lowering.graphs import graph, matmul, norm, pointwise, reduction
 from tests.plans import EPS, build
 from tests.projection_graphs import sliced, view
 from tests.random_graphs import random_graph, random_inputs
@@ -120,4 +121,29 @@ def test_the_gate_and_value_of_experts_are_siblings(pools):
     )
     (region,) = partition(place_views(simplify(whole)))
     assert len(region.contractions) == 2
+    assert run_plan(build(whole, pools), whole, random_inputs(whole, 0)) == {}
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "columns_of_a_block", "products"),
+    [(3, "INT4", 1, 2), (3, "FP8_E4M3", 16, 2), (3, "FP8_E4M3", 32, 1), (40, "INT4", 1, 1)],
+)
+def test_the_gate_and_value_of_scaled_weights_are_siblings_for_few_rows(
+    rows, dtype, columns_of_a_block, products, pools
+):
+    tensors = {
+        "a": [rows, 256],
+        "b_values": {"dim": [256, 96], "data_type": dtype, "layout": "column_major"},
+        "b_scale": {"dim": [2, 96 // columns_of_a_block], "layout": "column_major"},
+    }
+    whole = graph(
+        tensors,
+        dequantize("b", 128, columns_of_a_block),
+        matmul(result="both"),
+        sliced("both", "gate", (rows, 96), 1, 0, 48),
+        sliced("both", "value", (rows, 96), 1, 48, 96),
+        pointwise("MUL", ["gate", "value"]),
+        io="BFLOAT16",
+    )
+    assert len(simplify(whole).contractions) == products
     assert run_plan(build(whole, pools), whole, random_inputs(whole, 0)) == {}

@@ -21,7 +21,16 @@ from cudnn_compile.passes.scales import fold_scales
 from cudnn_compile.passes.view_chains import shorten_chains
 from cudnn_compile.passes.view_motion import hoist_views, sink_views
 
-_VIEW_PASSES = (shorten_chains, narrow, views_onto_operands, sink_views, shorten_chains, hoist_views, shorten_chains)
+_VIEW_PASSES = (
+    shorten_chains,
+    narrow,
+    views_onto_operands,
+    sink_views,
+    shorten_chains,
+    hoist_views,
+    shorten_chains,
+    views_onto_operands,
+)
 
 
 def simplify(graph: Graph) -> Graph:

@@ -2,8 +2,10 @@
 
 import operator
 from typing import Any
+from unittest import mock
 
 import torch
+from torch._functorch import compile_utils
 from torch._functorch.partitioners import min_cut_rematerialization_partition, must_recompute
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
@@ -15,10 +17,15 @@ aten = torch.ops.aten
 
 def split_passes(joint: GraphModule, *arguments: Any, **named: Any) -> Any:
     rewrite_joint(joint)
-    for node in list(joint.graph.nodes):
-        if must_recompute(node) and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
-            _save_what_is_random(node)
-    return min_cut_rematerialization_partition(joint, *arguments, **named)
+    random = [
+        node for node in joint.graph.nodes if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    ]
+    for node in filter(must_recompute, random):
+        _save_what_is_random(node)
+    # The partitioner merges equal nodes, but for those of a list that lacks many random operators.
+    never_merged = [*compile_utils.rand_ops, *(node.target.overloadpacket for node in random)]
+    with mock.patch.object(compile_utils, "rand_ops", never_merged):
+        return min_cut_rematerialization_partition(joint, *arguments, **named)
 
 
 def _save_what_is_random(node: Node) -> None:

@@ -141,6 +141,18 @@ def test_both_passes_draw_the_same_dropout(recomputes, device):
     assert not ours(x).equal(ours(x))
 
 
+RANDOM = {
+    "attention": lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5),
+    "randn_like": lambda x: x * torch.randn_like(x),
+    "exponential": lambda x: x * torch.empty_like(x).exponential_(),
+}
+
+
+@pytest.mark.parametrize("name", RANDOM)
+def test_equal_random_operators_draw_different_numbers(name, device):
+    assert compiled(lambda x: RANDOM[name](x) - RANDOM[name](x))(leaf(1, 2, 8, 8, device=device)).any()
+
+
 def test_gradients_may_arrive_in_any_layout_and_more_than_once(device):
     model, x = Block().to(device), leaf(2, 6, 16, device=device)
     ours = compiled(model)

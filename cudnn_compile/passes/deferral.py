@@ -1,6 +1,7 @@
 """Elementwise work that belongs with its readers, and not in the epilogue before it."""
 
 from cudnn_compile.ir import Graph, Node, Tensor
+from cudnn_compile.ops.indexed import indexed_inputs
 from cudnn_compile.ops.pointwise import is_positionless
 
 
@@ -19,6 +20,12 @@ def _summed(graph: Graph) -> set[str]:
     return found
 
 
+def _must_be_stored(tensor: Tensor, graph: Graph) -> bool:
+    readers = graph.consumers[tensor.name]
+    fuse = all(reader.op.pattern in ("elementwise", "rows") for reader in readers)
+    return tensor.role != "virtual" or not fuse or tensor.name in indexed_inputs(readers)
+
+
 def deferred_nodes(graph: Graph) -> set[int]:
     """The ids of the nodes whose results would cost more to store than to compute again from their operands.
 
@@ -27,12 +34,7 @@ def deferred_nodes(graph: Graph) -> set[int]:
     summed, deferred = _summed(graph), dict[str, int]()
     for node in (node for node in graph.nodes if is_positionless(node.op)):
         result, large = graph.tensors[node.outputs["OUT_0"]], _large_operands(node, graph)
-        readers = graph.consumers[result.name]
-        if (
-            not large
-            or result.role != "virtual"
-            or any(each.op.pattern not in ("elementwise", "rows") for each in readers)
-        ):
+        if not large or _must_be_stored(result, graph):
             continue
         growth = result.dtype.size - large[0].dtype.size if len(large) == 1 else -1
         is_kept_anyway = large[0].role != "virtual" or len(graph.consumers[large[0].name]) > 1

@@ -21,6 +21,7 @@ from cudnn_compile.passes.scales import fold_scales
 from cudnn_compile.passes.view_chains import shorten_chains
 from cudnn_compile.passes.view_motion import hoist_views, sink_views
 
+# Each of the motions leaves new chains of views behind, and may bring a view up to a product or a GATHER.
 _VIEW_PASSES = (
     shorten_chains,
     narrow,

@@ -8,7 +8,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
-from cudnn_compile.dynamo import cuda_graphs, fused_layers, reporting, whole_ops
+from cudnn_compile.dynamo import cuda_graphs, fused_layers, reporting, whole_ops, whole_resizing
 from cudnn_compile.dynamo.options import Options
 from cudnn_compile.dynamo.saving import split_passes
 from cudnn_compile.dynamo.shapes import ByShape
@@ -46,7 +46,11 @@ class _Backend:
             decompositions=decompositions() | fused_layers.DECOMPOSITIONS,
             keep_inference_input_mutations=True,
         )
-        with whole_ops.in_place_of_pytorchs(), torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+        with (
+            whole_ops.in_place_of_pytorchs(),
+            whole_resizing.in_place_of_pytorchs(),
+            torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+        ):
             return trace(module, example_inputs)
 
     def reset(self) -> None:

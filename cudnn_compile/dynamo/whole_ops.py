@@ -5,8 +5,8 @@ whole, and are the same everywhere. Their bodies run only in a graph, or a part 
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -25,7 +25,7 @@ _library = torch.library.Library("cudnn_compile", "FRAGMENT")
 _ours = torch.ops.cudnn_compile
 
 
-def _define(schema: str, body: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag) -> None:
+def define(schema: str, body: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag) -> None:
     name = _library.define(schema, tags=tags)
     _library.impl(name, body, "CompositeExplicitAutograd")
     torch.library.register_fake(f"cudnn_compile::{name}", fake, lib=_library)
@@ -151,21 +151,21 @@ def draw_seed(device: torch.device) -> Tensor:
     return _empty_seed(device).random_()
 
 
-_define("seed(*, Device device) -> Tensor", draw_seed, _empty_seed, torch.Tag.nondeterministic_seeded)
-_define(
+define("seed(*, Device device) -> Tensor", draw_seed, _empty_seed, torch.Tag.nondeterministic_seeded)
+define(
     "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? seed, float dropout, bool causal, float? scale)"
     " -> (Tensor, Tensor)",
     _attention,
     _attention_results,
 )
-_define(
+define(
     "attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? seed, Tensor o, Tensor stats,"
     " float dropout, bool causal, float? scale, bool mask_gradient) -> (Tensor, Tensor, Tensor, Tensor)",
     _attention_backward,
     _attention_gradients,
 )
-_define("rms_norm(Tensor x, SymInt[] shape, Tensor? weight, float? eps) -> (Tensor, Tensor)", _rms_norm, _rms_norm)
-_define(
+define("rms_norm(Tensor x, SymInt[] shape, Tensor? weight, float? eps) -> (Tensor, Tensor)", _rms_norm, _rms_norm)
+define(
     "rms_norm_backward(Tensor grad, Tensor x, SymInt[] shape, Tensor rstd, Tensor? weight, bool[2] mask)"
     " -> (Tensor, Tensor)",
     _rms_norm_backward,
@@ -175,7 +175,7 @@ torch.library.register_autograd(_ours.attention.default, _differentiate_attentio
 torch.library.register_autograd(_ours.rms_norm.default, _differentiate_rms_norm, setup_context=_save_rms_norm)
 
 
-def _are_ordinary(x: Tensor, *others: Tensor | None) -> bool:
+def are_ordinary(x: Tensor, *others: Tensor | None) -> bool:
     """Our operators have no rules for subclasses such as DTensor, or for the transforms of `torch.func`."""
     is_transformed = torch._C._functorch.peek_interpreter_stack() is not None
     if x.dtype not in _FLOATS or not gpu.is_gpu(x.device) or is_transformed:
@@ -205,7 +205,7 @@ def _whole_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    if not _are_ordinary(q, k, v, mask) or not q.ndim == k.ndim == v.ndim >= (2 if mask is None else mask.ndim):
+    if not are_ordinary(q, k, v, mask) or not q.ndim == k.ndim == v.ndim >= (2 if mask is None else mask.ndim):
         return NotImplemented
     if q.shape[:-3] != k.shape[:-3] or k.shape[:-2] != v.shape[:-2] or (causal and mask is not None) or dropout >= 1:
         return NotImplemented
@@ -219,7 +219,7 @@ def _whole_attention(
 
 
 def _whole_rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None) -> Any:
-    return _ours.rms_norm(x, shape, weight, eps)[0] if _are_ordinary(x, weight) else NotImplemented
+    return _ours.rms_norm(x, shape, weight, eps)[0] if are_ordinary(x, weight) else NotImplemented
 
 
 def _replaced(operator: Any, replacement: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
@@ -228,24 +228,29 @@ def _replaced(operator: Any, replacement: Callable[..., Any], *arguments: Any, *
 
 
 @contextmanager
-def in_place_of_pytorchs() -> Iterator[None]:
-    """Overrides two composite operators in the Python dispatcher, which only tracing uses. Autocast comes first."""
+def overriding(kernels: Mapping[tuple[Any, DispatchKey], Callable[..., Any]]) -> Iterator[None]:
+    """Sets kernels, by operator and key, in the Python dispatcher, which only tracing uses."""
+    before = {operator: dict(operator.py_kernels) for operator, _ in kernels}
+    for (operator, key), kernel in kernels.items():
+        operator.py_kernels[key] = kernel
+        operator._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        for operator, own in before.items():
+            operator.py_kernels.clear()
+            operator.py_kernels.update(own)
+            operator._dispatch_cache.clear()
+
+
+def in_place_of_pytorchs() -> AbstractContextManager[None]:
+    """Overrides two composite operators. Autocast comes first."""
     aten = torch.ops.aten
     replacements: dict[Any, Callable[..., Any]] = {
         aten.scaled_dot_product_attention.default: _whole_attention,
         aten.rms_norm.default: _whole_rms_norm,
     }
-    before = {operator: dict(operator.py_kernels) for operator in replacements}
-    for operator, replacement in replacements.items():
-        operator.py_kernels[_COMPOSITE] = partial(_replaced, operator, replacement)
-        operator._dispatch_cache.clear()
-    try:
-        yield
-    finally:
-        for operator, kernels in before.items():
-            operator.py_kernels.clear()
-            operator.py_kernels.update(kernels)
-            operator._dispatch_cache.clear()
+    return overriding({(each, _COMPOSITE): partial(_replaced, each, ours) for each, ours in replacements.items()})
 
 
 def keep_layouts(graph: torch.fx.Graph) -> None:
@@ -253,7 +258,7 @@ def keep_layouts(graph: torch.fx.Graph) -> None:
     replaced = (torch._C._nn.scaled_dot_product_attention, torch.rms_norm, torch.nn.functional.rms_norm)
     for node in list(graph.nodes):
         example = node.meta.get("example_value")
-        if node.op != "call_function" or node.target not in replaced or not _are_ordinary(example):
+        if node.op != "call_function" or node.target not in replaced or not are_ordinary(example):
             continue
         if node.target is replaced[0] and example.ndim == 4 and all(map(_joins_heads, node.users)):
             continue

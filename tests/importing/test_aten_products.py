@@ -4,6 +4,8 @@ Most have no CPU kernel, so they are traced on fake tensors and compared with a 
 same formulas with the kernels.
 """
 
+from functools import partial
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -104,12 +106,16 @@ def test_an_operator_of_the_gpu_matches_its_formula(name):
     assert_near(run_untraceable(function, *inputs), expected, 0.01)
 
 
-def mixture(x, router, experts):
+def mixture(x, router, experts, counts=False):
     """Two of eight experts for each token."""
     scores, picks = (x @ router).float().topk(2)
     sorted_picks, order = picks.flatten().sort(stable=True)
     ends = torch.searchsorted(sorted_picks, torch.arange(8, device=x.device), right=True, out_int32=True)
-    rows = torch._grouped_mm(x[order // 2], experts.mT, ends)
+    tokens = x[order // 2]
+    if counts:  # as transformers does
+        ends = torch.histc(sorted_picks.float(), 8, 0, 7).cumsum(0, dtype=torch.int32)
+        tokens = tokens.masked_fill(sorted_picks[:, None] >= 8, 0)
+    rows = torch._grouped_mm(tokens, experts.mT, ends)
     return (rows[order.argsort()].unflatten(0, (-1, 2)) * scores.softmax(1)[..., None].to(x.dtype)).sum(1)
 
 
@@ -120,8 +126,9 @@ def mixture_inputs(device):
     return [each.to(device, BF16) for each in (x, torch.eye(16, 8), torch.randn(8, 32, 16))]
 
 
-def test_a_mixture_of_experts_is_routed_by_one_node():
-    forward, backward = assert_same_gradients(mixture, *mixture_inputs("cpu"))
-    assert "MOE_ROUTE" in tags_in([forward])
+@pytest.mark.parametrize("counts", [False, True])
+def test_a_mixture_of_experts_is_routed_by_one_node(counts):
+    forward, backward = assert_same_gradients(partial(mixture, counts=counts), *mixture_inputs("cpu"))
+    assert tags_in([forward]) & {"MOE_ROUTE", "SCAN", "SCATTER"} == {"MOE_ROUTE"}
     assert [node["mode"] for node in forward["nodes"] if node["tag"] == "MOE_GROUPED_MATMUL"] == ["GATHER"]
     assert tags_in([backward]) >= {"MOE_GROUPED_MATMUL", "MOE_GROUPED_MATMUL_BWD"}

@@ -1,7 +1,7 @@
 """Converters of grouped products, and the routing of a mixture of experts as PyTorch programs spell it.
 
-They sort the experts that `topk` chose, divide that order by `k` to find each row's token, and search the sorted
-experts for where each one's rows end. One MOE_ROUTE node gives all three.
+They sort the experts that `topk` chose, divide that order by `k` to find each row's token, and search or count the
+sorted experts for where each one's rows end. One MOE_ROUTE node gives all three.
 """
 
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _MOST_EXPERTS = 1024  # MOE_ROUTE reads all the choices once for each expert
 
 @dataclass(frozen=True)
 class _Routed:
-    """Marks a value as the `part` of a route: its sorted `experts`, its `order`, its `tokens` or its `ends`."""
+    """Marks a value as the `part` of a route: its sorted `experts`, `order`, `tokens`, `counts` or `ends`."""
 
     part: str
     starts: Value
@@ -29,6 +29,13 @@ class _Routed:
 
 
 def _route_of(call: Call, value: Operand, part: str) -> _Routed | None:
+    while (
+        isinstance(value, Value)
+        and value.kind == "IDENTITY"
+        and value.dtype.size >= 4
+        and value not in call.walk.origins
+    ):
+        (value,) = value.operands
     route = call.walk.origins.get(value) if isinstance(value, Value) else None
     return route if isinstance(route, _Routed) and route.part == part else None
 
@@ -66,8 +73,32 @@ def routed_ends(call: Call, experts: Value, wanted: Value) -> Value | None:
     route = _route_of(call, experts, "experts")
     if route is None or wanted.array is None or not np.array_equal(wanted.array, range(route.starts.size)):
         return None
-    ends = views.pad(views.reshape(route.starts, [-1]), [-1], [1], value=experts.size)
-    return _marked(call, call.value(ends), "ends", route)
+    return _marked(call, call.value(_ends(route)), "ends", route)
+
+
+def _ends(route: _Routed) -> Value:
+    return views.pad(views.reshape(route.starts, [-1]), [-1], [1], value=route.tokens.size)
+
+
+def is_past_routed_experts(call: Call, experts: Value, number: Operand) -> bool:
+    """Whether a route's sorted experts are all below the number."""
+    route = _route_of(call, experts.operands[0] if experts.kind == "RESHAPE" else experts, "experts")
+    return route is not None and isinstance(number, int) and number >= route.starts.size
+
+
+def routed_counts(call: Call, experts: Value, bins: int, low: float, high: float) -> Value | None:
+    """The histogram with a bin for each expert, if a route has it."""
+    route = _route_of(call, experts, "experts")
+    if route is None or (bins, low) != (route.starts.size, 0) or high not in (bins - 1, bins):
+        return None
+    counts = ew.apply("SUB", [_ends(route), views.reshape(route.starts, [-1])], call.dtype)
+    return _marked(call, counts, "counts", route)
+
+
+def routed_sums(call: Call, counts: Value) -> Value | None:
+    """The running sum of a route's counts."""
+    route = _route_of(call, counts, "counts")
+    return _marked(call, call.value(_ends(route)), "ends", route) if route else None
 
 
 def _starts(call: Call, ends: Value) -> Value:
@@ -78,8 +109,10 @@ def _starts(call: Call, ends: Value) -> Value:
     return views.reshape(starts, [-1, 1, 1])
 
 
-def _without_spare_rows(rows: Value, ends: Value) -> Value:
+def _without_spare_rows(call: Call, rows: Value, ends: Value) -> Value:
     """Zeros past the last group, which would otherwise count as part of it."""
+    if (route := _route_of(call, ends, "ends")) and route.tokens.size == rows.dim[0]:
+        return rows
     used = ew.lt(views.iota([rows.dim[0], 1], 0), ew.cast(views.select(ends, 0, -1), DType.INT64))
     return ew.where(used, rows, 0.0)
 
@@ -101,7 +134,7 @@ def _rows_times_experts(call: Call, rows: Value, weights: Value, ends: Value) ->
 
 
 def _weight_gradient(call: Call, rows: Value, dy: Value, ends: Value) -> Value:
-    rows, dy = _without_spare_rows(rows, ends), _without_spare_rows(dy, ends)
+    rows, dy = _without_spare_rows(call, rows, ends), _without_spare_rows(call, dy, ends)
     operands = {"DOutput": dy, "Token": rows, "FirstTokenOffset": _starts(call, ends)}
     return node("MOE_GROUPED_MATMUL_BWD", operands, {"DWeight": call.dtype})[0]
 
@@ -126,7 +159,7 @@ def grouped_matmul(call: Call, a: Value, b: Value, ends: Value | None, bias: Val
 
 @converts("transformers::grouped_mm_fallback")
 def grouped_matmul_of_transformers(call: Call, rows: Value, weights: Value, ends: Value) -> Value:
-    return _without_spare_rows(_rows_times_experts(call, rows, weights, ends), ends)
+    return _without_spare_rows(call, _rows_times_experts(call, rows, weights, ends), ends)
 
 
 @converts("transformers::grouped_mm_fallback_backward")

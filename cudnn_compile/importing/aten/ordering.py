@@ -105,6 +105,8 @@ def bucketize(call: Call, wanted: Operand, boundaries: Value, as_int32: bool, ri
 def histogram(call: Call, x: Value, bins: int, low: Any, high: Any) -> Value:
     if low == high:
         raise Refused("its range depends on the values: give `min` and `max`")
+    if counts := experts.routed_counts(call, x, bins, low, high):
+        return counts
     x = views.reshape(x, [x.size])
     x = ew.widened(x) if x.dtype.is_float else ew.cast(x, DType.INT64)
     position = ew.cast(ew.div(ew.mul(ew.sub(x, low), bins), high - low), DType.INT64)

@@ -54,6 +54,8 @@ def _rounding(rounding: Callable[[Value], Value], call: Call, x: Value) -> Value
 
 
 def _comparison(compare: Callable[[Value, Value], Value], call: Call, a: Value, b: Operand) -> Value:
+    if compare in (ew.ge, ew.eq) and experts.is_past_routed_experts(call, a, b):
+        return ew.full(a.dim, False, DType.BOOLEAN)
     dtype = common_dtype(a, b)
     return compare(as_value(a, dtype), as_value(b, dtype))
 

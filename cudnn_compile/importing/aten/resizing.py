@@ -9,7 +9,7 @@ import numpy as np
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing import indexing, layers, reductions, views
-from cudnn_compile.importing.aten.calls import Call, Ints, converts_each
+from cudnn_compile.importing.aten.calls import CONVERTERS, Call, Ints, converts, converts_each
 from cudnn_compile.importing.values import Refused, Value, constant
 
 Scales = Sequence[float | None]
@@ -154,3 +154,20 @@ converts_each(
         "_upsample_bicubic2d_aa_backward": "antialiased cubic",
     },
 )
+
+
+def _as_pytorchs(
+    name: str, call: Call, x: Value, sizes: Sequence[Ints], align_corners: bool, scales: Scales | None
+) -> Any:
+    settings = [scales] if "nearest" in name else [align_corners, scales]
+    return CONVERTERS[f"aten::{name}"](call, x, *sizes, *settings)
+
+
+@converts("cudnn_compile::resize")
+def own_resize(call: Call, x: Value, name: str, size: Ints, *settings: Any) -> Any:
+    return _as_pytorchs(name, call, x, [size], *settings)
+
+
+@converts("cudnn_compile::resize_backward")
+def own_backward(call: Call, dy: Value, name: str, dim: Ints, *settings: Any) -> Any:
+    return _as_pytorchs(f"{name}_backward", call, dy, [dy.dim[2:], dim], *settings)

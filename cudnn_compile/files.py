@@ -1,6 +1,7 @@
 """Writing files so that nothing is lost: a failure leaves what was there, and only an earlier output is replaced."""
 
 import os
+import shlex
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,6 +32,13 @@ def check_output(path: Path, kind: str, is_of_kind: Callable[[Path], bool], inpu
             raise UsageError(f"cannot write {path}: the folder {folder} is not writable")
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
+
+
+def refuse_model(path: Path) -> None:
+    """For whatever reads a graph or a plan, and is given a model."""
+    if path.suffix.lower() in (".onnx", ".pt2"):
+        command = f"cudnn-compile import {shlex.quote(str(path))} -o DIR"
+        raise UsageError(f"{path} is a model, not a graph or a plan; run: {command}")
 
 
 def first_bytes(path: Path, count: int) -> bytes:

@@ -193,11 +193,10 @@ class _Folding:
         if len(run) > 1:
             node |= {"name": first.stack, "repeat": len(run), "first_index": first.index, "carry": carry}
         results = {port: last.written[slot] for port, slot in outputs.items()}
-        connected = {port: name for port, name in results.items() if name in self._named_outputs(last)}
         for port in carry:  # so that what follows does not depend on the number of copies
             if results[port] not in self.outputs:
                 self.renames[results[port]] = self._names.fresh(f"{first.stack}.{port}")
-                connected[port] = results[port]
+        connected = {port: name for port, name in results.items() if name not in self._kept_names(last)}
         node |= {"inputs": {port: first.read[slot] for port, slot in inputs.items()}, "outputs": connected}
         return {key: each for key, each in node.items() if each}
 

@@ -40,7 +40,7 @@ class Builder:
         self._outputs: dict[str, Value] = {}
         self._states: dict[str, Array] = {}
         self._aliases: dict[str, str] = {}
-        self._refusals: dict[tuple[str, str], list[str]] = {}  # the places, by operator and reason
+        self._refusals: dict[tuple[str, str], dict[str, None]] = {}  # the places, by operator and reason
 
     def input(self, name: str, dim: Iterable[int], dtype: DType) -> Value:
         sizes = tuple(map(whole, dim))
@@ -86,7 +86,7 @@ class Builder:
         try:
             yield
         except Refused as refusal:
-            self._refusals.setdefault((name, str(refusal)), []).append(place)
+            self._refusals.setdefault((name, str(refusal)), {})[place] = None  # a loop meets one place many times
 
     def finish(self, allow_tf32: bool = False) -> Imported:
         """Raises one UnsupportedError with every refusal."""
@@ -111,6 +111,6 @@ class Builder:
     def _refusal_lines(self) -> Iterator[str]:
         for (name, reason), places in self._refusals.items():
             yield f"  {name}: {reason}"
-            yield from (f"    at {place}" for place in places[:_PLACES_SHOWN])
+            yield from (f"    at {place}" for place in list(places)[:_PLACES_SHOWN])
             if len(places) > _PLACES_SHOWN:
                 yield f"    and at {len(places) - _PLACES_SHOWN} more"

@@ -58,14 +58,20 @@ class Dimensions:
         return all(_RELATIONS[relation](expression.evaluate(values), 0) for expression, relation in self.conditions)
 
     def requirements(self) -> list[str]:
-        """The conditions as a graph file's `requires`. Of several bounds on one expression, the tightest is enough."""
-        texts = {}
-        for expression, relation in sorted(self.conditions, key=lambda condition: -condition[0].offset):
+        """The conditions as a graph file's `requires`, less those that follow from another."""
+        bounds = [expression for expression, relation in self.conditions if relation == ">="]
+        texts = set()
+        for expression, relation in self.conditions:
+            if relation == ">=" and any(bound != expression and (expression - bound).least() >= 0 for bound in bounds):
+                continue
+            if relation == "!=" and any(
+                (side - bound).least() > 0 for bound in bounds for side in (expression, -expression)
+            ):
+                continue
             left, right = expression.sides()
             swapped = "<=" if relation == ">=" else relation
-            key = expression - Polynomial.number(expression.offset) if relation == ">=" else expression
-            texts[key, relation] = f"{right} {swapped} {left}" if left.is_number else f"{left} {relation} {right}"
-        return sorted(set(texts.values()))
+            texts.add(f"{right} {swapped} {left}" if left.is_number else f"{left} {relation} {right}")
+        return sorted(texts)
 
 
 def _expression(number: Any) -> Polynomial:

@@ -8,7 +8,7 @@ import numpy as np
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing.result_dims import broadcast
-from cudnn_compile.importing.sizes import fixed, happen_equal, largest, present, smallest, varies, whole
+from cudnn_compile.importing.sizes import happen_equal, largest, present, smallest, varies, whole
 from cudnn_compile.importing.values import Refused, Value, constant, empty, known, node
 from cudnn_compile.ir import Shape
 
@@ -211,8 +211,7 @@ def select(x: Value, axis: int, index: int) -> Value:
 def flip(x: Value, axes: Iterable[int]) -> Value:
     for axis in [axis_of(axis, x.rank) for axis in axes]:
         if x.dim[axis] != 1 and x.size:
-            operands = {"IN_0": constant(-1), "IN_1": iota([x.dim[axis]], 0)}
-            (from_end,) = node("POINTWISE", operands, {"OUT_0": DType.INT64}, mode="SUB")
+            from_end = _integers("SUB", -1, iota([x.dim[axis]], 0))
             (x,) = node("GATHER", {"X": x, "INDEX": from_end}, {"Y": x.dtype}, axis=axis)
     return x
 
@@ -265,8 +264,24 @@ def pad(x: Value, before: Sequence[int], after: Sequence[int], mode: str = "cons
         return node("PAD", {"X": x}, {"Y": x.dtype}, pre_padding=before, post_padding=after, value=float(value))[0]
     if mode not in ("reflect", "edge", "wrap") or x.size == 0 or any(amount < 0 for amount in (*before, *after)):
         raise Refused(f"padding of mode {mode} is supported only as reflect, edge or wrap, and without cropping")
-    for axis, amounts in enumerate(zip(before, after, strict=True)):
-        if any(amounts):
-            positions = np.pad(np.arange(fixed(x.dim[axis])), fixed(amounts), mode)  # type: ignore[call-overload]
-            (x,) = node("GATHER", {"X": x, "INDEX": constant(positions)}, {"Y": x.dtype}, axis=axis)
+    for axis, (low, high) in enumerate(zip(before, after, strict=True)):
+        if low or high:
+            positions = _folded_back(_integers("SUB", iota([dim[axis]], 0), low), x.dim[axis], mode)
+            (x,) = node("GATHER", {"X": x, "INDEX": positions}, {"Y": x.dtype}, axis=axis)
     return x
+
+
+def _folded_back(positions: Value, length: int, mode: str) -> Value:
+    """The element of an axis that each position in its padding repeats."""
+    last = length - 1
+    if mode == "edge":
+        return _integers("MIN", _integers("MAX", positions, 0), last)
+    if mode == "wrap":
+        return _integers("FLOOR_MOD", positions, length)
+    from_last = _integers("SUB", _integers("FLOOR_MOD", positions, 2 * last), last)
+    return _integers("SUB", last, _integers("ABS", from_last))
+
+
+def _integers(mode: str, *operands: Value | int) -> Value:
+    ports = {f"IN_{index}": each if isinstance(each, Value) else constant(each) for index, each in enumerate(operands)}
+    return node("POINTWISE", ports, {"OUT_0": DType.INT64}, mode=mode)[0]

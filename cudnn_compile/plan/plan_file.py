@@ -12,7 +12,7 @@ from typing import Any
 
 from cudnn_compile.diagnostics import PlanError, UsageError
 from cudnn_compile.dtypes import DType
-from cudnn_compile.files import check_output, first_bytes, write_atomically
+from cudnn_compile.files import check_output, first_bytes, refuse_model, write_atomically
 from cudnn_compile.ir import Tensor
 from cudnn_compile.plan.decoding import from_fields
 from cudnn_compile.plan.migrations import FORMAT_VERSION, migrate
@@ -153,6 +153,8 @@ def read(path: str | os.PathLike[str]) -> PlanFile:
     try:
         with Path(path).open("rb") as file:
             start = file.read(len(MAGIC))  # some other file may be huge
+            if start != MAGIC:
+                refuse_model(Path(path))
             return decode(start + file.read() if start == MAGIC else start, str(path))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None

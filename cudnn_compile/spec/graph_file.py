@@ -40,7 +40,7 @@ class GraphFile:
         elif isinstance(source, str | os.PathLike):
             (self._source, self._found), stem = reader.read(Path(source)), Path(source).stem
         else:
-            raise UsageError(f"a graph is a path or a dict, not {type(source).__name__}")
+            raise UsageError(f"a graph is a path or a dict, not {type(source).__name__}{_advice_on_models(source)}")
         self.path = self._source.path
         faults = Faults()
         self._graph = declare(self._document(faults), faults)
@@ -196,6 +196,18 @@ class GraphFile:
             return itertools.repeat(written, points)
         counted = (count_copies(self._graph, self._blocks, point, Faults()) for point in self.points(params))
         return (max(written, each.nodes, each.tensors) for each in counted)
+
+
+def _advice_on_models(source: object) -> str:
+    libraries = {kind.__module__.partition(".")[0] for kind in type(source).__mro__}
+    if "torch" in libraries:
+        return (
+            '. Use torch.compile(model, backend="cudnn_compile"), or save the model with torch.export.save and give '
+            "that file to cudnn_compile.import_model or `cudnn-compile import`"
+        )
+    if type(source).__name__ == "ModelProto":
+        return ". Save the model, and give that file to cudnn_compile.import_model or `cudnn-compile import`"
+    return ". Its graph is `.document`" if type(source).__name__ == "Imported" else ""
 
 
 def _in_order(diagnostics: list[Diagnostic]) -> list[Diagnostic]:

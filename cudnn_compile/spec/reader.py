@@ -6,7 +6,6 @@ means, so `on` can name a tensor and `1e-5` is a number.
 
 import json
 import re
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,6 +14,7 @@ import yaml
 
 from cudnn_compile.codes import Code
 from cudnn_compile.diagnostics import Diagnostic, GraphError, UsageError
+from cudnn_compile.files import refuse_model
 from cudnn_compile.spec import limits
 from cudnn_compile.spec.faults import describe
 from cudnn_compile.spec.source import LINE_BREAK, Map, Position, Seq, SourceText
@@ -32,8 +32,7 @@ _JSON_WORDS = {"null": None, "true": True, "false": False}
 
 def read(path: Path) -> tuple[SourceText, list[Diagnostic]]:
     """The file's document and its repeated keys. Raises GraphError if there is no document to check further."""
-    if path.suffix.lower() in (".onnx", ".pt2"):
-        raise UsageError(f"{path} is a model, not a graph; run: cudnn-compile import {shlex.quote(str(path))} -o DIR")
+    refuse_model(path)
     source = SourceText(str(path))
     builder = _Builder(source)
     try:

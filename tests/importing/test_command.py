@@ -5,7 +5,8 @@ import pytest
 import safetensors.numpy
 from click.testing import CliRunner
 
-from cudnn_compile import reference, spec
+import cudnn_compile
+from cudnn_compile import UsageError, reference, spec
 from cudnn_compile.cli import main
 
 
@@ -13,9 +14,16 @@ def call(*arguments):
     return CliRunner().invoke(main, list(map(str, arguments)))
 
 
-def test_other_commands_name_import(tmp_path):
-    (tmp_path / "m.onnx").write_bytes(b"\x08")
-    assert "cudnn-compile import" in call("validate", tmp_path / "m.onnx").output
+@pytest.mark.parametrize("command", ["validate", "infer", "inspect", "bench"])
+@pytest.mark.parametrize("name", ["m.onnx", "m.pt2"])
+def test_other_commands_name_import(tmp_path, command, name):
+    (tmp_path / name).write_bytes(b"\x08")
+    assert "cudnn-compile import" in call(command, tmp_path / name).output
+
+
+def test_compiling_a_module_names_import():
+    with pytest.raises(UsageError, match=r"torch\.compile.*cudnn-compile import"):
+        cudnn_compile.compile(pytest.importorskip("torch").nn.ReLU())
 
 
 def test_a_checkpoint_is_not_replaced(tmp_path):
@@ -37,9 +45,13 @@ def test_an_onnx_file_becomes_a_graph_and_weights(tmp_path):
 
 def test_an_exported_program_becomes_a_graph_and_weights(tmp_path):
     torch = pytest.importorskip("torch")
-    model, x = torch.nn.Linear(3, 2), torch.ones(4, 3)
-    torch.export.save(torch.export.export(model, (x,)), tmp_path / "m.pt2")
+    model, x = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3)), torch.ones(7, 3)
+    model[1].weight = model[0].weight
+    program = torch.export.export(model, (x[:4],), dynamic_shapes=({0: torch.export.Dim("rows", max=8)},))
+    torch.export.save(program, tmp_path / "m.pt2")
     assert call("import", tmp_path / "m.pt2", "-o", tmp_path).exit_code == 0
     inputs = {"input": x.numpy(), **safetensors.numpy.load_file(tmp_path / "m.safetensors")}
-    (found,) = reference.evaluate(spec.load(tmp_path / "m.yaml"), inputs).values()
+    assert inputs.keys() == {"input", "0.weight", "0.bias", "1.bias"}
+    assert "requires `input_0 <= 8`" in call("validate", tmp_path / "m.yaml", "--set", "input_0=9").output
+    (found,) = reference.evaluate(spec.load(tmp_path / "m.yaml", {"input_0": 7}), inputs).values()
     np.testing.assert_allclose(found, model(x).detach().numpy(), atol=1e-6)

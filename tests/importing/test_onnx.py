@@ -8,8 +8,10 @@ import pytest
 
 pytest.importorskip("onnx")
 
-from cudnn_compile.diagnostics import UnsupportedError, UsageError
-from cudnn_compile.importing.onnx import Model, load, translate
+import onnx
+
+from cudnn_compile import UnsupportedError, import_model
+from cudnn_compile.importing.onnx import Model, translate
 from tests.importing import onnx_cases
 from tests.importing.running import run
 
@@ -22,7 +24,7 @@ def test_node_tests_pass_or_are_refused_by_name():
 
 
 def parsed(text):
-    return pytest.importorskip("onnx.parser").parse_model('<ir_version: 10, opset_import: ["" : 18, "my" : 1]>' + text)
+    return onnx.parser.parse_model('<ir_version: 10, opset_import: ["" : 18, "my" : 1]>' + text)
 
 
 def test_one_error_lists_every_unsupported_operator_and_its_place():
@@ -43,10 +45,23 @@ def test_a_models_own_function_takes_its_callers_attributes():
     assert y.tolist() == [-2, 3]
 
 
-def test_a_damaged_file_is_a_usage_error(tmp_path):
-    (tmp_path / "m.onnx").write_bytes(b"no model")
-    with pytest.raises(UsageError, match="cannot read"):
-        load(tmp_path / "m.onnx")
+def test_operators_inside_a_refused_branch_are_listed():
+    model = parsed("""g (bool c, float[3, 3] x) => (float y) {
+        y = If <then_branch = a () => (float d) { d = Det(x) },
+                else_branch = b () => (float e) { e = Abs(x) }> (c) }""")
+    with pytest.raises(UnsupportedError, match=r"(?s)If: `cond`.*Det: .* writes d in If"):
+        translate(Model(model), {})
+
+
+def test_arithmetic_on_shapes_follows_the_params(tmp_path):
+    model = parsed("""g (float[n, m, 6] x) => (float[n, k] y, int64[3] s) <int64[1] a = {0}, int64[1] b = {1},
+        int64[1] two = {2}> {
+        s = Shape(x)  rows = Slice(s, a, b)  rest = Slice(s, b, two)  triple = Mul(rest, two)  open = Neg(b)
+        target = Concat <axis = 0> (rows, triple, open)  y = Reshape(x, target) }""")
+    onnx.save(model, tmp_path / "m.onnx")
+    x = np.arange(90.0).reshape(3, 5, 6)
+    y, shape = run(import_model(tmp_path / "m.onnx"), {"x": x}, {"n": 3, "m": 5})
+    assert (y.tolist(), shape.tolist()) == (x.reshape(3, 10, 3).tolist(), [3, 5, 6])
 
 
 @pytest.mark.skipif(os.environ.get("CUDNN_COMPILE_TEST_DOWNLOADS") != "1", reason="set CUDNN_COMPILE_TEST_DOWNLOADS=1")
@@ -55,6 +70,8 @@ def test_minilm_matches_onnxruntime():
     tokens = np.random.default_rng(0).integers(1000, 30000, (2, 9))
     mask = (np.arange(9) < [[9], [5]]).astype(np.int64)
     inputs = {"input_ids": tokens, "attention_mask": mask, "token_type_ids": tokens % 2}
-    (ours,) = run(translate(load(path), {"batch_size": 2, "sequence_length": 9}), inputs)
+    imported = import_model(path)
+    assert [node["tag"] for node in imported.document["blocks"]["layer"]["nodes"]].count("SDPA") == 1
+    (ours,) = run(imported, inputs, {"batch_size": 2, "sequence_length": 9})
     (theirs,) = pytest.importorskip("onnxruntime").InferenceSession(path).run(None, inputs)
     np.testing.assert_allclose(ours, theirs, atol=1e-4)

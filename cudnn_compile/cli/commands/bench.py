@@ -10,6 +10,7 @@ from cudnn_compile.cli import plans
 from cudnn_compile.cli.commands._checking import check_each
 from cudnn_compile.cli.compiling import device_option
 from cudnn_compile.cli.options import format_option, paths_argument
+from cudnn_compile.files import refuse_model
 from cudnn_compile.pipeline import building
 from cudnn_compile.plan.plan_file import PlanFile
 from cudnn_compile.workers.pools import WorkerPools
@@ -28,4 +29,6 @@ def _bench(plan: PlanFile, pools: WorkerPools) -> tuple[str, dict[str, Any]]:
 @format_option("text", "json")
 def command(paths: tuple[Path, ...], device: int | None, output_format: str) -> None:
     """Time plans, and each of their steps alone, against their floors."""
+    for path in paths:
+        refuse_model(path)  # before the GPU is looked for
     check_each(paths, device, output_format, _bench)

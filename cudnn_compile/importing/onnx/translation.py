@@ -99,9 +99,11 @@ class Walk:
             inner = replace(scope, callers=(f"{operator} ({place})", *scope.callers), prefix=f"{label}.")
             results: dict[str, Value | None] = dict.fromkeys(filter(None, node.output))
             with self.builder.operator(operator, " in ".join((place, *scope.callers))), suppress(Skipped):
-                self._node(node, inner, results)
-            if None in results.values():
-                self._list_unsupported(node, inner)
+                try:
+                    self._node(node, inner, results)
+                except (Refused, Skipped):
+                    self._list_unsupported(node, inner)
+                    raise
             for written, value in results.items():
                 if value is not None:
                     is_own = not (path or scope.prefix)

@@ -131,9 +131,12 @@ def onnx_operators() -> str:
         "ONNX operators",
         "These operators of opsets 7 to 29 have a converter:",
         ", ".join(f"`{name}`" for name in names) + ".",
+        "So do these of onnxruntime's own, in the forms that its optimizers and quantizers write:",
+        ", ".join(f"`{name}`" for name in sorted(re.findall(r'^@extends\(\s*"([\w.]+)"', source, re.MULTILINE))) + ".",
         "An operator that ONNX or the model defines as a function is translated by that definition. Inputs that set a "
         "shape, such as those of `Reshape` and `Slice`, must not depend on the values of the model's inputs; nor may "
-        "the condition of an `If` or a `Loop`. Any other operator, type or attribute value is refused by name.",
+        "the condition of an `If` or a `Loop`. Loops, `RNN`, `GRU` and `LSTM` are written out, for up to 4,096 steps. "
+        "Any other operator, type or attribute value is refused by name.",
     )
 
 

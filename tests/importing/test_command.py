@@ -1,5 +1,7 @@
 """`cudnn-compile import`."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -8,6 +10,8 @@ from click.testing import CliRunner
 import cudnn_compile
 from cudnn_compile import UsageError, reference, spec
 from cudnn_compile.cli import main
+from tests import test_docs
+from tests.test_docs import folder  # noqa: F401 (a fixture)
 
 
 def call(*arguments):
@@ -55,3 +59,19 @@ def test_an_exported_program_becomes_a_graph_and_weights(tmp_path):
     assert "requires `input_0 <= 8`" in call("validate", tmp_path / "m.yaml", "--set", "input_0=9").output
     (found,) = reference.evaluate(spec.load(tmp_path / "m.yaml", {"input_0": 7}), inputs).values()
     np.testing.assert_allclose(found, model(x).detach().numpy(), atol=1e-6)
+
+
+def run_tutorial(on_gpu):
+    """Its blocks that need PyTorch, which are illustrations to `test_docs.py`."""
+    page = Path("tutorial.md")
+    text = (test_docs.ROOT / "docs" / page).read_text("utf-8")
+    page.write_text(text.replace(" illustration with-", " with-"), "utf-8")
+    blocks = [block for block in test_docs.blocks_of(page) if "with-pytorch" in block.words]
+    assert len(blocks) == 7
+    test_docs.run_blocks(block for block in blocks if on_gpu or "gpu" not in block.words)
+
+
+@pytest.mark.usefixtures("folder")
+def test_the_tutorial_imports_a_model():
+    pytest.importorskip("torch")
+    run_tutorial(on_gpu=False)

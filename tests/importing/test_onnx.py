@@ -49,7 +49,7 @@ def test_operators_inside_a_refused_branch_are_listed():
     model = parsed("""g (bool c, float[3, 3] x) => (float y) {
         y = If <then_branch = a () => (float d) { d = Det(x) },
                 else_branch = b () => (float e) { e = Abs(x) }> (c) }""")
-    with pytest.raises(UnsupportedError, match=r"(?s)If: `cond`.*Det: .* writes d in If"):
+    with pytest.raises(UnsupportedError, match=r"(?s)Det: .* writes d in If.*If: `cond`"):
         translate(Model(model), {})
 
 

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cudnn_compile import spec
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing import indexing, layers, reductions, views
@@ -91,8 +92,9 @@ def shifted_exp(x):
 
 def rotated(x, angles):
     doubled = views.concatenate([angles, angles], -1)
-    cos, sin = (views.unsqueeze(ew.mul(ew.pointwise(mode, doubled), 1.5), [1]) for mode in ("COS", "SIN"))
-    low, high = views.split(x, -1, [4, 4])
+    cos, sin = (ew.cast(ew.mul(ew.pointwise(mode, doubled), 1.5), x.dtype) for mode in ("COS", "SIN"))
+    cos, sin = views.unsqueeze(cos, [1]), views.unsqueeze(sin, [1])
+    low, high = views.split(x, -1, angles.dim[-1:] * 2)
     return ew.add(ew.mul(x, cos), ew.mul(views.concatenate([ew.neg(high), low], -1), sin))
 
 
@@ -199,3 +201,28 @@ def test_any_mask_keeps_its_meaning(lengths, right, left, hidden, is_padded, is_
     nodes = recognized(model, normal(2, 2, lengths[0], 8), normal(2, 2, lengths[1], 8), padding)
     if hidden <= -1e4 and right >= 0 and left is None and not is_padded and 1 not in lengths:
         assert [set(node["inputs"]) for node in nodes] == [{"Q", "K", "V"}]
+
+
+def check_a_decoders_attention_as_a_plan(pools, hidden, length, size):
+    """In HALF, with a padded row that sees no key."""
+    from tests.plans import assert_right, on_machine
+
+    inputs = {"x": normal(2, 2, length, size), "scale": normal(size), "angles": normal(2, length, size // 2)}
+    inputs["padding"] = np.arange(length).reshape(1, 1, 1, -1) >= np.reshape([0, 2], (2, 1, 1, 1))
+    builder, types = Builder(), {"angles": DType.FLOAT, "padding": DType.BOOLEAN}
+    x, scale, angles, padding = (
+        builder.input(name, a.shape, types.get(name, DType.HALF)) for name, a in inputs.items()
+    )
+    q = rotated(llama_norm(x, scale), angles)
+    seen = ew.logical_and(ew.le(views.iota((length, length), 1), views.iota((length, length), 0)), padding)
+    builder.output("y", attend(q, x, x, lambda scores: ew.where(seen, scores, hidden)))
+    document = builder.finish().document
+    assert work(document["nodes"]).keys() >= {"RMS_NORM", "ROPE", "SDPA"}
+    graph = spec.load(document)
+    inputs = {name: array.astype(graph.tensors[name].dtype.array_name) for name, array in inputs.items()}
+    assert_right(graph, inputs, on_machine(graph, inputs, pools))
+
+
+@pytest.mark.parametrize("hidden", [-math.inf, -65504.0])
+def test_what_is_recognized_is_right_as_a_plan(pools, hidden):
+    check_a_decoders_attention_as_a_plan(pools, hidden, length=5, size=8)

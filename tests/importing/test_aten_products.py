@@ -12,7 +12,7 @@ torch = pytest.importorskip("torch")
 
 from torch.nn import functional as F  # noqa: E402
 
-from tests.importing.tracing import assert_near, assert_same_gradients, run_untraceable, tags_in  # noqa: E402
+from tests.importing.tracing import assert_near, assert_same_gradients, run_untraceable, tags_in, traced  # noqa: E402
 
 aten = torch.ops.aten
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
@@ -115,7 +115,11 @@ def mixture(x, router, experts, counts=False):
     if counts:  # as transformers does
         ends = torch.histc(sorted_picks.float(), 8, 0, 7).cumsum(0, dtype=torch.int32)
         tokens = tokens.masked_fill(sorted_picks[:, None] >= 8, 0)
-    rows = torch._grouped_mm(tokens, experts.mT, ends)
+    rows = torch._grouped_mm(torch._grouped_mm(tokens, experts.mT, ends).tanh(), experts, ends)
+    if counts:
+        back = torch.empty_like(order).index_put((order,), torch.arange(len(order), device=x.device))
+        weighted = (rows + experts[:, 0][sorted_picks]) * scores.softmax(1).flatten()[order, None]
+        return weighted[back].unflatten(0, (-1, 2)).sum(1).to(x.dtype)
     return (rows[order.argsort()].unflatten(0, (-1, 2)) * scores.softmax(1)[..., None].to(x.dtype)).sum(1)
 
 
@@ -123,12 +127,24 @@ def mixture_inputs(device):
     """No two experts tie, whatever the rounding."""
     torch.manual_seed(0)
     x = torch.rand(24, 16).argsort(1) / 8 - 1
-    return [each.to(device, BF16) for each in (x, torch.eye(16, 8), torch.randn(8, 32, 16))]
+    return [each.to(device, BF16) for each in (x, torch.eye(16, 8), torch.randn(8, 32, 16) / 4)]
+
+
+def modes_of_products(document):
+    return [node.get("mode") for node in document["nodes"] if node["tag"] == "MOE_GROUPED_MATMUL"]
+
+
+@pytest.mark.parametrize("counts", [False, True])
+def test_in_inference_the_last_product_puts_its_rows_back_in_order(counts):
+    function, inputs, documents = partial(mixture, counts=counts), mixture_inputs("cpu"), []
+    assert_near(traced(function, documents)(*inputs), function(*inputs), 0.01)
+    assert modes_of_products(*documents) == ["GATHER", "SCATTER"]
+    assert "SCATTER" not in tags_in(documents)
 
 
 @pytest.mark.parametrize("counts", [False, True])
 def test_a_mixture_of_experts_is_routed_by_one_node(counts):
     forward, backward = assert_same_gradients(partial(mixture, counts=counts), *mixture_inputs("cpu"))
-    assert tags_in([forward]) & {"MOE_ROUTE", "SCAN", "SCATTER"} == {"MOE_ROUTE"}
-    assert [node["mode"] for node in forward["nodes"] if node["tag"] == "MOE_GROUPED_MATMUL"] == ["GATHER"]
+    assert tags_in([forward]) & {"MOE_ROUTE", "SCAN"} == {"MOE_ROUTE"}
+    assert modes_of_products(forward) == ["GATHER", None]
     assert tags_in([backward]) >= {"MOE_GROUPED_MATMUL", "MOE_GROUPED_MATMUL_BWD"}

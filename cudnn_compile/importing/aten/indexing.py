@@ -9,7 +9,7 @@ import numpy as np
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing import indexing, reductions, views
-from cudnn_compile.importing.aten import pointwise
+from cudnn_compile.importing.aten import pointwise, routes
 from cudnn_compile.importing.aten.calls import Call, Operand, before_widening, converts
 from cudnn_compile.importing.sizes import present
 from cudnn_compile.importing.values import Refused, Value, constant
@@ -70,7 +70,8 @@ def _scatter(call: Call, x: Value, axis: int, index: Value, source: Operand, add
 
 @converts("scatter.src", "scatter.value")
 def scatter(call: Call, x: Value, axis: int, index: Value, source: Operand) -> Value:
-    return _scatter(call, x, axis, index, source, add=False)
+    result = _scatter(call, x, axis, index, source, add=False)
+    return routes.note_inverse(call, result, index, source) if isinstance(source, Value) else result
 
 
 @converts("scatter_add")
@@ -132,7 +133,7 @@ def select_scatter(call: Call, x: Value, source: Value, axis: int, index: int) -
 def index(call: Call, x: Value, indices: Indices) -> Value:
     axes, picks = _picks(indices)
     if len(axes) == 1:
-        return indexing.take(x, picks[0], axes[0])
+        return (axes == [0] and routes.in_token_order(call, x, picks[0])) or indexing.take(x, picks[0], axes[0])
     picked = indexing.take_nd(views.transpose(x, _leading(axes, x.rank)), picks)
     order = _leading(_result_axes(axes, picks), picked.rank)
     return views.transpose(picked, _inverse(order))
@@ -157,7 +158,8 @@ def index_put(call: Call, x: Value, indices: Indices, updates: Value, accumulate
     dim[first:first] = np.broadcast_shapes(*(pick.dim for pick in picks))
     updates = views.expand(views.reshape(updates, updates.dim[max(updates.rank - len(dim), 0) :]), dim)
     if len(axes) == 1:
-        return indexing.put(x, picks[0], updates, axes[0], add=accumulate)
+        result = indexing.put(x, picks[0], updates, axes[0], add=accumulate)
+        return result if accumulate else routes.note_inverse(call, result, picks[0], updates)
     order = _leading(axes, x.rank)
     updates = views.transpose(updates, _leading(picked_axes, updates.rank))
     return views.transpose(indexing.put_nd(views.transpose(x, order), picks, updates, add=accumulate), _inverse(order))

@@ -6,7 +6,7 @@ from typing import Any
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing import indexing, reductions, views
-from cudnn_compile.importing.aten import experts
+from cudnn_compile.importing.aten import routes
 from cudnn_compile.importing.aten.calls import Call, Operand, as_value, common_dtype, converts
 from cudnn_compile.importing.values import Refused, Value, constant, node
 
@@ -32,8 +32,9 @@ def _sorted(x: Value, axis: int, descending: bool) -> list[Value]:
 
 @converts("sort")
 def sort(call: Call, x: Value, axis: int, descending: bool) -> list[Value]:
-    results = None if descending else experts.sorted_choices(call, x)
-    return [views.reshape(each, call.dim) for each in results or _sorted(x, axis, descending)]
+    results = None if descending else routes.sorted_choices(call, x)
+    values, order = (views.reshape(each, call.dim) for each in results or _sorted(x, axis, descending))
+    return [values, order if descending else routes.note_inverse(call, order, x)]
 
 
 @converts("sort.stable")
@@ -91,7 +92,7 @@ def search_sorted(
     dtype, inclusive = common_dtype(sequence, wanted), right or side == "right"
     sequence = sequence if order is None else indexing.take_along(sequence, order, -1)
     sequence, wanted = as_value(sequence, dtype), as_value(wanted, dtype)
-    if inclusive and (ends := experts.routed_ends(call, sequence, wanted)):
+    if inclusive and (ends := routes.searched_ends(call, sequence, wanted)):
         return ends
     return ew.apply("IDENTITY", [_count_below(sequence, wanted, inclusive)], call.dtype)
 
@@ -105,7 +106,7 @@ def bucketize(call: Call, wanted: Operand, boundaries: Value, as_int32: bool, ri
 def histogram(call: Call, x: Value, bins: int, low: Any, high: Any) -> Value:
     if low == high:
         raise Refused("its range depends on the values: give `min` and `max`")
-    if counts := experts.routed_counts(call, x, bins, low, high):
+    if counts := routes.counts_of(call, x, bins, low, high):
         return counts
     x = views.reshape(x, [x.size])
     x = ew.widened(x) if x.dtype.is_float else ew.cast(x, DType.INT64)

@@ -6,7 +6,7 @@ from functools import partial
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
-from cudnn_compile.importing.aten import experts
+from cudnn_compile.importing.aten import routes
 from cudnn_compile.importing.aten.calls import Call, Number, Operand, as_value, common_dtype, converts, converts_each
 from cudnn_compile.importing.values import Value
 
@@ -54,7 +54,7 @@ def _rounding(rounding: Callable[[Value], Value], call: Call, x: Value) -> Value
 
 
 def _comparison(compare: Callable[[Value, Value], Value], call: Call, a: Value, b: Operand) -> Value:
-    if compare in (ew.ge, ew.eq) and experts.is_past_routed_experts(call, a, b):
+    if compare in (ew.ge, ew.eq) and routes.is_past_the_experts(call, a, b):
         return ew.full(a.dim, False, DType.BOOLEAN)
     dtype = common_dtype(a, b)
     return compare(as_value(a, dtype), as_value(b, dtype))
@@ -199,7 +199,7 @@ def magnitude(call: Call, x: Value) -> Value:
 
 @converts("div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode")
 def div(call: Call, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
-    if rounding_mode and (tokens := experts.routed_tokens(call, a, b)):
+    if rounding_mode and (tokens := routes.tokens_of(call, a, b)):
         return tokens
     a, b = _operands(call, a, b)
     if rounding_mode == "floor":

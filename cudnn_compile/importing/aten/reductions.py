@@ -7,7 +7,7 @@ from typing import Any
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing import reductions, views
-from cudnn_compile.importing.aten import experts
+from cudnn_compile.importing.aten import routes
 from cudnn_compile.importing.aten.calls import Call, converts, converts_each
 from cudnn_compile.importing.values import Value
 
@@ -91,7 +91,7 @@ def distances(call: Call, a: Value, b: Value, order: float, how: Any) -> Value:
 
 
 def _running(mode: str, call: Call, x: Value, axis: int, dtype: Any) -> Value:
-    return (mode == "ADD" and experts.routed_sums(call, x)) or reductions.scan(mode, call.value(x), axis)
+    return (mode == "ADD" and routes.summed_ends(call, x)) or reductions.scan(mode, call.value(x), axis)
 
 
 def _running_extreme(mode: str, call: Call, x: Value, axis: int) -> list[Any]:

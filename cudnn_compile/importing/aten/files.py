@@ -1,6 +1,7 @@
 """Reads a `.pt2` file. That may unpickle, so it is as trusted as running code."""
 
 import re
+import warnings
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,11 @@ def load(path: Path | str) -> ExportedProgram:
     try:
         for name in _container_types(path) - pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.keys():
             _register_stand_in(name)
-        return torch.export.load(path)
+        with warnings.catch_warnings():
+            warnings.filterwarnings(
+                "ignore", "The given buffer is not writable"
+            )  # PyTorch 2.11's, about its own reader
+            return torch.export.load(path)
     except Exception as error:  # PyTorch's reader has no error type of its own.
         raise UsageError(f"PyTorch {torch.__version__} cannot read {path} as an exported program: {error}") from error
 

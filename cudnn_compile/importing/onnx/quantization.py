@@ -2,7 +2,7 @@
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
-from cudnn_compile.importing import indexing, layers, views
+from cudnn_compile.importing import indexing, layers, reductions, views
 from cudnn_compile.importing.onnx.arithmetic import check_saturates
 from cudnn_compile.importing.onnx.calls import Call, converts
 from cudnn_compile.importing.onnx.loading import element_type
@@ -17,6 +17,15 @@ def quantize(call: Call, x: Value, scale: Value, zero: Value | None = None) -> V
     precision = _chosen_type(call, "precision", scale.dtype if scale.dtype.is_float else DType.DOUBLE)
     ratio = ew.div(ew.cast(x, precision), ew.cast(_spread(call, scale, x), precision))
     return _quantized(ratio, None if zero is None else _spread(call, zero, x), dtype)
+
+
+@converts("DynamicQuantizeLinear")
+def quantize_to_fit(_call: Call, x: Value) -> list[Value]:
+    """To UINT8, over a range that holds all of x, and 0. Gives the scale and the zero point too."""
+    low, high = ew.minimum(reductions.reduce("MIN", x), 0), ew.maximum(reductions.reduce("MAX", x), 0)
+    scale = ew.where(ew.eq(low, high), 1, ew.div(ew.sub(high, low), 255))
+    zero = _quantized(ew.div(ew.neg(low), scale), None, DType.UINT8)
+    return [_quantized(ew.div(x, scale), zero, DType.UINT8), scale, zero]
 
 
 @converts("DequantizeLinear")
@@ -62,7 +71,9 @@ def _chosen_type(call: Call, name: str, default: DType) -> DType:
 
 
 def _centred(x: Value, zero: Value | None, dtype: DType) -> Value:
-    return ew.cast(x, dtype) if zero is None else ew.sub(ew.cast(x, dtype), ew.cast(zero, dtype))
+    if zero is None:
+        return ew.cast(x, dtype)
+    return ew.sub(ew.cast(x, dtype), ew.cast(zero, dtype)) if x.dtype.is_float else ew.apply("SUB", [x, zero], dtype)
 
 
 def _requantized(sums: Value, factor: Value, zero: Value) -> Value:
@@ -70,12 +81,13 @@ def _requantized(sums: Value, factor: Value, zero: Value) -> Value:
 
 
 def _quantized(ratio: Value, zero: Value | None, dtype: DType) -> Value:
-    shifted = ew.cast(ratio if dtype.is_float else ew.round_even(ratio), DType.FLOAT)
-    if zero is not None:
-        shifted = ew.add(shifted, ew.cast(zero, DType.FLOAT))
-    if not dtype.is_float:
-        shifted = ew.clip(shifted, 0 if dtype.kind == "uint" else -dtype.largest - 1, dtype.largest)
-    return ew.cast(shifted, dtype)
+    """A graph's own conversion to an integer is ONNX's here: to nearest, ties to even, and then saturated."""
+    if dtype.is_float:
+        shifted = ew.cast(ratio, DType.FLOAT)
+        return ew.cast(shifted if zero is None else ew.add(shifted, ew.cast(zero, DType.FLOAT)), dtype)
+    if zero is None:
+        return ew.apply("IDENTITY", [ratio], dtype)
+    return ew.apply("ADD", [ew.apply("IDENTITY", [ratio], DType.INT32), zero], dtype)
 
 
 def _spread(call: Call, parameter: Value, x: Value) -> Value:

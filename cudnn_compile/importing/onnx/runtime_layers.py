@@ -5,7 +5,7 @@ from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing import indexing, layers, reductions, views
 from cudnn_compile.importing.onnx.calls import Call
 from cudnn_compile.importing.onnx.extensions import extends
-from cudnn_compile.importing.onnx.quantization import integer_matmul
+from cudnn_compile.importing.onnx.quantization import integer_matmul, quantize_to_fit
 from cudnn_compile.importing.values import Refused, Value, constant, node
 
 
@@ -98,12 +98,7 @@ def dequantized_matmul(
 def quantizing_matmul(
     call: Call, a: Value, b: Value, b_scale: Value, b_zero: Value | None = None, bias: Value | None = None
 ) -> Value:
-    """A becomes UINT8 as by DynamicQuantizeLinear: over a range that holds all its elements, and 0."""
-    low, high = ew.minimum(reductions.reduce("MIN", a), 0), ew.maximum(reductions.reduce("MAX", a), 0)
-    scale = ew.where(ew.eq(low, high), 1, ew.div(ew.sub(high, low), 255))
-    zero = ew.round_even(ew.clip(ew.div(ew.neg(low), scale), 0, 255))
-    steps = ew.clip(ew.add(ew.round_even(ew.div(a, scale)), zero), 0, 255)
-    quantized, zero = (ew.apply("IDENTITY", [whole], DType.UINT8) for whole in (steps, zero))
+    quantized, scale, zero = quantize_to_fit(call, a)
     return dequantized_matmul(call, quantized, b, scale, b_scale, zero, b_zero, bias)
 
 

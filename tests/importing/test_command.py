@@ -42,9 +42,14 @@ def test_an_onnx_file_becomes_a_graph_and_weights(tmp_path):
     onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
     assert "Params: N=1" in call("import", tmp_path / "m.onnx", "-o", tmp_path).output
     for size in (3, 1):
+        (tmp_path / "m.yaml").write_bytes((tmp_path / "m.yaml").read_bytes().replace(b"\n", b"\r\n"))
         assert call("import", tmp_path / "m.onnx", "-o", tmp_path, "--set", f"N={size}").exit_code == 0
     inputs = {"x": [[1, 2]], **safetensors.numpy.load_file(tmp_path / "m.safetensors")}
     assert reference.evaluate(spec.load(tmp_path / "m.yaml"), inputs)["y"].tolist() == [[2, 6]]
+    edited = (tmp_path / "m.yaml").read_text().replace("MUL", "ADD")
+    (tmp_path / "m.yaml").write_text(edited)
+    assert "exists and is not" in call("import", tmp_path / "m.onnx", "-o", tmp_path).output
+    assert (tmp_path / "m.yaml").read_text() == edited
 
 
 def test_an_exported_program_becomes_a_graph_and_weights(tmp_path):

@@ -1,5 +1,6 @@
 """`cudnn-compile import`."""
 
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -16,13 +17,20 @@ from cudnn_compile.files import check_output, first_bytes, replacing, write_atom
 from cudnn_compile.importing.models import import_file
 from cudnn_compile.reference.conversion import Array
 
-_HEADING = b"# Written by `cudnn-compile import`, which replaces a file that starts with this line.\n"
+_HEADING = b"# Written by `cudnn-compile import`, which replaces this file unless it has been edited. Checksum: "
 _METADATA = {"written_by": "cudnn-compile import"}
+
+
+def _first_line(body: bytes) -> bytes:
+    return _HEADING + f"{zlib.crc32(body):08x}\n".encode()
 
 
 def _is_imported_graph(path: Path) -> bool:
     """Git may have changed its line endings."""
-    return first_bytes(path, len(_HEADING) - 1) == _HEADING[:-1]
+    if first_bytes(path, len(_HEADING)) != _HEADING:
+        return False
+    first, end, body = path.read_bytes().replace(b"\r\n", b"\n").partition(b"\n")
+    return first + end == _first_line(body)
 
 
 def _is_imported_weights(path: Path) -> bool:
@@ -57,12 +65,15 @@ def command(model: Path, output: Path, params: dict[str, int]) -> None:
     Loading a .pt2 file can run any code.
     """
     graph, weights = output / f"{model.stem}.yaml", output / f"{model.stem}.safetensors"
-    check_output(graph, "a graph that `import` wrote", _is_imported_graph, [model])
+    check_output(graph, "a graph as `import` wrote it", _is_imported_graph, [model])
     check_output(weights, "a file of weights that `import` wrote", _is_imported_weights, [model])
+    if weights.exists() and not weights.is_file():
+        raise UsageError(f"cannot write {weights}: it is not a regular file")
     imported = import_file(model, params)
+    text = as_yaml(imported.document, one_line_nodes=True).encode()
     with replacing(weights) as file:  # if either file cannot be written, both stay as they were
         _save_weights(imported.weights, file, weights)
-        write_atomically(graph, _HEADING + as_yaml(imported.document, one_line_nodes=True).encode())
+        write_atomically(graph, _first_line(text) + text)
     nodes = len(spec.load(imported.document).nodes)
     click.echo(f"Wrote {graph} (nodes: {nodes}) and {weights} (tensors: {len(imported.weights)})")
     for title, sizes in {

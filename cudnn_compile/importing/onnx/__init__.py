@@ -18,4 +18,9 @@ def named_sizes(model: Model) -> dict[str, int | None]:
 
 
 def guessed_sizes(model: Model) -> dict[str, int]:
-    return {name: _BATCH if is_batch else _LENGTH for name, is_batch in loading.named_sizes(model.proto.graph).items()}
+    """A decoder's lengths must add up, so it is given one new token."""
+    named = loading.named_sizes(model.proto.graph)
+    if not any(name.startswith("past") for name in named):
+        return {name: _BATCH if is_batch else _LENGTH for name, is_batch in named.items()}
+    totals = {name: _LENGTH + 1 for name in named if name.startswith("total") or "_plus_" in name}
+    return {name: _LENGTH if name.startswith("past") else 1 for name in named} | totals

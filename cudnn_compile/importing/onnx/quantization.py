@@ -85,6 +85,7 @@ def _quantized(ratio: Value, zero: Value | None, dtype: DType) -> Value:
     if dtype.is_float:
         shifted = ew.cast(ratio, DType.FLOAT)
         return ew.cast(shifted if zero is None else ew.add(shifted, ew.cast(zero, DType.FLOAT)), dtype)
+    ratio = ew.apply("IDENTITY", [ratio], ratio.dtype)  # rounded to its own type first, which decides what is a tie
     if zero is None:
         return ew.apply("IDENTITY", [ratio], dtype)
     return ew.apply("ADD", [ew.apply("IDENTITY", [ratio], DType.INT32), zero], dtype)

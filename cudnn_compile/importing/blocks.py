@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from cudnn_compile.importing.layering import Layering, Node, operands_of
+from cudnn_compile.importing.layering import Layering, Node, operands_of, stacks_in
 from cudnn_compile.importing.names import Names
 
 _SMALLEST = 4  # the fewest nodes that are worth a block
@@ -145,9 +145,10 @@ class _Folding:
                 self.renames[name] = self._names.fresh(f"{first.stack}.{name.rpartition('.')[2]}")
 
     def _input_name(self, layer: Layer, name: str) -> str:
-        """`x`, unless it is a weight whose own name says nothing: that is called after the node that reads it."""
+        """`x`; or `key` for `past.0.key`; or, for a weight whose own name says nothing, its reader's."""
         if name not in self.weights:
-            return "x"
+            has_a_role = name not in self.layering.writers and any(stacks_in(name))
+            return name.rpartition(".")[2] if has_a_role else "x"
         reader = next(position for position in self.layering.readers[name] if position in layer.positions)
         result = next(iter(self.nodes[reader]["outputs"].values()))
         return f"{result.removeprefix(layer.prefix).removesuffix('.matmul')}.weight"

@@ -77,5 +77,5 @@ def _check_params(path: Path, named: Mapping[str, int | None], params: Mapping[s
     for name, size in params.items():
         if name not in named:
             raise UsageError(f"{path} has no dimension `{name}`; it has {', '.join(named) or 'only fixed sizes'}")
-        if type(size) is not int or size < 1:
-            raise UsageError(f"dimension `{name}` must be an integer of 1 or more, not {size!r}")
+        if type(size) is not int or size < 0:
+            raise UsageError(f"dimension `{name}` must be an integer of 0 or more, not {size!r}")

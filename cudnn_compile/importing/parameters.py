@@ -17,12 +17,14 @@ _NEIGHBOURS = 64  # how far from its value another one is looked for, which meet
 
 def with_params(translate: Translate, values: Mapping[str, int]) -> Imported:
     """The model at these sizes. A dimension that cannot be a param keeps its size, and is listed in `fixed`."""
-    if values and (general := _general(translate, values, values)):
-        return general
-    best, kept = translate(values), list[str]()
-    for name in values if 1 < len(values) <= _TRIED_SINGLY else ():
-        if general := _general(translate, values, [*kept, name]):
-            best, kept = general, [*kept, name]
+    names = [name for name, size in values.items() if size]  # what is empty is not in the graph
+    best = _general(translate, values, names) if names else None
+    kept = names if best else []
+    if best is None:
+        best = translate(values)
+        for name in names if 1 < len(names) <= _TRIED_SINGLY else ():
+            if general := _general(translate, values, [*kept, name]):
+                best, kept = general, [*kept, name]
     return replace(best, fixed={name: size for name, size in values.items() if name not in kept})
 
 

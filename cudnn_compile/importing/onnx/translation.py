@@ -14,7 +14,7 @@ from cudnn_compile.importing.onnx import loading, nodes, schemas
 from cudnn_compile.importing.onnx.calls import CONVERTERS, Call, Converter
 from cudnn_compile.importing.onnx.extensions import EXTENSIONS
 from cudnn_compile.importing.onnx.files import Model
-from cudnn_compile.importing.values import Refused, Value, constant
+from cudnn_compile.importing.values import Refused, Value, constant, empty
 
 OPERATORS = 200_000  # the most in a model, with its functions and loops written out
 NESTING = 32  # of functions and subgraphs
@@ -53,7 +53,8 @@ def translate(model: Model, sizes: Mapping[str, int]) -> Imported:
     for declared in loading.inputs_of(graph):
         scope.values[declared.name] = None
         with builder.operator("input", declared.name):
-            scope.values[declared.name] = builder.input(declared.name, *loading.declared_type(declared, sizes))
+            dim, dtype = loading.declared_type(declared, sizes)
+            scope.values[declared.name] = empty(dim, dtype) if 0 in dim else builder.input(declared.name, dim, dtype)
     walk.graph(graph, scope)
     for declared in graph.output:
         with builder.operator("output", declared.name), suppress(Skipped):

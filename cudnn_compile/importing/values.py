@@ -127,7 +127,8 @@ def _of_sizes(elements: Array, dtype: DType) -> Value:
 
 def empty(dim: Iterable[int], dtype: DType) -> Value:
     """The value with these dims, of which one is 0."""
-    return constant(np.empty(sizes.fixed(tuple(dim)), storage_type(dtype)))
+    shape = tuple(dim)
+    return Value(shape, dtype, "constants", data=np.empty(sizes.present(shape), storage_type(dtype)))
 
 
 def upstream(results: Iterable[Value], stop: Callable[[Value], bool] = lambda value: False) -> list[Value]:

@@ -168,6 +168,10 @@ def slice_axis(x: Value, axis: int, start: int | None = None, stop: int | None =
         return flip(slice_axis(x, axis, first + (count - 1) * step, first + 1, -step), [axis])
     if count == length:
         return x
+    if x.kind == "CONCATENATE" and x.attributes["axis"] == axis and step == 1:
+        bounds = pairwise([0, *accumulate(part.dim[axis] for part in x.operands)])
+        if part := dict(zip(bounds, x.operands, strict=True)).get((first, end)):
+            return part
     if x.unexpanded:
         small = with_rank(x.unexpanded, x.rank)
         small = small if small.dim[axis] == 1 else slice_axis(small, axis, first, end, step)

@@ -170,6 +170,14 @@ def test_heads_may_be_folded_into_the_batch():
     assert work(recognized(model, HEADS, mask))["SDPA"] == 1
 
 
+def test_keys_may_be_transposed_with_their_heads_folded():
+    def model(x):
+        keys = views.reshape(views.move_axis(views.reshape(x, (8, 5, 8)), -1, -2), (2, 4, 8, 5))
+        return layers.matmul(reductions.softmax(layers.matmul(x, keys), -1), x)
+
+    assert [node["tag"] for node in recognized(model, HEADS)] == ["SDPA"]
+
+
 def test_weights_that_are_an_output_stay_spelled_out():
     def model(x):
         weights = reductions.softmax(layers.matmul(x, views.move_axis(x, -1, -2)), -1)

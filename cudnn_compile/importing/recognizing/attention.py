@@ -149,8 +149,15 @@ def _operand(x: Value, used_in: Shape, dim: Shape, dtype: DType, is_transposed: 
     """Q or K, and the constant that the model multiplies it by."""
     outer, x = unscaled(x)
     middle, x = unscaled(_batched(x, used_in, dim))
-    inner, x = unscaled(views.move_axis(x, -1, -2) if is_transposed else x)
+    inner, x = unscaled(_transposed(x) if is_transposed else x)
     return outer * middle * inner, unwidened(x) if x.dtype is not dtype else x
+
+
+def _transposed(x: Value) -> Value:
+    """x with its last two axes swapped. An exporter may have done that with the heads folded into the batch."""
+    if x.kind == "RESHAPE" and x.operands[0].kind == "TRANSPOSE" and x.operands[0].dim[-2:] == x.dim[-2:]:
+        return views.reshape(views.move_axis(x.operands[0], -1, -2), (*x.dim[:-2], x.dim[-1], x.dim[-2]))
+    return views.move_axis(x, -1, -2)
 
 
 def _bias(steps: list[Step], dim: Shape, dtype: DType) -> Value | None:

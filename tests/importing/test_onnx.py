@@ -1,6 +1,7 @@
 """The ONNX translator, on ONNX's own node tests and on a published model."""
 
 import os
+import random
 import re
 
 import numpy as np
@@ -12,7 +13,7 @@ import onnx
 
 from cudnn_compile import UnsupportedError, import_model
 from cudnn_compile.importing.onnx import Model, translate
-from tests.importing import onnx_cases
+from tests.importing import onnx_cases, open_cases
 from tests.importing.running import run
 
 
@@ -21,6 +22,16 @@ def test_node_tests_pass_or_are_refused_by_name():
     assert {name: result.detail for name, result in outcomes.items() if result.kind == "wrong"} == {}
     assert all(re.search(r"\n  \S+: .+\n    at ", each.detail) for each in outcomes.values() if each.kind == "refused")
     assert sum(result.kind == "passed" for result in outcomes.values()) >= 1000
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_node_tests_with_named_dimensions_are_right_at_other_sizes():
+    small = [
+        case for name, case in sorted(onnx_cases.cases().items()) if "expanded" not in name and "large" not in name
+    ]
+    results = {case.name: open_cases.faults(case) for case in random.Random(0).sample(small, 120)}
+    assert {name: wrong for name, (wrong, _) in results.items() if wrong} == {}
+    assert sum(compared for _, compared in results.values()) > 300
 
 
 def parsed(text):
@@ -62,6 +73,20 @@ def test_arithmetic_on_shapes_follows_the_params(tmp_path):
     x = np.arange(90.0).reshape(3, 5, 6)
     y, shape = run(import_model(tmp_path / "m.onnx"), {"x": x}, {"n": 3, "m": 5})
     assert (y.tolist(), shape.tolist()) == (x.reshape(3, 10, 3).tolist(), [3, 5, 6])
+
+
+def test_upsampling_keeps_an_images_dimensions_open(tmp_path):
+    model = parsed("""g (float[n, 2, h, w] x, float[2, 2, 3, 3] k) => (float[n, 2, a, b] y)
+        <float[4] s = {1, 1, 2, 2}> {
+        small = Conv <strides = [2, 2], pads = [1, 1, 1, 1]> (x, k)
+        up = Resize <coordinate_transformation_mode = "asymmetric", nearest_mode = "floor"> (small, , s)
+        shape = Shape(x)  back = Resize <mode = "linear"> (up, , , shape)
+        y = ConvTranspose <strides = [2, 2]> (back, k) }""")
+    onnx.save(model, tmp_path / "m.onnx")
+    rng = np.random.default_rng(0)
+    inputs = {"x": rng.random((3, 2, 7, 10), np.float32), "k": rng.random((2, 2, 3, 3), np.float32)}
+    (found,) = run(import_model(tmp_path / "m.onnx"), inputs, {"n": 3, "h": 7, "w": 10})
+    np.testing.assert_allclose(found, onnx_cases.ReferenceEvaluator(model).run(None, inputs)[0], rtol=1e-4)
 
 
 @pytest.mark.skipif(os.environ.get("CUDNN_COMPILE_TEST_DOWNLOADS") != "1", reason="set CUDNN_COMPILE_TEST_DOWNLOADS=1")

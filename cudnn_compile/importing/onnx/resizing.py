@@ -10,6 +10,7 @@ import numpy as np
 from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing import indexing, layers, reductions, views
 from cudnn_compile.importing.onnx.calls import Call, converts
+from cudnn_compile.importing.sizes import fixed, present
 from cudnn_compile.importing.values import Refused, Value, constant
 from cudnn_compile.reference.conversion import Array
 
@@ -53,7 +54,7 @@ def resize(
         raise Refused("integers cannot be interpolated")
     is_cropped = call["coordinate_transformation_mode"] == "tf_crop_and_resize"
     axes = _axes(call, x, call.numbers("roi", region) if is_cropped else None, scales, sizes)
-    axes = [axis for axis in axes if axis.scale != 1 or axis.region != (0, 1)]
+    axes = [axis for axis in axes if axis.scale != 1 or axis.resized != axis.size or axis.region != (0, 1)]
     if (whole := _as_resample(call, x, axes)) is not None:
         return whole
     y = x if mode == "nearest" else ew.widened(x)
@@ -73,23 +74,29 @@ def _axes(call: Call, x: Value, region: list[float] | None, scales: Value | None
     indices = [views.axis_of(axis, x.rank) for axis in call["axes"] or range(x.rank)]
     old = [x.dim[index] for index in indices]
     if new := call.numbers("sizes", sizes):
-        factors = [resized / size for resized, size in zip(new, old, strict=True)]
+        factors = [resized / size for resized, size in zip(present(new), present(old), strict=True)]
         policies = {None: None, "stretch": None, "not_larger": min, "not_smaller": max}
         if policy := call.choice("keep_aspect_ratio_policy", policies):
-            factors = [policy(factors)] * len(old)
-            new = [math.floor(factors[0] * size + 0.5) for size in old]
+            factors = [policy(resized / size for resized, size in zip(new, old, strict=True))] * len(old)
+            new = [math.floor(factors[0] * size + 0.5) for size in fixed(old)]
     else:
         factors = call.numbers("scales", scales) or []
-        new = [math.floor(np.float32(factor) * np.float32(size)) for factor, size in zip(factors, old, strict=True)]
-    if not all(1 <= size <= LENGTH for size in (*old, *new)):
+        new = [_scaled(size, factor) for factor, size in zip(factors, old, strict=True)]
+    if not all(1 <= size <= LENGTH for size in present((*old, *new))):
         raise Refused(f"an axis must have 1 to {LENGTH:,} pixels")
     ends = region or [0] * len(old) + [1] * len(old)
     regions = zip(ends[: len(old)], ends[len(old) :], strict=True)
     return [Axis(*fields) for fields in zip(indices, old, new, factors, regions, strict=True)]
 
 
+def _scaled(size: int, factor: float) -> int:
+    """A whole factor keeps the expression of a named dimension."""
+    return size * int(factor) if factor == int(factor) else math.floor(np.float32(factor) * np.float32(fixed(size)))
+
+
 def _positions(call: Call, axis: Axis) -> Array:
     """Where in the input each pixel of the result lies."""
+    axis = replace(axis, size=fixed(axis.size), resized=fixed(axis.resized))
     pixels, length = np.arange(axis.resized, dtype=np.float64), axis.size * axis.scale
     centres = (pixels + 0.5) / axis.scale - 0.5
     corners = pixels * (axis.size - 1) / (axis.resized - 1) if axis.resized > 1 else pixels
@@ -118,10 +125,14 @@ def _as_resample(call: Call, x: Value, axes: list[Axis]) -> Value | None:
         return None
     resized = {axis.index: axis.resized for axis in axes}
     size = [resized.get(index, x.dim[index]) for index in range(2, x.rank)]
+    is_exact = all(present(a.resized) / present(a.size) == a.scale for a in axes)
     if call["mode"] == "nearest":
-        is_same = all(np.array_equal(_nearest(call, a), np.arange(a.resized) * a.size // a.resized) for a in axes)
+        is_pytorchs = (call["coordinate_transformation_mode"], call["nearest_mode"]) == ("asymmetric", "floor")
+        is_same = (is_exact and is_pytorchs) or all(
+            np.array_equal(_nearest(call, a), np.arange(a.resized) * a.size // a.resized) for a in axes
+        )
         return layers.resize(x, size, "nearest") if is_same else None
-    if call["mode"] == "linear" and not call["antialias"] and all(a.size * a.scale == a.resized > 1 for a in axes):
+    if call["mode"] == "linear" and not call["antialias"] and is_exact and all(a.resized > 1 for a in axes):
         corners = {"half_pixel": False, "pytorch_half_pixel": False, "align_corners": True}
         if (align_corners := corners.get(call["coordinate_transformation_mode"])) is not None:
             return layers.resize(x, size, "linear", align_corners)

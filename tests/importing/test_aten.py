@@ -32,6 +32,11 @@ CASES = {
     "division": lambda x, i: (i // 3, i % -3, i.fmod(3), i.div(3, rounding_mode="trunc"), x // 0.3, x % 0.7, 2 / x),
     "arithmetic": lambda x, i: (x.add(x, alpha=2), 1 - x, x**3, 2**x, i**2, ~i, i & (i > 0), x.sign(), x.round()),
     "overflow": lambda x, i: (i * 2**62, (i + 9) ** 40, i.int() * 2**30 - 1, -(i * 32).char(), (i * 32).char().abs()),
+    "integer products": lambda x, i: ((i * 2**20 + 1).prod(), (i * 2**30 + 1).prod(1), (i * 2**30 + 1).cumprod(1)),
+    "fake quantization": lambda x, i: (
+        torch.fake_quantize_per_tensor_affine(x, 0.1, 2, -8, 7),
+        torch.fake_quantize_per_channel_affine(x, x[0, 0, 0, :4].abs(), torch.arange(4).int(), 1, 0, 7),
+    ),
     "bits": lambda x, i: (i & 6, i | i[0], i ^ -3, i << 62, i.int() << 30, i >> 1, ~i.byte(), (i * 2**33 + 5).int()),
     "signs": lambda x, i: (
         x.copysign(i[0, 0]),

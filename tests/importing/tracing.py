@@ -43,8 +43,13 @@ def translate(module):
     """Inputs and outputs are named by their positions."""
     builder, inputs = Builder(), {}
     for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
-        dim, dtype = node.meta["val"].shape, our_dtype(node.meta["val"].dtype)
-        inputs[node] = empty(dim, dtype) if 0 in dim else builder.input(f"in_{position}", dim, dtype)
+        example = node.meta["val"]
+        if example.dtype is torch.uint64:  # the generator's state, which PyTorch's attention saves
+            inputs[node] = None
+        elif example.numel():
+            inputs[node] = builder.input(f"in_{position}", example.shape, our_dtype(example.dtype))
+        else:
+            inputs[node] = empty(example.shape, our_dtype(example.dtype))
     for node in module.graph.find_nodes(op="get_attr"):
         if isinstance(stored := getattr(module, node.target), torch.Tensor):
             with torch._subclasses.fake_tensor.unset_fake_temporarily():
@@ -66,7 +71,11 @@ def compiled(module, examples, documents=None):
         documents.append(imported.document)
 
     def call(*tensors):
-        given = {f"in_{position}": as_array(tensor) for position, tensor in enumerate(tensors)}
+        given = {
+            f"in_{position}": as_array(tensor)
+            for position, tensor in enumerate(tensors)
+            if f"in_{position}" in imported.inputs
+        }
         given["seed"] = as_array(torch.randint(2**62, [1]))
         given = {name: array.reshape(array.shape or 1) for name, array in given.items()}
         arrays = dict(zip(imported.outputs, run(imported, given), strict=True))

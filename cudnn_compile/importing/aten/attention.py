@@ -4,8 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing import layers, views
@@ -45,11 +43,7 @@ class _Attention:
     def forward(self, call: Call) -> list[Any]:
         """The result, the log of each softmax's sum, and whatever else the operator has for its gradient's kernel."""
         operands, attributes = self._operands_and_attributes()
-        examples = enumerate(call.node.meta["val"])
-        others = [
-            call.unspecified(i) if isinstance(each, Tensor) else None if each is None else call.sizes.one(each)
-            for i, each in examples
-        ][2:]
+        others = [call.unspecified(position) for position in range(2, len(call.node.meta["val"]))]
         if not call.is_read(1) or 0 in call.dim_of(1):
             return [*node("SDPA", operands, {"O": self.q.dtype}, **attributes), call.unspecified(1), *others]
         o, stats = node("SDPA", operands, {"O": self.q.dtype, "Stats": call.dtype_of(1)}, **attributes)
@@ -120,7 +114,7 @@ def own_backward(
     has_mask_gradient: bool,
 ) -> list[Any]:
     gradients = _Attention(q, k, v, mask, dropout, causal, scale, seed).backward(do, o, stats, has_mask_gradient)
-    return [*gradients, call.unspecified(3)][:4]
+    return gradients if len(gradients) == 4 else [*gradients, call.unspecified(3)]
 
 
 @converts("_scaled_dot_product_flash_attention")

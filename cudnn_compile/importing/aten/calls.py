@@ -73,7 +73,7 @@ class Call:
         """A result whose values mean nothing, such as a kernel's reserved space."""
 
         def result() -> Value | str:
-            if self.node.meta["val"][position].dtype not in _DTYPES:
+            if getattr(self.node.meta["val"][position], "dtype", None) not in _DTYPES:
                 return "unspecified"  # no graph can return it, but the converter of the gradient ignores it
             return ew.full(self.dim_of(position), 0, self.dtype_of(position))
 

@@ -12,6 +12,7 @@ from cudnn_compile.importing.aten import (  # noqa: F401 (they register)
     attention,
     convolutions,
     experts,
+    functions,
     indexing,
     norms,
     ordering,

@@ -55,11 +55,15 @@ def rewrite_joint(module: GraphModule) -> None:
     module.recompile()
 
 
+def _class_axis(rank: int) -> int:
+    return 0 if rank == 1 else 1
+
+
 def _loss_terms(
     grad: Tensor, scores: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, total: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Where each row's target is, and the loss's gradient with respect to that row's negated log-probability."""
-    axis, wide = min(scores.dim() - 1, 1), torch.promote_types(scores.dtype, torch.float32)
+    axis, wide = _class_axis(scores.dim()), torch.promote_types(scores.dtype, torch.float32)
     target = target.reshape(*scores.shape[:axis], 1, *scores.shape[axis + 1 :])
     factor = grad.to(wide).reshape(target.shape if reduction == _NO_REDUCTION else ())
     if reduction == _MEAN:
@@ -91,12 +95,13 @@ def _rewrite_loss_gradient(node: Node) -> None:
     """After a log-softmax, the gradient needs only the logits and one number a row, and has no sum."""
     grad, scores, *more = node.args
     reader, forward = next(iter(node.users), node), node.all_input_nodes[1]
+    rank = example_of(scores).dim()
     is_cross_entropy = (
         len(node.users) == 1
         and reader.target is aten._log_softmax_backward_data.default
         and forward.target is aten._log_softmax.default
         and reader.args[1] is forward
-        and forward.args[1] in (min(example_of(scores).dim() - 1, 1), 1 - max(example_of(scores).dim(), 2))
+        and forward.args[1] in (_class_axis(rank), _class_axis(rank) - rank)
     )
     if not is_cross_entropy:
         replace(node, insert(node, _loss_gradient, *node.args))
@@ -148,20 +153,12 @@ image_indices.register_fake(partial(_like, torch.int64))
 
 def _save_window_offsets(node: Node) -> None:
     """The partitioner cuts where the tensor is smallest: between the two conversions."""
-    _, x, window, stride, padding, dilation, _, indices = node.args
-    assert (
-        isinstance(window, list)
-        and isinstance(stride, list)
-        and isinstance(padding, list)
-        and isinstance(dilation, list)
-    )
+    arguments: Sequence[Any] = node.args
+    _, x, window, stride, padding, dilation, _, indices = arguments
     spatial = _MAX_POOL_GRADIENTS[node.target]
     geometry = [per_axis(each, spatial) for each in (window, stride or window, padding)]
-    if (
-        set(dilation) != {1}
-        or any(isinstance(size, Node) for each in geometry for size in each)
-        or math.prod(geometry[0]) > MOST_BYTE_OFFSETS
-    ):
+    is_symbolic = any(isinstance(size, Node) for each in geometry for size in each)
+    if is_symbolic or set(dilation) != {1} or math.prod(geometry[0]) > MOST_BYTE_OFFSETS:
         return
 
     def converted(convert: Callable[..., Tensor], positions: Tensor, x: Tensor) -> Tensor:

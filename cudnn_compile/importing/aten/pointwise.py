@@ -1,6 +1,5 @@
-"""Converters of elementwise operators. Operands are promoted to the type that PyTorch found for the result."""
+"""Converters of arithmetic, comparisons and logic. Operands are promoted to the type of PyTorch's result."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 
@@ -9,48 +8,6 @@ from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing.aten import routes
 from cudnn_compile.importing.aten.calls import Call, Number, Operand, as_value, common_dtype, converts, converts_each
 from cudnn_compile.importing.values import Value
-
-
-def _cosine_of(sine: Value) -> Value:
-    return ew.pointwise("SQRT", ew.mul(ew.sub(1.0, sine), ew.add(1.0, sine)))
-
-
-def _cosh(x: Value) -> Value:
-    root = ew.pointwise("EXP", ew.mul(ew.pointwise("ABS", x), 0.5))  # exp(x) would overflow before cosh(x) does
-    return ew.add(ew.mul(ew.mul(root, 0.5), root), ew.div(ew.div(0.5, root), root))
-
-
-def _asinh(x: Value) -> Value:
-    """log1p(|x| + x^2 / (1 + sqrt(1 + x^2))), in a form that does not overflow."""
-    size = ew.pointwise("ABS", x)
-    inverse = ew.div(1.0, size)
-    excess = ew.div(size, ew.add(inverse, ew.pointwise("SQRT", ew.add(ew.mul(inverse, inverse), 1.0))))
-    is_huge = ew.gt(size, 2.0**30)
-    result = ew.where(is_huge, ew.add(ew.pointwise("LOG", size), math.log(2)), ew.log1p(ew.add(size, excess)))
-    return ew.where(ew.lt(x, 0.0), ew.neg(result), result)
-
-
-def _acosh(x: Value) -> Value:
-    return _asinh(ew.mul(ew.pointwise("SQRT", ew.sub(x, 1.0)), ew.pointwise("SQRT", ew.add(x, 1.0))))
-
-
-def _erfc(x: Value) -> Value:
-    """1 - erf(x) would cancel in the tail. There it is twice the normal CDF, which is GELU over its argument."""
-    t = ew.mul(ew.minimum(x, 30.0), -math.sqrt(2))
-    tail = ew.mul(ew.div(ew.pointwise("GELU_FWD", t), t), 2.0)
-    return ew.where(ew.gt(x, 0.5), tail, ew.sub(1.0, ew.pointwise("ERF", x)))
-
-
-def _mode(mode: str, call: Call, x: Value) -> Value:
-    return ew.pointwise(mode, call.value(x))
-
-
-def _formula(formula: Callable[[Value], Value], call: Call, x: Value) -> Value:
-    return formula(ew.widened(call.value(x)))
-
-
-def _rounding(rounding: Callable[[Value], Value], call: Call, x: Value) -> Value:
-    return rounding(x) if x.dtype.is_float else x
 
 
 def _comparison(compare: Callable[[Value, Value], Value], call: Call, a: Value, b: Operand) -> Value:
@@ -77,51 +34,6 @@ def _shift(direction: str, call: Call, a: Operand, b: Operand) -> Value:
     return ew.narrowed(ew.apply("SHIFT_LEFT", operands, DType.INT64), call.dtype)
 
 
-converts_each(
-    _mode,
-    {
-        "cos": "COS",
-        "erf": "ERF",
-        "exp": "EXP",
-        "log": "LOG",
-        "reciprocal": "RECIPROCAL",
-        "rsqrt": "RSQRT",
-        "sigmoid": "SIGMOID_FWD",
-        "silu": "SWISH_FWD",
-        "sin": "SIN",
-        "sqrt": "SQRT",
-        "tan": "TAN",
-        "tanh": "TANH_FWD",
-    },
-)
-converts_each(
-    _formula,
-    {
-        "acos": lambda x: ew.pointwise("ATAN2", _cosine_of(x), x),
-        "acosh": _acosh,
-        "asin": lambda x: ew.pointwise("ATAN2", x, _cosine_of(x)),
-        "asinh": _asinh,
-        "atan": lambda x: ew.pointwise("ATAN2", x, 1.0),
-        "atanh": lambda x: ew.mul(ew.sub(ew.log1p(x), ew.log1p(ew.neg(x))), 0.5),
-        "cosh": _cosh,
-        "erfc": _erfc,
-        "exp2": lambda x: ew.power(2.0, x),
-        "expm1": ew.expm1,
-        "log10": lambda x: ew.div(ew.pointwise("LOG", x), math.log(10)),
-        "log1p": ew.log1p,
-        "log2": lambda x: ew.div(ew.pointwise("LOG", x), math.log(2)),
-        "sinh": lambda x: ew.mul(ew.pointwise("TANH_FWD", x), _cosh(x)),
-    },
-)
-converts_each(
-    _rounding,
-    {
-        "ceil": partial(ew.pointwise, "CEIL"),
-        "floor": partial(ew.pointwise, "FLOOR"),
-        "round": ew.round_even,
-        "trunc": ew.trunc,
-    },
-)
 converts_each(
     _comparison,
     {
@@ -312,20 +224,3 @@ def _ignoring_nan(extreme: Callable[[Call, Value, Value], Value], call: Call, a:
 
 
 converts_each(_ignoring_nan, {"fmax": maximum, "fmin": minimum})
-
-
-@converts("hypot")
-def hypotenuse(call: Call, a: Value, b: Value) -> Value:
-    """The shorter side is divided by the longer, so that no square overflows."""
-    a, b = (ew.pointwise("ABS", ew.widened(call.value(side))) for side in (a, b))
-    longer = ew.maximum(a, b)
-    ratio = ew.where(ew.eq(longer, 0.0), 0.0, ew.div(ew.minimum(a, b), longer))
-    result = ew.mul(longer, ew.pointwise("SQRT", ew.add(ew.mul(ratio, ratio), 1.0)))
-    return ew.where(ew.logical_or(ew.is_inf(a), ew.is_inf(b)), math.inf, result)
-
-
-@converts("round.decimals")
-def round_to_decimals(call: Call, x: Value, decimals: int) -> Value:
-    up, down = (ew.mul, ew.div) if decimals >= 0 else (ew.div, ew.mul)
-    factor = 10.0 ** abs(decimals)
-    return down(ew.round_even(up(ew.widened(x), factor)), factor)

@@ -26,7 +26,11 @@ def _reduce(mode: str, x: Value, axes: Axes, call: Call) -> Value:
 
 
 def _in_result_type(mode: str, call: Call, x: Value, axes: Axes = None, *keepdim_and_dtype: Any) -> Value:
-    return _reduce(mode, call.value(x), axes, call)
+    x = call.value(x)
+    if mode == "MUL" and x.dtype.kind in ("int", "uint") and x.size > 1:  # A SCAN wraps around, as PyTorch does.
+        for axis in _axes(x, axes):
+            x = views.slice_axis(reductions.scan(mode, x, axis), axis, -1)
+    return _reduce(mode, x, axes, call)
 
 
 def _whole(mode: str, call: Call, x: Value, dtype: Any = None) -> Value:

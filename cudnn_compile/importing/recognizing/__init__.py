@@ -28,7 +28,8 @@ def recognize(outputs: Mapping[str, Value]) -> None:
     _rewrite(results, [lambda value, readers: attention.spelled_out(value, readers, masks)])
     for value in upstream(results):
         if value.kind in ("SDPA", "SDPA_BWD"):
-            attention.simplify(value, masks)
+            with suppress(Refused):  # the mask stays as it is
+                attention.simplify(value, masks)
     merge_equal_values(results)
 
 

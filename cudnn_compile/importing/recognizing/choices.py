@@ -35,6 +35,16 @@ class Choice:
     inside: Value
     outside: Value
 
+    def is_truth(self, wanted: bool) -> bool:
+        """Whether it is as wanted just where the conditions hold."""
+        inside, outside = (bool(number(side)) for side in (self.inside, self.outside))
+        return inside == wanted and (outside != wanted or not self.conditions)
+
+    def within(self, dim: Shape) -> "Choice":
+        """Without the conditions that hold everywhere in a tensor of these dims."""
+        kept = (each for each in self.conditions if isinstance(each, Value) or not each.is_never_negative(dim))
+        return replace(self, conditions=tuple(kept))
+
     def flipped(self) -> "Choice | None":
         """The same choice, by the opposite condition."""
         if len(self.conditions) != 1:
@@ -74,14 +84,7 @@ class Choices:
                 found = _by_elements(value) or found
             if found is None and value.dtype is DType.BOOLEAN:
                 found = _truth(value)
-            if found:
-                kept = (
-                    each
-                    for each in found.conditions
-                    if isinstance(each, Value) or not each.is_never_negative(value.dim)
-                )
-                found = replace(found, conditions=tuple(kept))
-            self._found[value] = found
+            self._found[value] = found and found.within(value.dim)
         return self._found[value]
 
     def _by_nodes(self, value: Value, depth: int) -> Choice | None:
@@ -107,12 +110,7 @@ class Choices:
         """The conditions that all hold just where the flags are as wanted."""
         found = self.of(flags, depth)
         for choice in (found, found and found.flipped()):
-            is_constant = choice and not choice.conditions
-            if (
-                choice
-                and bool(number(choice.inside)) is wanted
-                and (is_constant or bool(number(choice.outside)) != wanted)
-            ):
+            if choice and choice.is_truth(wanted):
                 return choice.conditions
         flags = ew.cast(flags, DType.BOOLEAN)
         return (flags if wanted else _negation(flags),)

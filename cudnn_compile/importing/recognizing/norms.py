@@ -23,7 +23,13 @@ from cudnn_compile.ir import Shape
 
 Factors = list[tuple[Value, float]]  # each with its exponent
 
-_EXPONENTS = {"RECIPROCAL": -1.0, "SQRT": 0.5, "RSQRT": -0.5}
+_EXPONENTS: dict[str | None, tuple[float, ...]] = {
+    "MUL": (1, 1),
+    "DIV": (1, -1),
+    "RECIPROCAL": (-1,),
+    "SQRT": (0.5,),
+    "RSQRT": (-0.5,),
+}
 _DEPTH = 8  # of the products that are taken apart
 
 
@@ -60,8 +66,8 @@ def norm(value: Value, readers: Readers) -> Value | None:
         if found and found.scale and found.fits(bias):
             return _node(replace(found, bias=bias), value.dtype)
     found = _unbiased(value, readers, value.dtype)
-    is_news = found and (found.scale or found.groups or value.kind in ("MUL", "DIV"))
-    return _node(found, value.dtype) if found and is_news else None
+    is_shorter = found and (found.scale or found.groups or value.kind in ("MUL", "DIV"))  # than the nodes that it is
+    return _node(found, value.dtype) if found and is_shorter else None
 
 
 def _node(found: Norm, dtype: DType) -> Value:
@@ -76,7 +82,7 @@ def _node(found: Norm, dtype: DType) -> Value:
     return node(tag, {**operands, "EPSILON": epsilon}, {"Y": dtype}, forward_phase="INFERENCE", groups=found.groups)[0]
 
 
-def _unbiased(value: Value, readers: Readers, dtype: DType) -> Norm | None:
+def _unbiased(value: Value, readers: Readers, dtype: DType, is_reshaped: bool = False) -> Norm | None:
     """The value as a normalized tensor, times at most one scale."""
     factors = _factors(value, readers, dtype)
     for position, (factor, exponent) in enumerate(factors):
@@ -85,8 +91,12 @@ def _unbiased(value: Value, readers: Readers, dtype: DType) -> Norm | None:
             continue
         if exponent == -0.5:
             found, others = _spelled_out(factor, others, readers, dtype)
+        elif exponent != 1:
+            continue
+        elif factor.kind == "RESHAPE" and not is_reshaped:
+            found = _between_reshapes(factor, readers, dtype)
         else:
-            found = _whole(factor, readers, dtype) if exponent == 1 else None
+            found = _one_node(factor)
         if found and found.x.dim == value.dim and [exponent for _, exponent in others] in ([], [1]):
             return found.scaled_by(others[0][0]) if others else found
     return None
@@ -94,19 +104,18 @@ def _unbiased(value: Value, readers: Readers, dtype: DType) -> Norm | None:
 
 def _factors(value: Value, readers: Readers, dtype: DType, exponent: float = 1, depth: int = 0) -> Factors:
     """Takes products and powers apart, as far as nothing else reads them."""
-    powers: list[float] = []
-    if depth > _DEPTH or (depth and readers[value] != 1):
-        powers = []
-    elif value.kind in ("MUL", "DIV"):
-        powers = [1, 1 if value.kind == "MUL" else -1]
-    elif value.kind == "POW" and (power := number(value.operands[1])) in (0.5, -0.5, -1):
-        powers = [power]
-    elif value.kind in _EXPONENTS or is_harmless_cast(value, dtype):
-        powers = [_EXPONENTS.get(value.kind or "", 1)]
+    powers = _powers(value, dtype) if depth == 0 or (depth <= _DEPTH and readers[value] == 1) else ()
     if not powers:
         return [] if number(value) == 1 else [(value, exponent)]
     parts = zip(value.operands, powers, strict=False)
     return [each for part, power in parts for each in _factors(part, readers, dtype, exponent * power, depth + 1)]
+
+
+def _powers(value: Value, dtype: DType) -> tuple[float, ...]:
+    """The exponent of each operand, if the node is a product of their powers."""
+    if value.kind == "POW" and (power := number(value.operands[1])) in (0.5, -0.5, -1):
+        return (power,)
+    return (1,) if is_harmless_cast(value, dtype) else _EXPONENTS.get(value.kind, ())
 
 
 def _spelled_out(spread: Value, others: Factors, readers: Readers, dtype: DType) -> tuple[Norm | None, Factors]:
@@ -146,12 +155,14 @@ def _centred(value: Value, axes: tuple[int, ...], dtype: DType) -> tuple[Value, 
     return value, False
 
 
-def _whole(value: Value, readers: Readers, dtype: DType) -> Norm | None:
-    """A norm without a scale that is one node already, or one between reshapes."""
-    if value.kind == "RESHAPE":
-        (inner,) = value.operands
-        found = _unbiased(inner, readers, dtype) if readers[inner] == 1 else None
-        return _reshaped(found, value.dim) if found and not (found.scale or found.groups) else None
+def _between_reshapes(value: Value, readers: Readers, dtype: DType) -> Norm | None:
+    (inner,) = value.operands
+    found = _unbiased(inner, readers, dtype, is_reshaped=True) if readers[inner] == 1 else None
+    return _reshaped(found, value.dim) if found and not (found.scale or found.groups) else None
+
+
+def _one_node(value: Value) -> Norm | None:
+    """A norm without a scale that is one node already."""
     if value.source is None or value.kind not in ("LAYER_NORM", "RMS_NORM", "GROUP_NORM"):
         return None
     ports, epsilon = value.source.inputs, number(value.source.inputs["EPSILON"])

@@ -24,7 +24,7 @@ class Layer:
 
     @property
     def prefix(self) -> str:
-        return f"{self.stack}.{self.index}."
+        return f"{self.stack}.{self.index}.".removeprefix(".")
 
 
 def with_blocks(document: Mapping[str, Any], places: Mapping[str, str]) -> dict[str, Any]:
@@ -142,7 +142,7 @@ class _Folding:
         inside = set(first.positions)
         for name, writer in self.layering.writers.items():
             if name.startswith(first.prefix) and writer not in inside and name not in self.outputs:
-                self.renames[name] = self._names.fresh(f"{first.stack}.{name.rpartition('.')[2]}")
+                self.renames[name] = self._names.fresh(f"{first.stack or 'shared'}.{name.rpartition('.')[2]}")
 
     def _input_name(self, layer: Layer, name: str) -> str:
         """`x`; or `key` for `past.0.key`; or, for a weight whose own name says nothing, its reader's."""
@@ -171,7 +171,7 @@ class _Folding:
         self, before: Layer, after: Layer, inputs: Mapping[str, int], outputs: Mapping[str, int]
     ) -> dict[str, str] | None:
         """The `carry` between two layers. None if they cannot be copies of one node."""
-        if after.index != before.index + 1 or self._named_outputs(before):
+        if not before.stack or after.index != before.index + 1 or self._named_outputs(before):
             return None
         results = {before.written[slot]: port for port, slot in outputs.items()}
         carry: dict[str, str] = {}

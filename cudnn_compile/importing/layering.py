@@ -7,7 +7,7 @@ from typing import Any
 
 Node = dict[str, Any]
 
-_INDEX = re.compile(r"(?<=.)\.(0|[1-9][0-9]{0,8})(?=\.)")
+_INDEX = re.compile(r"(?:^|(?<=.)\.)(0|[1-9][0-9]{0,8})(?=\.)")
 
 
 def operands_of(node: Node) -> list[str]:
@@ -40,7 +40,9 @@ class Layering:
 
     def stacks(self) -> list[str]:
         """The outermost first."""
-        return sorted({*self._named, *self._weighted}, key=lambda stack: (len(list(stacks_in(f"{stack}."))), stack))
+        return sorted(
+            {*self._named, *self._weighted}, key=lambda stack: (len(list(stacks_in(f"{stack}."))), bool(stack), stack)
+        )
 
     def layers(self, stack: str) -> dict[int, list[int]]:
         """Each layer's nodes: those that are named after it or read its weights, and what leads on to the next."""

@@ -47,7 +47,7 @@ def reshape(x: Value, dim: Iterable[int]) -> Value:
     sizes = with_size(wanted, wanted.index(-1), x.size // rest) if -1 in wanted and rest else wanted
     if not happen_equal(prod(sizes), x.size) or any(size < 0 for size in present(sizes)):
         raise Refused(f"{list(x.dim)} cannot be reshaped to {list(wanted)}")
-    if x.kind == "RESHAPE" and sizes != x.dim:
+    while sizes != x.dim and _keeps_order(x):
         (x,) = x.operands
     if sizes == x.dim:
         return x
@@ -62,6 +62,14 @@ def reshape(x: Value, dim: Iterable[int]) -> Value:
     (result,) = node("RESHAPE", {"X": x}, {"Y": x.dtype}, dim=sizes or (1,))
     result.dim = sizes
     return result
+
+
+def _keeps_order(x: Value) -> bool:
+    """Whether it is a view that has its operand's elements in the same order."""
+    if x.kind != "TRANSPOSE":
+        return x.kind == "RESHAPE"
+    moved = [axis for axis, size in zip(x.attributes["permutation"], x.dim, strict=True) if size != 1]
+    return moved == sorted(moved)
 
 
 def moved_axes(before: Shape, after: Shape) -> dict[int, int] | None:

@@ -16,25 +16,23 @@ from tests.importing.running import run
 X = np.random.default_rng(0).standard_normal((2, 4)).astype(np.float32)
 
 
-def model(modes, *, is_labelled=True, is_anonymous=False, has_caches=False, returns=()):
+def model(modes, *, is_labelled=True, is_anonymous=False, has_caches=False, returns=(), stack="net.layers."):
     """A residual layer for each mode. Each makes the same mask from the input `x`."""
     builder, rng = Builder(), np.random.default_rng(1)
     hidden = first = builder.input("x", X.shape, DType.FLOAT)
     for index, mode in enumerate(modes):
 
         def named(value, name, index=index):
-            builder.label(value, f"net.layers.{index}.{name}" if is_labelled else "op")
+            builder.label(value, f"{stack}{index}.{name}" if is_labelled else "op")
             return value
 
-        weight = builder.weight(
-            f"w{index}" if is_anonymous else f"net.layers.{index}.fc.weight", rng.random((4, 4), "f")
-        )
-        bias = builder.weight(f"net.layers.{index}.fc.bias", rng.random(4, "f"))
+        weight = builder.weight(f"w{index}" if is_anonymous else f"{stack}{index}.fc.weight", rng.random((4, 4), "f"))
+        bias = builder.weight(f"{stack}{index}.fc.bias", rng.random(4, "f"))
         active = named(ew.pointwise(mode, named(layers.linear(hidden, weight, bias), "fc.linear")), "act")
         if has_caches:
-            cache = builder.state(f"net.layers.{index}.cache", np.ones((3, 4), "f"))
+            cache = builder.state(f"{stack}{index}.cache", np.ones((3, 4), "f"))
             updated = named(indexing.put(cache, constant([2, 0]), active, 0), "put")
-            builder.output(f"net.layers.{index}.cache.updated", updated, alias=f"net.layers.{index}.cache")
+            builder.output(f"{stack}{index}.cache.updated", updated, alias=f"{stack}{index}.cache")
             active = named(indexing.take(updated, constant([1, 0]), 0), "take")
         hidden = named(ew.add(hidden, ew.where(named(ew.gt(first, 0), "gt"), active, 0)), "add")
         if index in returns:
@@ -73,6 +71,10 @@ def test_weights_with_names_of_their_own_are_passed_to_each_copy():
     found = uses(model(["TANH_FWD"] * 3, is_anonymous=True))
     assert [node["name"] for node in found] == ["net.layers.0", "net.layers.1", "net.layers.2"]
     assert "w2" in found[2]["inputs"].values()
+
+
+def test_layers_may_have_no_name_but_their_index():
+    assert [node["name"] for node in uses(model(["SIN"] * 3, stack=""))] == ["0", "1", "2"]
 
 
 @settings(max_examples=40, derandomize=True, deadline=None)

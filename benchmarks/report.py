@@ -38,7 +38,7 @@ def _cudnn_alone(row: Row) -> Cell:
     return time
 
 
-def _backend(row: Row) -> Cell:
+def backend(row: Row) -> Cell:
     steps = figure(row, "ours", "backends")
     if not steps:
         return None
@@ -53,7 +53,7 @@ _COLUMNS: dict[str, Callable[[Row], Cell]] = {
     **{peer.title(): partial(figure, entrant=peer, key="us") for peer in PEERS},
     "cuDNN alone": _cudnn_alone,
     "Ours": partial(figure, entrant="ours", key="us"),
-    "Backend": _backend,
+    "Backend": backend,
     "Best peer / ours": speedup,
 }
 

@@ -92,7 +92,7 @@ class Loop(ABC):
         """Queues the whole loop once."""
 
 
-class _CapturedLoop(Loop):
+class CapturedLoop(Loop):
     """Replayed from a CUDA graph."""
 
     def _prepare(self) -> None:
@@ -125,7 +125,7 @@ class Timer:
 
     def __init__(self, graph: ir.Graph, *, back_to_back: bool = False) -> None:
         has_scalars = bool(graph.having("scalar"))
-        self._loop_type = _QueuedLoop if has_scalars else _CapturedLoop
+        self._loop_type = _QueuedLoop if has_scalars else CapturedLoop
         # A short loop of small calls is hard to time, but a long one that is not captured would fill the launch queue.
         is_small = total_bytes(graph) < _SMALL_GRAPH_BYTES and not has_scalars
         copies = copy_count(graph)
@@ -150,7 +150,7 @@ class Timer:
         entered = list(loops.values())
         if self._separators_alone:
             entered.append(self._separators_alone)
-        medians = _median_us(entered, seconds)
+        medians = median_us(entered, seconds)
         if self._separators_alone:
             self.separator_us = medians[self._separators_alone] / self._count
         return {
@@ -158,7 +158,7 @@ class Timer:
         }
 
 
-def _median_us(loops: Sequence[Loop], seconds: float) -> dict[Loop, float]:
+def median_us(loops: Sequence[Loop], seconds: float) -> dict[Loop, float]:
     """The loops take turns in shuffled rounds, so that throttling slows all alike. The first round is a warm-up."""
     start = time.perf_counter()
     for loop in loops:

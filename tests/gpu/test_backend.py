@@ -13,7 +13,7 @@ from cudnn_compile import UsageError  # noqa: E402
 from cudnn_compile.dynamo import reports, stop_workers  # noqa: E402
 from tests.dynamo import test_fallback, test_inference, test_training  # noqa: E402
 from tests.dynamo.checking import assert_close, compiled  # noqa: E402
-from tests.dynamo.test_inference import Decoder, conv_norm  # noqa: E402
+from tests.dynamo.test_inference import Decoder, conv_norm, mlp  # noqa: E402
 from tests.dynamo.test_training import Block, leaf  # noqa: E402
 
 
@@ -50,7 +50,7 @@ def device(gpu, user_cache, shared_cache, monkeypatch):
     ids=lambda test: test.__name__.removeprefix("test_"),
 )
 @torch.no_grad()
-def test_inference(test, device):
+def test_without_gradients(test, device):
     test(device)
 
 
@@ -160,7 +160,7 @@ def test_reduce_overhead_with_frozen_weights_and_a_cache(device):
 
 @torch.no_grad()
 def test_a_call_leaves_only_its_outputs_allocated_and_they_are_pytorchs(device):
-    model, x = test_inference.mlp(device), torch.randn(4, 16, device=device)
+    model, x = mlp(device), torch.randn(4, 16, device=device)
     ours = compiled(model)
     ours(x)
     before = torch.cuda.memory_allocated()

@@ -2,42 +2,23 @@
 
 import operator
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
-import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from cudnn_compile.dynamo.traced import Traced, bytes_of, is_view, owner_of
-from cudnn_compile.importing.aten.graphs import may_use_tf32
 from cudnn_compile.importing.aten.sizes import Sizes
 
-_WEIGHT_POSITIONS = {torch.ops.aten.convolution.default: 1, torch.ops.aten.convolution_backward.default: 2}
 _BACKWARD_PLANS = 4
 _LEAST_SAVED_BYTES = 2**29  # a backward pass that holds fewer stays whole
 
 
 def choose(traced: Traced, graph: Graph, sizes: Sizes) -> set[Node]:
     """The nodes that begin a plan."""
+    if traced.name != "backward":
+        return set()
     work = [node for node in graph.nodes if node.op == "call_function" and not is_view(node)]
-    cuts: set[Node] = set()
-    if traced.name == "backward":
-        cuts.update(_to_free_saved_tensors(work, sizes))
-    if "allow_tf32" not in traced.options.of_compile:
-        cuts.update(_where_tf32_changes(work))
-    return cuts
-
-
-def _where_tf32_changes(work: Sequence[Node]) -> Iterator[Node]:
-    """By default PyTorch allows TF32 in convolutions and not in products, and a plan has one setting for both."""
-    products = [node for node in work if may_use_tf32(node) is not None and not _is_depthwise(node)]
-    return (later for earlier, later in pairwise(products) if may_use_tf32(earlier) != may_use_tf32(later))
-
-
-def _is_depthwise(node: Node) -> bool:
-    """It runs on no tensor core, so it is not worth a plan of its own."""
-    weight = _WEIGHT_POSITIONS.get(node.target)
-    return weight is not None and statically_known_true(node.args[weight].meta["val"].shape[1] == 1)
+    return set(_to_free_saved_tensors(work, sizes))
 
 
 def _to_free_saved_tensors(work: Sequence[Node], sizes: Sizes) -> Iterator[Node]:

@@ -268,11 +268,10 @@ def test_tf32_and_determinism_follow_pytorchs_settings(device, monkeypatch):
 
 
 def test_convolutions_keep_tf32_beside_a_product_that_may_not_have_it(device):
-    model = nn.Sequential(
-        conv_norm(device), nn.Flatten(), nn.Linear(288, 4), nn.Unflatten(1, (4, 1)), nn.Conv1d(4, 4, 1, groups=4)
-    )
+    model = nn.Sequential(conv_norm(device), nn.Flatten(), nn.Linear(288, 4))
     assert_as_eager(model.to(device), torch.randn(2, 8, 6, 6, device=device), tolerance=3e-3)
-    assert [graph.get("allow_tf32") for graph in reports()[0].graphs] == [True, None]
+    allowed = {node["tag"] for node in only_graph()["nodes"] if node.get("allow_tf32")}
+    assert allowed == {"CONV_FPROP"} and not only_graph().get("allow_tf32")
 
 
 @pytest.mark.parametrize(

@@ -59,10 +59,10 @@ def convert(
 
 def allows_tf32(graph: torch.fx.Graph) -> bool:
     """Whether PyTorch's settings allow TF32 in all of the graph's FLOAT products, since we have one switch for them."""
-    return set(map(may_use_tf32, graph.nodes)) - {None} == {True}
+    return set(map(_may_use_tf32, graph.nodes)) - {None} == {True}
 
 
-def may_use_tf32(node: Node) -> bool | None:
+def _may_use_tf32(node: Node) -> bool | None:
     """What PyTorch's settings say of a FLOAT product or convolution. None for any other node."""
     operands = (getattr(each.meta.get("val"), "dtype", None) for each in node.all_input_nodes)
     if node.target is operator.getitem or next(operands, None) != torch.float32:

@@ -141,3 +141,26 @@ def test_an_untuned_plan_takes_cudnn_where_nothing_was_measured(for_h100):
         (step,) = build(product, for_a100).steps
     assert step.kind == "cudnn" or (family_of(step.engine), step.finished) == ("mma", False)
     assert [family_of(step.engine) for step in build(product, for_h100).steps] == ["hopper"]
+
+
+@pytest.mark.parametrize(("first_us", "is_tried_further"), [(120, True), (200, False)])
+def test_a_family_that_is_expected_to_lose_is_tried_further_only_if_it_comes_close(
+    first_us, is_tried_further, fresh, monkeypatch
+):
+    proposals = backend.proposals
+
+    def two_families(region, device, allowed):
+        """Each has the plain kernel, with its family for an entry point."""
+        plain = proposals(region, device, allowed)[-1]
+        (step,) = plain.schedule.steps
+        found = []
+        for engine, slowdown in (("map a", 1), ("rows a", 2), ("rows b", 2)):
+            launches = tuple(replace(launch, entry=family_of(engine)) for launch in step.launches)
+            schedule = replace(plain.schedule, steps=(replace(step, engine=engine, launches=launches),))
+            found.append(plain._replace(family=family_of(engine), slowdown=slowdown, schedule=schedule))
+        return found
+
+    monkeypatch.setattr(backend, "proposals", two_families)
+    timed_by(fresh, monkeypatch, lambda entries: first_us if entries == ["rows"] else 100)
+    (step,) = build(bias_relu(), fresh, "default").steps
+    assert ("rows b" in [trial.engine for trial in step.trials]) == is_tried_further

@@ -28,7 +28,8 @@ class Priority(IntEnum):
 
     ALWAYS = 0
     UNLESS_AT_FLOOR = 1
-    LAST_RESORT = 2  # if its family is pinned, or nothing else is right
+    IF_FAMILY_IS_CLOSE = 2  # unless the candidates of its family that went before it were far behind the best
+    LAST_RESORT = 3  # if its family is pinned, or nothing else is right
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ Built = Schedule | Trial  # or why it could not be
 
 TIE = 1.005  # closer than this, the timer cannot tell two candidates apart
 _NEAR_TIE = 1.03  # closer than this, the steps around them may decide
+_CLOSE = 1.4  # another configuration of the same family may make up this much
 _MOST_FINALISTS = 3
 _BULKY_HANDICAP = 1.03
 
@@ -85,6 +86,10 @@ class Contest:
 
     def has_tried(self, engine: str) -> bool:
         return engine in self._trials or any(entry.schedule.engine == engine for entry in self._leaders)
+
+    def is_far_behind(self, family: str) -> bool:
+        times = [t.time_us for t in self._trials.values() if t.time_us and family_of(t.engine) == family]
+        return bool(times and self.best_us and min(times) > _CLOSE * self.best_us)
 
     def _admitted(self, entrants: Sequence[Built]) -> list[Schedule]:
         admitted, limit = [], self.region.options.max_workspace

@@ -190,11 +190,20 @@ class Search:
         def may_win(cut: Cut) -> bool:
             return sum(max(floor_us(part, device), LAUNCH_US) for part in cut.timed_parts) < to_beat
 
-        built, *composed = together(
+        waiting = (
+            each for offer in earlier for each in offer.candidates if each.priority is Priority.IF_FAMILY_IS_CLOSE
+        )
+        close = [
+            each
+            for each in waiting
+            if to_beat and not (contest.has_tried(each.engine) or contest.is_far_behind(each.family))
+        ]
+        built = together(
             partial(self._build_all, later, priority),
+            partial(in_parallel, _build, close),
             *(partial(self._solve_cut, cut) for cut in filter(may_win, self._cuts(region))),
         )
-        contest.enter([*built, *chain.from_iterable(composed)])
+        contest.enter(list(chain.from_iterable(built)))
         offers = dict(zip([*quick, *slow], [*earlier, *later], strict=True))
         return [offers[backend] for backend in BACKENDS]
 

@@ -9,7 +9,7 @@ from cudnn_compile.backends.interface import Candidate, Offer, Priority, Toolcha
 from cudnn_compile.ir import Graph
 from cudnn_compile.passes.cost import expected_us
 
-_FAR_BEHIND = 4  # times the best estimate
+_BEHIND, _FAR_BEHIND = 1.15, 4  # times the best estimate
 
 
 class GeneratedBackend:
@@ -25,10 +25,16 @@ class GeneratedBackend:
 
     def offer(self, region: Graph, toolchain: Toolchain, is_allowed: Callable[[str], bool]) -> Offer:
         found = proposals(region, toolchain.device, (family for family in FAMILIES if is_allowed(family.name)))
-        candidates = []
+        candidates: list[Candidate] = []
         for family, slowdown, schedule in found:
             is_hopeless = slowdown > _FAR_BEHIND * found[0].slowdown or (family == PLAIN and len(found) > 1)
-            priority = Priority.LAST_RESORT if is_hopeless else Priority.ALWAYS
+            is_further_try = any(each.family == family for each in candidates)
+            if is_hopeless:
+                priority = Priority.LAST_RESORT
+            elif is_further_try and family != found[0].family and slowdown > _BEHIND * found[0].slowdown:
+                priority = Priority.IF_FAMILY_IS_CLOSE
+            else:
+                priority = Priority.ALWAYS
             estimate, build = expected_us(region, toolchain.device, slowdown), partial(toolchain.compile, schedule)
             candidates.append(Candidate(self.name, family, schedule.engine, estimate, priority, build))
         return Offer(candidates)

@@ -1,9 +1,13 @@
 """The norms over channels on cuDNN against the reference, and the sweeps on a GPU, where they could race."""
 
+from dataclasses import replace
+
 import pytest
 
 from cudnn_compile.backends import generated
-from cudnn_compile.passes.assembly import executable
+from cudnn_compile.backends.cudnn.backend import CudnnBackend
+from cudnn_compile.ir.regions import anonymize
+from cudnn_compile.passes.assembly import compose, executable
 from cudnn_compile.passes.partition import partition
 from cudnn_compile.passes.placement import place_views
 from cudnn_compile.passes.simplify import simplify
@@ -14,9 +18,8 @@ from tests.random_graphs import random_inputs
 from tests.random_graphs.campaign import rejections, run_plan
 
 IMAGES, TOKENS = {"N": 4, "C": 64, "H": 14}, {"B": 2, "S": 64, "D": 256}
-# BATCHNORM_INFERENCE's example holds a DBN too.
 ON_CUDNN = {
-    **dict.fromkeys(["batchnorm", "batchnorm_inference", "genstats", "bn_finalize", "dbn_weight"], IMAGES),
+    **dict.fromkeys(["batchnorm", "genstats", "bn_finalize", "dbn_weight"], IMAGES),
     **dict.fromkeys(["instance_norm", "instance_norm_bprop"], IMAGES),
     **dict.fromkeys(["ada_layer_norm", "ada_layer_norm_bprop"], TOKENS),
 }
@@ -32,6 +35,19 @@ def test_on_cudnn(name, gpu, pools):
     whole = example(name, **ON_CUDNN[name])
     plan = build(whole, pools, engines=["cudnn"])
     assert [step.kind for step in plan.steps] == ["cudnn"], rejections(plan)
+    assert run_plan(plan, whole, random_inputs(whole, 0)) == {}
+
+
+@pytest.mark.parametrize("name", ["dbn", "batchnorm_inference"])
+def test_a_batch_norms_gradient_on_cudnn_with_finite_data(name, gpu, pools):
+    """The verifier turns down the engine that recomputes the ReLU's operand, for what it makes of NaN."""
+    whole = example(name, **IMAGES)
+    placed = place_views(simplify(whole))
+    (part,) = map(anonymize, partition(placed))
+    first, *_ = CudnnBackend().offer(part.region, pools, lambda family: True).candidates
+    schedule = compose(placed, [(part, first.build())])
+    plan = build(whole, pools, engines=["plain"])
+    plan = replace(plan, steps=schedule.steps, workspace=executable(schedule).workspace)
     assert run_plan(plan, whole, random_inputs(whole, 0)) == {}
 
 

@@ -19,7 +19,7 @@ ON_CUDNN = {
     "MATMUL_FP8": lambda: matmul_fp8(256, 128, 256, allow_tf32=True),
     "BLOCK_SCALE_DEQUANTIZE of INT4": lambda: int4_linear(16, 256, 512),
     "BLOCK_SCALE_DEQUANTIZE of FP8": lambda: fp8_in_blocks(128, 256, 256),
-    "MOE_GROUPED_MATMUL": lambda: grouped("GATHER", 128, 4, 256, 128),
+    "MOE_GROUPED_MATMUL": lambda: grouped("NONE", 128, 4, 256, 128),
 }
 OURS = {
     "INT4": (lambda: int4_linear(16, 1024, 4096), "stream hopper"),

@@ -1,7 +1,7 @@
 """cuDNN's engines as candidates."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 from cudnn_compile.backends.cudnn import lowering
@@ -17,6 +17,8 @@ from cudnn_compile.runtime.scalars import BY_VALUE_TYPES
 # about a second each, so they are limited for each engine and in all.
 _COMPILED_PER_ENGINE, _COMPILED = 3, 5
 _PRECOMPILED = 48
+# A batch norm has one engine. Its heuristics' first choices were 6% behind its best, which differed in one knob.
+_COMPILED_VARIANTS = 5
 
 
 class CudnnBackend:
@@ -47,9 +49,12 @@ class CudnnBackend:
             elif is_allowed(_family(engine)):
                 kept.append(engine)
         build = partial(_build, region, lowered, toolchain)
+        priorities = dict(zip(kept, _priorities(kept), strict=True))
+        if region.contraction is None:
+            priorities |= dict.fromkeys(_variants(priorities), Priority.UNLESS_AT_FLOOR)
         candidates = [
             Candidate(self.name, _family(engine), engine.label, estimate, priority, partial(build, engine))
-            for engine, priority in zip(kept, _priorities(kept), strict=True)
+            for engine, priority in priorities.items()
         ]
         return Offer(candidates, refusals)
 
@@ -82,6 +87,20 @@ def _priorities(engines: Sequence[cudnn.Engine]) -> Iterator[Priority]:
         else:
             yield Priority.UNLESS_AT_FLOOR if taken else Priority.ALWAYS
         taken += has_room
+
+
+def _variants(priorities: Mapping[cudnn.Engine, Priority]) -> list[cudnn.Engine]:
+    """If there is one engine: further configurations, which turn one knob that the chosen ones all leave alike."""
+    if len({engine.index for engine in priorities}) != 1:
+        return []
+    chosen = [set(engine.knobs) for engine, priority in priorities.items() if priority is not Priority.LAST_RESORT]
+    shared = set.intersection(*chosen)
+
+    def is_variant(engine: cudnn.Engine) -> bool:
+        changes = (knobs - set(engine.knobs) for knobs in chosen)
+        return any(len(change) == 1 and change <= shared for change in changes)
+
+    return [engine for engine in priorities if is_variant(engine)][:_COMPILED_VARIANTS]
 
 
 def _await_driver() -> Schedule:

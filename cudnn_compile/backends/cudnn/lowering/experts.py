@@ -5,12 +5,28 @@ from collections.abc import Iterable
 from cudnn_compile import ir
 from cudnn_compile.backends.cudnn.lowering.axes import Frame, Refused, Sides
 from cudnn_compile.backends.cudnn.lowering.builder import Builder, compute_type, data_type
-from cudnn_compile.backends.cudnn.lowering.dispatch import Frames, choose_frames, describe, tensor_core_operands
+from cudnn_compile.backends.cudnn.lowering.dispatch import (
+    Frames,
+    check_capability,
+    choose_frames,
+    describe,
+    tensor_core_operands,
+)
 from cudnn_compile.cuda import cudnn
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ops.experts import GroupedMatmul, GroupedWgrad
 
 _ROUTES = {"Offsets": "FIRST_TOKEN_OFFSET_DESC", "TokenIndex": "TOKEN_INDEX_DESC", "TokenKs": "TOKEN_KS_DESC"}
+
+
+def _cudnn_is_before(major: int, minor: int) -> bool:
+    return tuple(map(int, cudnn.version().split("."))) < (major, minor)
+
+
+@check_capability.register
+def _(op: GroupedMatmul, node: ir.Node, region: ir.Graph, capability: int) -> None:
+    if op.mode == "GATHER" and capability == 90 and _cudnn_is_before(9, 20):
+        raise Refused("on this GPU, cuDNN 9.19's grouped matmul reads outside its tensors when it gathers")
 
 
 def _frame(port: str, tensor: ir.Tensor) -> Frame:
@@ -57,7 +73,7 @@ def _(op: GroupedMatmul, node: ir.Node, frames: Frames, builder: Builder) -> Non
 
 @describe.register
 def _(op: GroupedWgrad, node: ir.Node, frames: Frames, builder: Builder) -> None:
-    if tuple(map(int, cudnn.version().split("."))) < (9, 22):
+    if _cudnn_is_before(9, 22):
         raise Refused("cuDNN has the gradient of a grouped matmul from 9.22 on")
     builder.require_contiguous_axis(node, frames)
     _refuse_broadcasts(node, builder.region)

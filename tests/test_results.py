@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cudnn_compile import UnsupportedError, reference
+from cudnn_compile import UnsupportedError, reference, spec
 from cudnn_compile.ops.modes import MODES
 from cudnn_compile.tune.settings import Settings
 from cudnn_compile.workers.threads import in_parallel
@@ -125,6 +125,12 @@ def test_a_mask_is_the_same_alone_and_fused_in_any_layout(place, pools):
 @pytest.mark.parametrize(("seed", "engines"), [(730326, []), (732027, ["cudnn"])])
 def test_random_graphs_that_once_failed(seed, engines, pools):
     assert check(random_graph(seed), seed, pools, Settings.of("default", engines, ()))[1] == {}
+
+
+def test_a_double_norm_of_constant_rows_is_exact_whatever_the_order_of_its_sums(pools):
+    seed = 2000308
+    whole = spec.load(random_graph(seed, "norms"))
+    assert not run(whole, random_inputs(whole, seed), pools)["t3"].any()
 
 
 @pytest.mark.usefixtures("gpu")

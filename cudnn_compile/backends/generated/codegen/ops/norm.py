@@ -63,10 +63,12 @@ def affine(deviation: Value, inverse: Value, operands: Operands) -> Value:
 def forward(op: NormForward, operands: Operands) -> Mapping[str, Value]:
     """The results include VARIANCE, which is no port."""
     x, row = operands["X"], Row.of(op, operands)
-    total = row.sum(x)
-    mean = row.mean(total)
+    mean = row.mean(row.sum(x))
     if op.centred:
         x = minus(x, mean)
+        if x.ctype == "double":  # the mean's last bit depends on the order of its sum, and a constant row must give 0
+            rest = row.mean(row.sum(x))
+            x, mean = minus(x, rest), plus(mean, rest)
         count = row.sum(apply(x.ctype, "1"))
         variance = row.quick_mean(SquaredDeviations(x.ctype, times(x, x), row.axes, count=count))
     else:

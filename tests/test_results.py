@@ -130,7 +130,9 @@ def test_random_graphs_that_once_failed(seed, engines, pools):
 def test_a_double_norm_of_constant_rows_is_exact_whatever_the_order_of_its_sums(pools):
     seed = 2000308
     whole = spec.load(random_graph(seed, "norms"))
-    assert not run(whole, random_inputs(whole, seed), pools)["t3"].any()
+    inputs = random_inputs(whole, seed)
+    assert not run(whole, inputs, pools)["t3"].any()
+    assert not reference.evaluate(whole, inputs)["t3"].any()
 
 
 @pytest.mark.usefixtures("gpu")

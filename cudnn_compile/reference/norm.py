@@ -26,6 +26,8 @@ def forward(op: NormForward, ports: Ports) -> dict[str, Array]:
     """The results include VARIANCE, which is no port."""
     mean = _mean(ports["X"], op, ports)
     x = ports["X"] - mean if op.centred else ports["X"]
+    if op.centred and x.dtype == np.float64:  # takes out the mean's own rounding, so that a constant row gives 0
+        x = x - _mean(x, op, ports)
     variance = _mean(x * x, op, ports)
     inverse = 1 / np.sqrt(variance + ports["EPSILON"].item())
     y = _scaled(x * inverse, ports)

@@ -67,8 +67,7 @@ def forward(op: NormForward, operands: Operands) -> Mapping[str, Value]:
     if op.centred:
         x = minus(x, mean)
         if x.ctype == "double":  # the mean's last bit depends on the order of its sum, and a constant row must give 0
-            rest = row.mean(row.sum(x))
-            x, mean = minus(x, rest), plus(mean, rest)
+            x = minus(x, row.mean(row.sum(x)))
         count = row.sum(apply(x.ctype, "1"))
         variance = row.quick_mean(SquaredDeviations(x.ctype, times(x, x), row.axes, count=count))
     else:

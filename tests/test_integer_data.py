@@ -44,6 +44,11 @@ def test_offsets_are_sorted_and_cover_all_that_fits(total, parts, longest, unit,
     assert list(starts.ravel()) == list(closed[:-1])
 
 
+def test_offsets_start_late_only_at_a_port_that_takes_it():
+    assert list(draw_integers(Offsets(70, closed=True, takes_late_start=True), (2,), late=True)) == [1, 70]
+    assert list(draw_integers(Offsets(70, closed=True), (2,), late=True)) == [0, 70]
+
+
 def test_a_padded_tensor_gets_its_values_on_the_device(machine):
     from cudnn_compile.cuda import driver, nvrtc
     from cudnn_compile.verify.tools import Tools

@@ -136,6 +136,14 @@ def test_a_double_norm_of_constant_rows_is_exact_whatever_the_order_of_its_sums(
 
 
 @pytest.mark.usefixtures("gpu")
+def test_the_gradient_of_packed_attention_is_right_when_its_first_sequence_starts_late(pools):
+    seed = 2001841
+    content, faults = check(random_graph(seed, "attention"), seed, pools, Settings.of("default", ["cudnn"], ()))
+    assert faults == {}
+    assert any(step.engine.startswith("mend") for step in content.steps)
+
+
+@pytest.mark.usefixtures("gpu")
 def test_cudnns_truncated_sums_do_not_reach_a_float_output(pools):
     seed = 1401483  # a data gradient over 1,600 terms, which is too large for the emulator
     assert check(random_graph(seed), seed, pools, Settings.of("default", ["cudnn"], ()))[1] == {}

@@ -18,7 +18,7 @@ class Indices:
 
 @dataclass(frozen=True)
 class Offsets:
-    """Where each part of `total` items starts: sorted in row-major order, and the first is 0.
+    """Where each part of `total` items starts: sorted in row-major order, and usually from 0.
 
     The values do not depend on the tensor's name, so ports that state the same parts get the same parts.
     """
@@ -28,6 +28,7 @@ class Offsets:
     longest: int | None = None  # no part has more items. The parts end before `total` if they must.
     unit: int = 1  # each offset is multiplied by this, as one that counts elements and not tokens is
     takes_empty_parts: bool = False  # one dataset has very uneven parts, some of them empty
+    takes_late_start: bool = False  # in another, the first item belongs to no part
 
 
 Integers = Indices | Offsets

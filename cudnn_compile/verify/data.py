@@ -51,7 +51,8 @@ def data_for(verification: Verification, tensor: Tensor, profile: int = 0, datas
         return Data(0, -1, seed=seed)
     if wanted.integers:
         awkward = dataset is Dataset.NON_FINITE and wanted.takes_specials
-        return Data(0, 0, memory=integer_memory(wanted.integers, tensor, seed, awkward=awkward))
+        late = dataset is Dataset.EXTREME
+        return Data(0, 0, memory=integer_memory(wanted.integers, tensor, seed, awkward=awkward, late=late))
     if wanted.kind == "bits" and not dtype.is_float:
         return Data(0, -1, seed=seed)  # a negative radius asks for random bits
     if wanted.kind == "index":

@@ -34,7 +34,7 @@ def _indices(wanted: Indices, size: int, rng: np.random.Generator, awkward: bool
     return values
 
 
-def _offsets(wanted: Offsets, size: int, awkward: bool) -> NDArray[np.int64]:
+def _offsets(wanted: Offsets, size: int, awkward: bool, late: bool) -> NDArray[np.int64]:
     parts, rng = size - wanted.closed, np.random.default_rng([size - wanted.closed, wanted.total])
     longest = wanted.total if wanted.longest is None else wanted.longest
     shares = rng.uniform(0.5, 1.5, parts)
@@ -48,22 +48,30 @@ def _offsets(wanted: Offsets, size: int, awkward: bool) -> NDArray[np.int64]:
         open_shares = shares * (lengths < longest)
         ends = np.rint(np.cumsum(open_shares) / open_shares.sum() * left).astype(np.int64)
         lengths = np.minimum(lengths + np.diff(ends, prepend=0), longest)
-    return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)[:size] * wanted.unit
+    start = int(late and wanted.takes_late_start and parts > 0 and lengths[0] > 1)
+    return np.concatenate([[start], np.cumsum(lengths)]).astype(np.int64)[:size] * wanted.unit
 
 
-def draw_integers(wanted: Integers, dim: Shape, seed: int = 0, *, awkward: bool = False) -> NDArray[np.int64]:
-    """Values of these dims. `awkward` adds the stray indices and empty parts that the port takes."""
+def draw_integers(
+    wanted: Integers, dim: Shape, seed: int = 0, *, awkward: bool = False, late: bool = False
+) -> NDArray[np.int64]:
+    """Values of these dims. `awkward` adds the stray indices and empty parts that the port takes.
+
+    `late` starts offsets at 1, if the port takes that.
+    """
     if isinstance(wanted, Offsets):
-        return _offsets(wanted, prod(dim), awkward).reshape(dim)
+        return _offsets(wanted, prod(dim), awkward, late).reshape(dim)
     return _indices(wanted, prod(dim), np.random.default_rng(seed), awkward).reshape(dim)
 
 
 @lru_cache(maxsize=32)
-def integer_memory(wanted: Integers, tensor: Tensor, seed: int = 0, *, awkward: bool = False) -> bytes:
+def integer_memory(
+    wanted: Integers, tensor: Tensor, seed: int = 0, *, awkward: bool = False, late: bool = False
+) -> bytes:
     """The bytes of a tensor that holds `draw_integers`, as far as its type and its strides let it."""
     memory = np.zeros(tensor.span, tensor.dtype.array_name)
     stored = tuple(size if step else 1 for size, step in zip(tensor.dim, tensor.stride, strict=True))
-    values, limits = draw_integers(wanted, stored, seed, awkward=awkward), np.iinfo(memory.dtype)
+    values, limits = draw_integers(wanted, stored, seed, awkward=awkward, late=late), np.iinfo(memory.dtype)
     elements = as_strided(memory, stored, [step * memory.itemsize for step in tensor.stride])
     elements[...] = np.clip(values, limits.min, limits.max)
     return memory.tobytes()

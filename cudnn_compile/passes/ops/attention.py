@@ -91,7 +91,7 @@ def _integers(op: Attention, node: Node, port: str, graph: Graph) -> Integers:
     extents = op.extents(dims)
     extent = extents.of(side_of(port))
     total = extent.packed_rows or extents.batches * (extent.longest - extent.longest // 16)
-    return Offsets(total, closed=True, longest=extent.longest, takes_empty_parts=True)
+    return Offsets(total, closed=True, longest=extent.longest, takes_empty_parts=True, takes_late_start=True)
 
 
 @rules.softmax_roundoff.register

@@ -34,6 +34,8 @@ const Range streamed =
 
 // Takes the block's results from the draft, if that can be trusted. The block has COLUMNS of each gradient.
 const auto take_draft = [&](int first_column) {
+  // cuDNN's dQ is wrong if rows lie before the first sequence.
+  if ((PACKED_QUERIES && query_offset(0) > 0) || (PACKED_KEYS && key_offset(0) > 0)) return false;
   const auto has_work = [&](int row) { return !met_by(first_own + row).is_empty(); };
   bool is_wrong = false;
   const auto check = [&](auto draft_at, int width) {

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cudnn_compile import UnsupportedError, reference
+from cudnn_compile import UnsupportedError, reference, spec
 from cudnn_compile.ops.modes import FLOAT_MODES
 from cudnn_compile.tune.settings import Settings
 from cudnn_compile.workers.threads import in_parallel
@@ -125,6 +125,22 @@ def test_a_mask_is_the_same_alone_and_fused_in_any_layout(place, pools):
 @pytest.mark.parametrize(("seed", "engines"), [(730326, []), (732027, ["cudnn"])])
 def test_random_graphs_that_once_failed(seed, engines, pools):
     assert check(random_graph(seed), seed, pools, Settings.of("default", engines, ()))[1] == {}
+
+
+def test_a_double_norm_of_constant_rows_is_exact_whatever_the_order_of_its_sums(pools):
+    seed = 2000308
+    whole = spec.load(random_graph(seed, "norms"))
+    inputs = random_inputs(whole, seed)
+    assert not run(whole, inputs, pools)["t3"].any()
+    assert not reference.evaluate(whole, inputs)["t3"].any()
+
+
+@pytest.mark.usefixtures("gpu")
+def test_the_gradient_of_packed_attention_is_right_when_its_first_sequence_starts_late(pools):
+    seed = 2001841
+    content, faults = check(random_graph(seed, "attention"), seed, pools, Settings.of("default", ["cudnn"], ()))
+    assert faults == {}
+    assert any(step.engine.startswith("mend") for step in content.steps)
 
 
 @pytest.mark.usefixtures("gpu")

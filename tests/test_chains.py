@@ -8,6 +8,7 @@ from cudnn_compile import devices
 from cudnn_compile.cuda import nvrtc
 from cudnn_compile.passes.partition import cuts, partition
 from cudnn_compile.passes.simplify import simplify
+from cudnn_compile.verify.preparation import input_data_for
 from tests.candidates import assert_family_right, candidates
 from tests.chain_graphs import inverted_residual
 from tests.plans import build
@@ -75,3 +76,9 @@ def test_its_result_never_overwrites_the_pixels_that_other_blocks_read(libraries
     (launch,) = candidates(whole, devices.load_target("h100"), "chain")[1][0].launches
     assert not launch.in_place
     assert nvrtc.compile_kernel(launch.source, "sm_90a").startswith(b"\x7fELF")
+
+
+def test_the_verifier_keeps_a_later_links_scale_finite():
+    """An infinite one would make 0 or 6 of a sum near 0, by the rounding of the tensor before it."""
+    data = input_data_for(simplify(inverted_residual([1, 8, 6, 6], 48, 0)))
+    assert {name for name in ("x", "scale0", "scale1", "shift1") if not data[name].takes_specials} == {"scale1"}

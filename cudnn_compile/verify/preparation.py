@@ -104,13 +104,30 @@ def _input_data(name: str, graph: Graph) -> InputData:
     return InputData()
 
 
+def _late_factors(graph: Graph) -> set[str]:
+    """What scales a product of another product's rounded results.
+
+    Such a sum may differ in sign where it is near 0. An infinite factor and a ReLU6 would turn that into 0 or 6.
+    """
+    depths: dict[str, int] = {}  # the products on the longest way to each tensor
+    factors = set()
+    for node in graph.nodes:
+        depth = max((depths.get(name, 0) for name in node.inputs.values()), default=0)
+        depths |= dict.fromkeys(node.outputs.values(), depth + (node.op.pattern == "contraction"))
+        if depth > 1 and node.op == Pointwise("MUL"):
+            factors |= {name for name in node.inputs.values() if not depths.get(name)}
+    return factors
+
+
 def input_data_for(graph: Graph) -> dict[str, InputData]:
     """The data for each input and host scalar.
 
-    Whatever reaches a port that meets padding is kept finite, and so is an input at a port that `stays_finite`.
+    Whatever reaches a port that meets padding, or a late factor, is kept finite. So is an input at a port that
+    `stays_finite`.
     """
     input_data = {tensor.name: _input_data(tensor.name, graph) for tensor in graph.having("input", "scalar")}
     finite = {name for node in graph.nodes for port, name in connected_inputs(node) if port.meets_padding}
+    finite |= _late_factors(graph)
     finite |= {name for node in ancestors(finite, graph.producers) for name in node.inputs.values()}
     parameters = {name for node in graph.nodes for port, name in connected_inputs(node) if port.stays_finite}
     views = {name: node for name, node in graph.producers.items() if isinstance(node.op, View)}

@@ -18,6 +18,7 @@ CASES = {
     "causal, with wide heads": lambda: attention(140, 140, "Max", "Sum_exp", size=80, **ONE, **TOP_LEFT),
     "lengths": lambda: attention(40, 70, *BOTH_LENGTHS, "Stats", batch=4, heads=(2, 1), size=24, **BOTTOM_RIGHT),
     "packed": lambda: attention(60, 300, *BOTH_OFFSETS, heads=(1, 1), size=16, left_bound=21, **BOTTOM_RIGHT),
+    "more heads than blocks": lambda: attention(40, 30, *BOTH_LENGTHS, batch=7, heads=(3, 3), size=16),
     "pages": lambda: attention(40, 70, "SEQ_LEN_KV", *PAGES, heads=(1, 1), size=16),
 }
 

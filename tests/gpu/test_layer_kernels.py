@@ -25,6 +25,7 @@ CASES = {
     "hopper: odd rows": lambda: biased(1000, 3001, 136),
     "hopper: patches that overhang": lambda: filtering("FPROP", [7, 64, 30, 30], [96, 64, 3, 3], padding=(1, 1)),
     "short: masks": lambda: attention(150, 230, *BOTH_LENGTHS, "Stats", batch=5, size=128, **BOTTOM_RIGHT),
+    "short: two stages": lambda: attention(128, 100, "SEQ_LEN_KV", batch=70, heads=(12, 12)),
     "short: a whole bias": lambda: attention(49, 49, "Bias", batch=40, heads=(12, 12), size=32, io="HALF"),
 }
 

@@ -16,7 +16,7 @@ from cudnn_compile.backends.generated.gemm.wgmma import wgmma_atom
 from cudnn_compile.devices import Device
 from cudnn_compile.ir import Graph
 from cudnn_compile.ops.attention import Sdpa
-from cudnn_compile.ops.attention_extents import PAGE_TABLES, SIDES
+from cudnn_compile.ops.attention_extents import SIDES
 from cudnn_compile.rounding import ceil_div, even_share, round_up
 
 _FEWEST_ROWS = 33  # fewer would leave most of a WGMMA empty
@@ -24,8 +24,9 @@ _LARGEST_HEAD = 128
 _MOST_TILES = 16  # of 64 rows, in a block
 _SPARE_REGISTERS = 36
 _CHUNK_OVERHEAD = 24  # what rescaling the sums costs, in keys
-_SHAPES = ((1, 3), (2, 2), (1, 4), (3, 1), (4, 1), (1, 2), (2, 1), (1, 1))  # warpgroups, and resident blocks
-_TRIED = 3
+# A block's warpgroups, and a multiprocessor's blocks. The most promising come first.
+_ONE_STAGE = ((1, 3), (2, 2), (3, 1), (4, 1), (1, 2), (2, 1), (1, 1))
+_TWO_STAGES = ((2, 2), (3, 1), (1, 2), (4, 1), (2, 1))
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class _Short:
     problem: Problem
     warpgroups: int
     resident: int
+    stages: int
 
     @property
     def _keys(self) -> int:
@@ -63,14 +65,15 @@ class _Short:
     @property
     def _shared_bytes(self) -> int:
         panels = sum(ceil_div(self._size(port), 64) for port in "KV")
-        return ALIGNMENT + panels * round_up(self._keys, self.chunk) * 128
+        return ALIGNMENT + self.stages * panels * round_up(self._keys, self.chunk) * 128
 
     @property
     def fits(self) -> bool:
         room = (self.problem.work.device.shared_memory + 1024) // self.resident - 1024
         tiles = ceil_div(typical_rows(self.problem), 64)
         is_balanced = 4 * round_up(tiles, self.warpgroups) <= 5 * tiles
-        return is_balanced and self.chunk > 0 and self._shared_bytes <= room
+        has_room = is_balanced and self.chunk > 0 and self._shared_bytes <= room
+        return has_room and (self.stages == 1 or self._tiling.row_tiles > self._at_once)
 
     @property
     def _at_once(self) -> int:
@@ -112,14 +115,13 @@ class _Short:
 
     def generate(self) -> Generated:
         problem, source, tiling = self.problem, KernelSource(), self._tiling
-        op, extents, tensors, epilogue = problem.op, problem.extents, problem.tensors, problem.work.epilogue()
+        op, tensors, epilogue = problem.op, problem.tensors, problem.work.epilogue()
         dtype, ports = tensors["Q"].dtype, tensors.keys()
-        is_fixed = ports.isdisjoint(PAGE_TABLES.values()) and not (extents.queries.is_packed or extents.keys.is_packed)
         has_lengths = not ports.isdisjoint(port for side in SIDES for port in (side.lengths, side.offsets))
         launch = source.launch(
             "attention/short",
             [epilogue.program],
-            grid=tiling.row_tiles,
+            grid=tiling.row_tiles if self.stages == 1 else self._at_once,
             block=128 * self.warpgroups,
             shared_bytes=self._shared_bytes,
             carveout=100,  # as the products beside it have
@@ -134,9 +136,10 @@ class _Short:
             finish=self._finish(source, epilogue),
             scales_late=ports.isdisjoint(["Bias", "Attn_scale"]),
             has_masks=has_lengths or op.left_bound is not None or op.right_bound is not None,
-            next_wave=self._at_once if is_fixed else 0,
+            shares=tiling.row_tiles,
         )
-        return Generated(f"{tiling.bm}x{self.chunk}, {self.resident} of {self.warpgroups} warpgroups", (launch,))
+        blocks = f"{self.resident} of {self.warpgroups} warpgroups{', 2 stages' * (self.stages > 1)}"
+        return Generated(f"{tiling.bm}x{self.chunk}, {blocks}", (launch,))
 
 
 def _is_ordinary(problem: Problem) -> bool:
@@ -153,5 +156,6 @@ def _short(region: Graph, device: Device) -> Iterator[Generated]:
     q, k, v = (problem.tensors[port] for port in "QKV")
     is_small = max(q.dim[3], v.dim[3]) <= _LARGEST_HEAD
     if is_small and q.dtype.is_16bit and q.dtype is k.dtype is v.dtype and typical_rows(problem) >= _FEWEST_ROWS:
-        fitting = [shape for shape in (_Short(problem, *each) for each in _SHAPES) if shape.fits]
-        yield from (shape.generate() for shape in fitting[:_TRIED])
+        single = [shape for shape in (_Short(problem, *each, stages=1) for each in _ONE_STAGE) if shape.fits]
+        double = [shape for shape in (_Short(problem, *each, stages=2) for each in _TWO_STAGES) if shape.fits]
+        yield from (shape.generate() for shape in (*double[:2], *single[: 1 if double else 2]))

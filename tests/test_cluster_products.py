@@ -57,7 +57,7 @@ def test_the_persistent_kernel_takes_patches_that_overhang(pools):
 @pytest.mark.parametrize("layout", ["row_major", "channels_last"])
 def test_a_filter_as_large_as_its_images_is_a_matrix(layout, pools):
     graph = filtering("FPROP", [70, 3, 2, 4, 5], [24, 3, 2, 4, 5], stride=2, layout=layout, then="b")
-    assert_family_right(graph, pools, "hopper", chosen=slice(1))
+    assert_family_right(graph, pools, "cluster", chosen=slice(1))
 
 
 @pytest.mark.parametrize("way", ["FPROP", "DGRAD"])

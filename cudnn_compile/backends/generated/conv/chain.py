@@ -21,7 +21,8 @@ from cudnn_compile.passes.chains import is_depthwise, links_of
 from cudnn_compile.passes.cost import expected_us
 from cudnn_compile.rounding import ceil_div
 
-_TRIED = 4
+_TRIED = 3
+_LINK_SLOWDOWN = 1.3  # of a convolution that runs alone
 _LANE = variable("lane", 32)
 
 
@@ -192,7 +193,7 @@ class _Chain:
             fetch_for_projection=fetch_last,
             after_projecting=after_projecting,
         )
-        slowdown = max(1.1, 1000 * shape.cycles / last.device.clock_khz / expected_us(region, last.device, 1))
+        slowdown = max(1.1, shape.time_us / expected_us(region, last.device, 1))
         threads = f"{shape.band}x{shape.wide}x{shape.width} a thread"
         return Generated(f"{shape.tile[0]}x{shape.tile[1]}x{shape.chunk}, {threads}", (launch,), slowdown=slowdown)
 
@@ -212,4 +213,7 @@ def _propose(region: Graph, device: Device) -> Iterator[Generated]:
     best_of_kind: dict[tuple[int, int], ChainShape] = {}  # the model is least sure of what waiting costs
     for shape in chain_shapes(chain.sizes):
         best_of_kind.setdefault((shape.resident, shape.warps), shape)
-    yield from (chain.generate(shape, region) for shape in list(best_of_kind.values())[:_TRIED])
+    apart = sum(expected_us(link.region, device, _LINK_SLOWDOWN) for link in chain.links)
+    for number, shape in enumerate(list(best_of_kind.values())[:_TRIED]):
+        if number == 0 or shape.time_us < 0.75 * apart:  # only a clear winner is worth tuning
+            yield chain.generate(shape, region)

@@ -178,6 +178,10 @@ class ChainShape:
     def cycles(self) -> float:
         return self._cycles_with(self.own_chunks)
 
+    @property
+    def time_us(self) -> float:
+        return 1000 * self.cycles / self.sizes.conv.filtering.work.device.clock_khz
+
 
 def _cuts(size: int, most_each: tuple[int, ...], most_parts: int) -> list[tuple[int, int]]:
     """Ways to cover an axis with tiles: what a thread takes of it, and how many threads."""

@@ -148,7 +148,7 @@ def _propose(region: Graph, device: Device) -> Iterator[Generated]:
     image, columns = conv.filtering.image, conv.columns
     widths = [w for w in (8, 4, 2, 1) if w * image.dtype.size <= 16 and conv.channels % w == 0 and is_aligned(image, w)]
     wides = sorted({round_up(even_share(columns.result, most), columns.up) for most in (2, 4, 8)})
-    for depth, tried in ((1, 3), (2, 2)):
+    for depth, tried in ((1, 2), (2, 1)):
         shapes = (_Strips(conv, width, wide, depth) for width in widths for wide in wides)
         fitting = sorted((shape for shape in shapes if shape.resident >= 2), key=lambda shape: shape.cost)
         yield from (shape.generate() for shape in fitting[:tried])

@@ -1,6 +1,7 @@
 """Forward convolutions and data gradients whose groups write few channels, on the CUDA cores."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from math import gcd, prod
 
 from cudnn_compile.backends.generated.codegen.index import coordinate_of, unrolled, variable
@@ -9,6 +10,7 @@ from cudnn_compile.backends.generated.codegen.source import (
 )
 from cudnn_compile.backends.generated.codegen.tile import Position, vector_number
 from cudnn_compile.backends.generated.conv.filtering import Filtering
+from cudnn_compile.backends.generated.conv.slides import Depthwise
 from cudnn_compile.backends.generated.families import Generated, family
 from cudnn_compile.backends.generated.gemm.contraction import Contraction
 from cudnn_compile.devices import Device
@@ -17,6 +19,7 @@ from cudnn_compile.ops.convolution import ConvDgrad, ConvFprop
 from cudnn_compile.rounding import ceil_div, even_share
 
 _THREADS = 128
+_SUPERSEDED_SLOWDOWN = 8  # so far behind `depthwise` that it is timed only on request
 _MOST_UNROLLED = 80  # terms of a sum
 
 
@@ -60,4 +63,6 @@ def _direct(filtering: Filtering, most_pixels: int) -> Generated:
 def _propose(region: Graph, device: Device) -> Iterator[Generated]:
     filtering = Filtering(Contraction.of(region, device))
     if filtering.is_narrow and filtering.groups > 1:
-        yield from (_direct(filtering, most_pixels) for most_pixels in (8, 4))
+        is_superseded = Depthwise.of(filtering) is not None and max(filtering.op.dilation) == 1
+        for most_pixels in (8, 4):
+            yield replace(_direct(filtering, most_pixels), slowdown=_SUPERSEDED_SLOWDOWN if is_superseded else None)

@@ -26,7 +26,7 @@ _MOST_STAGES = 32
 _MOST_HELD = 32  # results of a thread, whose other operands wait in registers
 _PREFETCHED_BYTES = 128 << 10  # of each tile of B
 _SHALLOW_STEPS = 3
-_TRIED = 4
+_TRIED = 3
 # Rates in a cycle, for the model. All the multiprocessors together get less from L2 than each would alone.
 _BYTES_TO_ONE, _BYTES_TO_EACH, _BYTES_BETWEEN_BLOCKS, _PRODUCTS = 48, 36, 24, 2048
 _CLUSTER_CYCLES = 700

@@ -7,6 +7,7 @@ from math import lcm
 from cudnn_compile.backends.generated.gemm.contraction import Contraction
 from cudnn_compile.backends.generated.gemm.tma import BOX_LINES, TmaProduct
 from cudnn_compile.dtypes import DType
+from cudnn_compile.passes.cost import LAUNCH_US, floor_us
 from cudnn_compile.rounding import ceil_div, even_share, round_up
 
 _MOST_ACCUMULATORS = 192  # in a thread's 232 registers
@@ -147,6 +148,7 @@ def tilings(work: Contraction, branches: Sequence[TmaProduct]) -> list[Tiling]:
     if first.a.lines <= 64:
         return model.for_few_rows(stepwise=has_scales)
     if not first.is_fp8:
-        return model.best(_shapes(first.sides), 5)
+        is_tiny = floor_us(work.region, work.device) < LAUNCH_US  # `cluster` is made for those
+        return model.best(_shapes(first.sides), 2 if is_tiny else 5)
     stepwise = model.best(_shapes(first.sides, stepwise=True), 4)
     return stepwise if has_scales else sorted(model.best(_shapes(first.sides), 4) + stepwise, key=model.cost)

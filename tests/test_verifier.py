@@ -9,6 +9,7 @@ import pytest
 
 from cudnn_compile.passes.assembly import executable
 from cudnn_compile.passes.simplify import simplify
+from cudnn_compile.verify.preparation import prepare_verification
 from cudnn_compile.workers.threads import in_parallel
 from tests.lowering.graphs import graph, matmul, pointwise, reduction
 from tests.plans import fast_kernels
@@ -106,6 +107,16 @@ def test_a_long_half_sum_that_lacks_a_few_terms_is_rejected(faults, pools):
 
     right, wrong = faults(product(8192), fast(product(8192), pools), product(8190))
     assert right is None and wrong
+
+
+@pytest.mark.parametrize(
+    ("operands", "mode", "is_uneven"),
+    [("FP8_E4M3", "SWISH_FWD", True), ("FP8_E4M3", "NEG", False), ("HALF", "SWISH_FWD", False)],
+)
+def test_only_an_activation_of_an_fp8_product_is_measured_against_its_largest_results(operands, mode, is_uneven):
+    tensors = {name: {"dim": [16, 16], "data_type": operands} for name in "ab"}
+    region = simplify(graph(tensors, matmul("a", "b", "c"), pointwise(mode, "c", "y"), io="BFLOAT16"))
+    assert prepare_verification(region, lambda *_: (None, None, b"")).has_uneven_errors == is_uneven
 
 
 def test_a_comparison_within_rounding_may_go_either_way(faults):

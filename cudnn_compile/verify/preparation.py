@@ -27,6 +27,7 @@ from cudnn_compile.verify.reference_graphs import NudgeSteps, exact_graph, round
 from cudnn_compile.verify.verification import InputData, Tolerance, Verification
 
 _SEQUENTIAL_SUM_SHARE = 0.7  # of its allowance, that a sum errs by if it takes its terms one by one
+_LINEAR_MODES = ("IDENTITY", "NEG", "ADD", "SUB", "MUL", "DIV")
 _UNIT_LIMIT = 2**31  # keeps offsets in such units within 64 bits
 
 
@@ -137,6 +138,24 @@ def input_data_for(graph: Graph) -> dict[str, InputData]:
     return input_data
 
 
+def _operand_types(node: Node, graph: Graph) -> list[DType]:
+    """Of a product's factors."""
+    routes = {port.name for port, _ in connected_inputs(node) if port.data == "integers"}
+    factors = (name for port, name in node.inputs.items() if port not in routes and not port.endswith("_scale"))
+    return [graph.tensors[name].dtype for name in factors]
+
+
+def _activates_fp8_sums(graph: Graph) -> bool:
+    """Whether an activation follows a product that FP8 tensor cores may sum in 14 bits.
+
+    Such a sum errs in proportion to its terms. Where it cancels, that is far more than the activation's usual result.
+    """
+    activations = (n for n in graph.nodes if isinstance(n.op, Pointwise) and n.op.mode not in _LINEAR_MODES)
+    before = ancestors((name for node in activations for name in node.inputs.values()), graph.producers)
+    products = (node for node in before if node.op.pattern == "contraction")
+    return any(all(dtype.is_fp8 for dtype in _operand_types(node, graph)) for node in products)
+
+
 def _allowance(node: Node, graph: Graph) -> float:
     """The relative error by which another right evaluation of the node may exceed the reference's."""
     roundoff = min(node.compute.roundoff, DType.FLOAT.roundoff)
@@ -144,9 +163,7 @@ def _allowance(node: Node, graph: Graph) -> float:
     error = roundoff * (1 + sqrt(terms - 1) / 2) + softmax_roundoff(node.op, node, graph)
     if node.op.pattern != "contraction":
         return error
-    routes = {port.name for port, _ in connected_inputs(node) if port.data == "integers"}
-    factors = (name for port, name in node.inputs.items() if port not in routes and not port.endswith("_scale"))
-    operands = [graph.tensors[name].dtype for name in factors]
+    operands = _operand_types(node, graph)
     # FP8 tensor cores keep 14 bits of a sum, so they need `allow_tf32` too.
     tf32 = graph.allows_tf32(node) and (DType.FLOAT in operands or all(dtype.is_fp8 for dtype in operands))
     if tf32 or (all(dtype.size <= 2 for dtype in operands) and not needs_short_chains(node, graph)):
@@ -218,6 +235,6 @@ def prepare_verification(
         has_sums=any(node.op.pattern != "elementwise" for node in graph.nodes),
         is_linear=not has_softmax and all(node.op.pattern in ("contraction", "view") for node in graph.nodes),
         tools=tools,
-        has_softmax=has_softmax,
+        has_uneven_errors=has_softmax or _activates_fp8_sums(graph),
         updated={update.new: update.old for update in in_place_updates(graph)},
     )

@@ -52,7 +52,7 @@ class Verification:
     has_sums: bool
     is_linear: bool  # products and views alone, which treat large values as they do small ones
     tools: bytes  # the cubin of tools.cu
-    has_softmax: bool = False
+    has_uneven_errors: bool = False  # as after a softmax: an element's error is measured against the largest ones
     updated: Mapping[str, str] = field(default_factory=dict)  # the outputs that are timed in place, with their inputs
 
     def having(self, role: str) -> list[Tensor]:

@@ -145,7 +145,7 @@ class Verifier:
         # The geometric mean, which a pole's few huge values do not move.
         typical = 2 * 2 ** max(-1000, min(found.log_size / (found.nonzero or 1), 1000))
         # A row that weighs few keys, or that sums large values, is far larger than most, and so are its errors.
-        if self._verification.has_softmax or self._dataset is Dataset.EXTREME:
+        if self._verification.has_uneven_errors or self._dataset is Dataset.EXTREME:
             typical = max(typical, found.largest / 4)
         found = self._compare(rounded, packed, _Expectation(references, typical))
         usual = sqrt(found.expected_error / found.signal) if 0 < found.signal < inf else 0.0

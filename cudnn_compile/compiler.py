@@ -13,9 +13,9 @@ from cudnn_compile.passes.assembly import executable, lay_out, owners
 from cudnn_compile.passes.cost import floor_us
 from cudnn_compile.passes.partition import partition, with_workspace_limit
 from cudnn_compile.passes.placement import place_views
-from cudnn_compile.passes.sections import placement_digest
+from cudnn_compile.passes.sections import needs_sections, placement_digest
 from cudnn_compile.passes.simplify import simplify
-from cudnn_compile.passes.weights import calls_of, has_weights, mark_preparation
+from cudnn_compile.passes.weights import calls_of, mark_preparation
 from cudnn_compile.plan.plan_file import PlanFile
 from cudnn_compile.plan.steps import Schedule
 from cudnn_compile.tune.near_ties import settle_near_ties
@@ -87,7 +87,7 @@ def _schedule(graph: Graph, placed: Graph, regions: list[Graph], search: Search)
         _check_is_one_step(graph, regions)
     # A lone region's winner has already been verified as the whole plan, unless it is to run in place.
     whole = pools.ordinal is not None and (len(regions) > 1 or any(t.alias for t in graph.having("output")))
-    at_once = whole and not has_weights(graph)  # or else in sections
+    at_once = whole and not needs_sections(graph, len(regions))
     parts, _ = together(lambda: in_parallel(search.solve, regions), lambda: at_once and pools.verification(graph))
     parts = settle_near_ties(plan, parts)
     schedule, searched = plan.verified(parts) if whole else (plan.schedule(parts), True)

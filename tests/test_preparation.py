@@ -152,6 +152,31 @@ def test_a_deep_plan_is_verified_a_few_layers_at_a_time(pools):
     assert pools.judged - judged == len(sections_in(deep))
 
 
+def test_a_long_plan_without_weights_that_saves_views_of_its_layers_is_verified_in_sections_too(pools):
+    """As a training step's forward pass does."""
+    layers, nodes = range(40), []
+    for i in layers:
+        saving = {
+            "tag": "TRANSPOSE",
+            "permutation": [1, 0],
+            "inputs": {"X": f"x{i + 1}"},
+            "outputs": {"Y": f"saved{i}"},
+        }
+        nodes += [matmul(f"x{i}", f"w{i}", f"x{i + 1}"), saving]
+    tensors = {"x0": [4, 8], **{f"w{i}": [8, 8] for i in layers}}
+    tensors |= {f"saved{i}": {"layout": "column_major"} for i in layers}
+    content = build(graph(tensors, *nodes, outputs=[f"saved{i}" for i in layers]), pools)
+    assert len(content.steps) == 40
+    with mock.patch.object(pools, "judge", wraps=pools.judge) as judge:
+        assert building.find_fault(content, pools) is None
+    assert max(len(call.args[1][0].launches) for call in judge.call_args_list) <= 24
+
+    steps = list(content.steps)
+    (launch,) = steps[30].launches
+    steps[30] = replace(steps[30], launches=(launch.renamed({"w30": "w29"}),))
+    assert "in the steps up to" in building.find_fault(replace(content, steps=tuple(steps)), pools)
+
+
 @pytest.mark.parametrize("number", [0, 21, 39])
 def test_a_fault_in_any_layer_is_found(number, pools):
     content = build(low_rank_layers(20), pools)

@@ -16,9 +16,11 @@ from cudnn_compile.ir.regions import ancestors, anonymize
 from cudnn_compile.ops.quantized import UnpackInt4
 from cudnn_compile.ops.shapes import packed_like
 from cudnn_compile.ops.views import View
+from cudnn_compile.passes.weights import has_weights
 from cudnn_compile.plan.steps import Executable, Workspace, memory_uses
 
 _FEWEST_LAUNCHES, _MOST_LAUNCHES = 8, 24  # about one layer of a transformer
+_MOST_LAUNCHES_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,11 @@ class Section:
     last_node: str
 
 
+def needs_sections(placed: Graph, launches: int) -> bool:
+    """Whether a plan of so many launches is a model's. One that trains has no weights, but is long."""
+    return has_weights(placed) or launches > _MOST_LAUNCHES_AT_ONCE
+
+
 def placement_digest(placed: Graph) -> str:
     """Launches name a placed graph's tensors. A graph that is placed again has the same ones if it has this digest."""
     tensors = sorted((t.name, t.dim, t.stride, t.dtype.name) for t in placed.tensors.values())
@@ -38,19 +45,41 @@ def placement_digest(placed: Graph) -> str:
     return hashlib.sha256(ascii((tensors, nodes, sorted(placed.windows.items()))).encode()).hexdigest()[:40]
 
 
+def _sources_of_outputs(placed: Graph) -> dict[str, str]:
+    """For each output that is only a view of a computed tensor, which fills the output's memory: that tensor."""
+    sources = {}
+    for output in placed.having("output"):
+        name = output.name
+        while (node := placed.producers.get(name)) and isinstance(node.op, View) and "X" in node.inputs:
+            name = node.inputs["X"]
+        fills_it = placed.windows.get(name) == (output.name, 0) and placed.tensors[name].nbytes == output.nbytes
+        if node and fills_it and not output.alias:
+            sources[output.name] = name
+    return sources
+
+
+def _rebased(windows: Mapping[str, tuple[str, int]], sources: Mapping[str, str]) -> dict[str, tuple[str, int]]:
+    """With each output as a window on its source, so that a later section can take the source for an input."""
+    moved = {name: (sources.get(base, base), offset) for name, (base, offset) in windows.items()}
+    moved |= {output: (source, 0) for output, source in sources.items()}
+    return {name: window for name, window in moved.items() if name != window[0]}
+
+
 class Sections:
     """Cuts one plan. A *buffer* is any memory that launches write: an output, a virtual tensor, or a step's own."""
 
     def __init__(self, placed: Graph, executable: Executable) -> None:
         self.graph, self.executable = placed, executable
-        self.windows = {name: (base, offset) for name, base, offset in executable.workspace.windows}
-        self.uses = memory_uses(executable.launches, executable.workspace.windows)
+        sources = _sources_of_outputs(placed)
+        self.outputs = {sources.get(tensor.name, tensor.name) for tensor in placed.having("output")}
+        self.windows = _rebased({name: (base, at) for name, base, at in executable.workspace.windows}, sources)
+        self.uses = memory_uses(executable.launches, tuple((name, *window) for name, window in self.windows.items()))
         self.given = {tensor.name for tensor in placed.having("input", "scalar")}
         self.producers = dict(placed.producers)
         self.positions = {id(node): position for position, node in enumerate(placed.nodes)}
         self.read_in_parts = {
             base
-            for name, (base, _) in placed.windows.items()
+            for name, (base, _) in _rebased(placed.windows, sources).items()
             if any(node.op.pattern != "view" for node in placed.consumers[name]) and not self._is_view_of(name, base)
         }
         self.first_use: dict[str, int] = {}
@@ -100,8 +129,7 @@ class Sections:
             yield range(start, count)
 
     def _is_result(self, buffer: str, launches: range) -> bool:
-        tensor = self.graph.tensors.get(buffer)
-        return self.last_use[buffer] >= launches.stop or (tensor is not None and tensor.role == "output")
+        return self.last_use[buffer] >= launches.stop or buffer in self.outputs
 
     def _graph(self, launches: range) -> Graph:
         used = dict.fromkeys(buffer for position in launches for buffer in self.uses[position])

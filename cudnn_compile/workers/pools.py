@@ -16,9 +16,8 @@ from cudnn_compile.ir.regions import Anonymous, anonymize
 from cudnn_compile.passes.assembly import compose, executable
 from cudnn_compile.passes.partition import partition
 from cudnn_compile.passes.placement import place_views
-from cudnn_compile.passes.sections import Section, Sections
-from cudnn_compile.passes.weights import has_weights
-from cudnn_compile.plan.steps import Executable, KernelLaunch, Schedule
+from cudnn_compile.passes.sections import Section, Sections, needs_sections
+from cudnn_compile.plan.steps import Executable, KernelLaunch, Schedule, Workspace
 from cudnn_compile.verify.preparation import prepare_verification
 from cudnn_compile.verify.tools_source import tools_source
 from cudnn_compile.verify.verification import Verdict, Verification
@@ -110,6 +109,13 @@ class WorkerPools:
 
         return self.once(("verification", repr(graph)), lambda: prepare_verification(graph, build))
 
+    def _data_for_timing(self, graph: Graph) -> Verification:
+        """A verification without its reference evaluations, which for a whole model are many kernels to compile."""
+        nothing, tools = Executable((), Workspace(0, {})), self._cubin(tools_source())
+        return self.once(
+            ("timing", repr(graph)), lambda: prepare_verification(graph, lambda *_: (nothing, nothing, tools))
+        )
+
     def judge(
         self, graph: Graph, candidates: Sequence[Executable], *, timed: bool, proven_us: Sequence[float] = ()
     ) -> list[Verdict]:
@@ -141,8 +147,8 @@ class WorkerPools:
         return [verdicts[number] for number in range(len(candidates))]
 
     def fault(self, graph: Graph, placed: Graph | None, plan: Executable) -> str | None:
-        """What is wrong with a whole plan, if anything. Given `placed`, a plan with weights is checked in sections."""
-        if placed is None or not has_weights(placed):
+        """What is wrong with a whole plan, if anything. Given `placed`, a model's plan is checked in sections."""
+        if placed is None or not needs_sections(placed, len(plan.launches)):
             return self.judge(graph, [plan], timed=False)[0].fault
         sections = Sections(placed, plan)
 
@@ -160,9 +166,11 @@ class WorkerPools:
 
     def time(self, graph: Graph, whole: Executable, parts: Sequence[Executable]) -> list[float]:
         """The microseconds of `whole`, then of each of `parts`, which share its workspace."""
-        return self._bench.run(jobs.time, self.ordinal, self.verification(graph), whole, parts, timeout=_RUN_SECONDS)
+        return self._bench.run(
+            jobs.time, self.ordinal, self._data_for_timing(graph), whole, parts, timeout=_RUN_SECONDS
+        )
 
     def compare(self, graph: Graph, plans: Sequence[Executable], estimate_us: float) -> list[float]:
         """The microseconds of each of these plans of the graph, timed in turns. Their steps must have been verified."""
-        verification = self.verification(graph)
+        verification = self._data_for_timing(graph)
         return self._bench.run(jobs.compare, self.ordinal, verification, plans, estimate_us, timeout=_RUN_SECONDS)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 from math import prod
 from typing import Any
 
@@ -24,11 +25,9 @@ def with_fused_calls(graph: ir.Graph) -> ir.Graph:
 
 
 def _is_plain_convolution(node: ir.Node) -> bool:
-    """Whether it is what nn.Conv2d computes."""
+    """Whether it is what PyTorch's convolution layers compute."""
     op = node.op
-    if op.tag != "CONV_FPROP":
-        return False
-    return len(op.stride) == 2 and op.pre_padding == op.post_padding and op.math_mode != "CONVOLUTION"
+    return op.tag == "CONV_FPROP" and op.pre_padding == op.post_padding and op.math_mode != "CONVOLUTION"
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ def _as_convolution_relu(graph: ir.Graph, node: ir.Node) -> ir.Node | None:
             bias_sums.append((earlier_sum, {"RESIDUAL": residual.name}))
     for bias_sum, residual_port in bias_sums:
         for convolution, bias in feeders(graph, bias_sum, "ADD"):
-            if _is_plain_convolution(convolution) and is_per_channel(bias, result):
+            if _is_plain_convolution(convolution) and len(result.dim) == 4 and is_per_channel(bias, result):
                 op = _ConvolutionRelu(convolution.op.stride, convolution.op.pre_padding, convolution.op.dilation)
                 inputs = {**convolution.inputs, "BIAS": bias.name, **residual_port}
                 return ir.Node(node.name, op, inputs, {"Y": result.name})
@@ -110,14 +109,16 @@ class _PatchEmbedding(ir.Operation):
 
 @translate.register
 def _patch_embedding(op: _PatchEmbedding, ports: Ports) -> Function:
-    filters, channels, height, width = ports["W"].dim
-    batch, _, rows, columns = ports["Y"].dim
+    (filters, channels, *window), (batch, _, *counts) = ports["W"].dim, ports["Y"].dim
+    tiled = batch, channels, *chain.from_iterable(zip(counts, window, strict=True))
+    # A patch takes the order that the weights have in memory, so that they need no copy.
+    order = [axis for axis in ports["W"].axis_order if axis]
+    by_patch = 0, *range(2, len(tiled), 2), *(2 * axis - 1 for axis in order)
 
     def embedding(given: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        tiles = given["X"].reshape(batch, channels, rows, height, columns, width)
-        patches = tiles.permute(0, 2, 4, 3, 5, 1).reshape(batch, rows, columns, -1)
-        weights = given["W"].permute(0, 2, 3, 1).reshape(filters, -1)
-        return {"Y": F.linear(patches, weights).permute(0, 3, 1, 2)}
+        patches = given["X"].reshape(tiled).permute(by_patch).reshape(batch, *counts, -1)
+        weights = given["W"].permute(0, *order).reshape(filters, -1)
+        return {"Y": F.linear(patches, weights).movedim(-1, 1)}
 
     return embedding
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import yaml
 
-from benchmarks.layers import builders
+from benchmarks.layers import LAYERS, builders
 from benchmarks.other_sizes import documents
 from cudnn_compile import devices, reference, spec
 from cudnn_compile.ops.rng import Rng
@@ -144,6 +144,8 @@ def resized(name, dims):
         (lambda: spec.load(builders.linear(3, 8, 5, bias=True, activation="RELU_FWD")), ["LINEAR_ACTIVATION"]),
         (lambda: resized("conv_patches", {"x": [2, 3, 32, 48], "w": [5, 3, 16, 16]}), ["PATCH_EMBEDDING"]),
         (lambda: resized("conv_patches", {"x": [2, 3, 33, 48], "w": [5, 3, 16, 16]}), ["CONV_FPROP"]),
+        (lambda: spec.load(builders.patch_embedding(2, [4, 6, 3], [2, 3, 3], 5)), ["PATCH_EMBEDDING"]),
+        (lambda: spec.load(builders.patch_embedding(2, [2, 3, 3], [2, 3, 3], 5)), ["PATCH_EMBEDDING"]),
         (lambda: resized("norm_channels", {"x": [2, 6, 3, 4], "scale": [1, 6, 1, 1]}), ["NORM_OF_ROWS"]),
         (lambda: small("rmsnorm_decode"), ["RMS_NORM"]),
     ],
@@ -194,3 +196,21 @@ def test_the_frontend_peer_builds_its_graph(name):
     frontend = Frontend(graph, device_property=device)
     pack = frontend.variant_pack({t.name: torch.empty(t.dim, device="meta") for t in graph.having("input", "output")})
     assert set(pack) == {tensor.uid for tensor in frontend.builder.tensors.values() if not tensor.is_virtual}
+
+
+def test_an_fp8_layer_is_one_scaled_product_for_the_peer():
+    graph = spec.load(builders.fp8_linear(3, 16, 32))
+    assert [node.op.tag for node in with_idioms(graph).nodes] == ["SCALED_MM"]
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_eager_pytorch_gives_each_single_layer_its_shape(name):
+    graph, _ = folded(spec.load(LAYERS[name]))
+    given = {
+        t.name: torch.empty_strided(t.dim, t.stride, dtype=pytorch.torch_type(t.dtype), device="meta")
+        for t in graph.having("input")
+    }
+    results = pytorch.as_function(graph, "meta")(given)
+    assert {name: tuple(each.shape) for name, each in results.items()} == {
+        t.name: t.dim for t in graph.having("output")
+    }

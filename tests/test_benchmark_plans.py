@@ -19,10 +19,10 @@ from cudnn_compile.plan import plan_file
 
 def test_the_single_layers_are_valid_and_distinct(tmp_path):
     graphs = [spec.load(path) for path in write_graphs(layers.documents(), tmp_path)]
-    assert len(graphs) >= 32
+    assert len(graphs) >= 80
     assert len({str(layer) for layer in layers.LAYERS.values()}) == len(graphs)
     tags = {node.op.tag for graph in graphs for node in graph.nodes}
-    assert tags >= {"MATMUL", "CONV_FPROP", "CONV_DGRAD", "CONV_WGRAD", "SDPA", "RMS_NORM", "LAYER_NORM", "REDUCTION"}
+    assert tags >= {"MATMUL", "CONV_FPROP", "CONV_DGRAD", "CONV_WGRAD", "SDPA", "RMS_NORM", "LAYER_NORM", "SOFTMAX"}
 
 
 def test_each_block_of_a_stack_has_weights_of_its_own():

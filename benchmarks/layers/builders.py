@@ -1,4 +1,4 @@
-"""A graph for each kind of layer, in BFLOAT16. Images are square and channels last."""
+"""A graph for each kind of layer, in BFLOAT16. Unless it says otherwise, images are square and channels last."""
 
 from typing import Literal
 
@@ -9,6 +9,10 @@ def _graph(tensors: Document, nodes: list[Document]) -> Document:
     """Its output is the last node's."""
     outputs = list(nodes[-1]["outputs"].values())
     return {"io_data_type": "BFLOAT16", "tensors": tensors, "nodes": nodes, "outputs": outputs}
+
+
+def in_float(layer: Document) -> Document:
+    return {**layer, "io_data_type": "FLOAT"}
 
 
 def _append(nodes: list[Document], mode: str, *operands: str, result: str) -> None:
@@ -35,6 +39,32 @@ def linear(
         tensors["residual"] = {"dim": [rows, outputs]}
         _append(nodes, "ADD", "residual", result="joined")
     return _graph(tensors, nodes)
+
+
+def linear_weight_gradient(rows: int, inputs: int, outputs: int) -> Document:
+    """The sizes are those of the forward product, whose rows this one sums over."""
+    tensors = {"dy": {"dim": [outputs, rows], "layout": "column_major"}, "x": {"dim": [rows, inputs]}}
+    return _graph(tensors, [matmul("dy", "x", result="dw")])
+
+
+def fp8_linear(rows: int, inputs: int, outputs: int) -> Document:
+    """Both operands are FP8, with a scale for each row and for each output."""
+    tensors = {
+        "x": {"dim": [rows, inputs], "data_type": "FP8_E4M3"},
+        "x_scale": {"dim": [rows, 1], "data_type": "FLOAT"},
+        "w": {**linear_weight(inputs, outputs), "data_type": "FP8_E4M3"},
+        "w_scale": {"dim": [1, outputs], "data_type": "FLOAT"},
+    }
+    nodes = [
+        {
+            "tag": "BLOCK_SCALE_DEQUANTIZE",
+            "block_size": block_size,
+            "inputs": {"X": name, "scale": f"{name}_scale"},
+            "outputs": {"Y": f"{name}_scaled"},
+        }
+        for name, block_size in (("x", [1, inputs]), ("w", [inputs, 1]))
+    ]
+    return _graph(tensors, [*nodes, matmul("x_scaled", "w_scaled", result="product")])
 
 
 def _gating(gate: str, up: str, activation: str, result: str) -> list[Document]:
@@ -116,6 +146,13 @@ def convolution(
     return _graph(tensors, nodes)
 
 
+def patch_embedding(batch: int, extent: list[int], patch: list[int], width: int) -> Document:
+    """A convolution whose windows tile RGB images or clips, which are channels first, as they are loaded."""
+    tensors = {"x": {"dim": [batch, 3, *extent]}, "w": {"dim": [width, 3, *patch]}}
+    node = {"tag": "CONV_FPROP", "padding": [0] * len(patch), "stride": patch}
+    return _graph(tensors, [{**node, "inputs": {"X": "x", "W": "w"}, "outputs": {"Y": "y"}}])
+
+
 def attention(
     batch: int,
     heads: int,
@@ -138,6 +175,8 @@ def attention(
         tensors["length"] = {"dim": [batch]}
         inputs["SEQ_LEN_KV"] = "length"
     node = {"tag": "SDPA", "attn_scale_value": head_size**-0.5, "causal_mask": causal}
+    if causal and lengths:
+        node["diagonal_alignment"] = "TOP_LEFT"
     return _graph(tensors, [{**node, "inputs": inputs, "outputs": {"O": "o"}}])
 
 
@@ -155,15 +194,14 @@ def norm(tag: Literal["RMS_NORM", "LAYER_NORM"], rows: int, width: int, *, resid
     return _graph(tensors, nodes)
 
 
-def softmax(rows: int, width: int) -> Document:
-    def over_rows(mode: str, x: str, result: str) -> Document:
-        return {"tag": "REDUCTION", "mode": mode, "axes": [-1], "inputs": {"X": x}, "outputs": {"Y": result}}
+def group_norm_silu(batch: int, channels: int, size: int) -> Document:
+    per_channel = {name: {"dim": [channels]} for name in ("scale", "bias")}
+    tensors = {"x": _image(batch, channels, size), **per_channel, "eps": {"value": 1e-5}}
+    ports = {"inputs": {"X": "x", "SCALE": "scale", "BIAS": "bias", "EPSILON": "eps"}, "outputs": {"Y": "normed"}}
+    nodes = [{"tag": "GROUP_NORM", "groups": 32, "forward_phase": "INFERENCE", **ports}]
+    _append(nodes, "SWISH_FWD", result="y")
+    return _graph(tensors, nodes)
 
-    nodes = [
-        over_rows("MAX", "x", "largest"),
-        pointwise("SUB", "x", "largest", result="shifted"),
-        pointwise("EXP", "shifted", result="weights"),
-        over_rows("ADD", "weights", "total"),
-        pointwise("DIV", "weights", "total", result="y"),
-    ]
-    return {**_graph({"x": {"dim": [rows, width]}}, nodes), "intermediate_data_type": "FLOAT"}
+
+def softmax(rows: int, width: int) -> Document:
+    return _graph({"x": {"dim": [rows, width]}}, [{"tag": "SOFTMAX", "inputs": {"X": "x"}, "outputs": {"Y": "y"}}])

@@ -9,13 +9,15 @@ import click
 
 from benchmarks.models import table
 from benchmarks.models.measure import measure
+from benchmarks.models.others import OTHERS
 from benchmarks.models.workloads import WORKLOADS
 from benchmarks.workers import Job, run_jobs, sharing_environment
 from cudnn_compile.files import write_atomically
 
 
 @click.command(context_settings={"show_default": True})
-@click.argument("workloads", nargs=-1, type=click.Choice(list(WORKLOADS)))
+@click.argument("workloads", nargs=-1, type=click.Choice([*WORKLOADS, *OTHERS]))
+@click.option("--others", is_flag=True, help="Time the models that nothing was tuned to, after any that are named.")
 @click.option(
     "--inductor",
     "modes",
@@ -43,6 +45,7 @@ from cudnn_compile.files import write_atomically
 @click.option("--timeout", default=900.0, help="Seconds that one entrant may take on one workload.")
 def main(
     workloads: tuple[str, ...],
+    others: bool,
     modes: tuple[str, ...],
     no_inductor: bool,
     cache: Path | None,
@@ -51,11 +54,12 @@ def main(
     jobs: int,
     timeout: float,
 ) -> None:
-    """Times WORKLOADS (by default, all) on this machine's GPU. Exits with status 1 unless all of ours are right."""
+    """Times WORKLOADS (by default, the suite) on this machine's GPU. Exits with status 1 unless ours are right."""
+    names = dict.fromkeys([*workloads, *(OTHERS if others else ())]) or WORKLOADS
     entrants, rows = ("eager", *(() if no_inductor else modes), "ours"), []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         scratch, work = Path(folder), []
-        for name in workloads or WORKLOADS:
+        for name in names:
             caches = (cache or scratch / name).resolve()
             environment = sharing_environment(jobs) | {
                 "CUDNN_COMPILE_CACHE_DIR": str(caches / "ours"),

@@ -12,13 +12,14 @@ from torch import nn
 
 from benchmarks import timing
 from benchmarks.models.accuracy import Results, errors, judge, results_in_float, step_of
+from benchmarks.models.others import OTHERS
 from benchmarks.models.workloads import WORKLOADS
 from benchmarks.turns import Turns
 from benchmarks.workers import Job, Row, Starting, describe
 from cudnn_compile import dynamo
 
 _TIMING_S = 1.0
-_PEER_FREEZES = ("resnet", "mobilenet", "convnext", "vit", "bert")
+_PEER_FREEZES = ("resnet", "mobilenet", "convnext", "vit", "bert", *OTHERS)
 
 
 def _compiled(entrant: str, name: str, module: nn.Module, trains: bool) -> Callable[..., torch.Tensor]:
@@ -56,7 +57,7 @@ class _Workload:
         self.turn = Turns(job.scratch / "gpu.lock", longest_s=job.timeout_s)
         timing.set_up_process()
         with torch.device(timing.DEVICE):
-            self.module, self.inputs = WORKLOADS[self.name]()
+            self.module, self.inputs = (WORKLOADS | OTHERS)[self.name]()
         self.module.train(self.trains)
         with self.turn():
             self.exact = results_in_float(self.module, self.inputs, self.trains)

@@ -36,8 +36,10 @@ def draw(rows: list[Row], peers: Sequence[str], is_right: Callable[[Row], bool])
     chart = Figure(figsize=(8, 1.6 + 0.3 * len(rows)), layout="constrained")
     axes = chart.subplots()
     names = [row["name"] + (" (not right)" if figure(row, "ours", "us") and not is_right(row) else "") for row in rows]
-    bars = axes.barh(range(len(rows)), ratios, 0.7, color=[_AHEAD if ratio >= 1 else _BEHIND for ratio in ratios])
-    axes.bar_label(bars, [f"{ratio:.2f}" if ratio else "not measured" for ratio in ratios], padding=10)
+    axes.barh(range(len(rows)), ratios, 0.7, color=[_AHEAD if ratio >= 1 else _BEHIND for ratio in ratios])
+    for y, ratio in enumerate(ratios):  # past 1, where no mark is
+        text = f"{ratio:.2f}" if ratio else "not measured"
+        axes.annotate(text, (max(ratio, 1), y), xytext=(10, 0), textcoords="offset points", va="center")
     legend: list[Artist] = [Patch(color=_AHEAD, label="cudnn-compile")]
     for peer in peers:
         label, marker, color = _PEER_STYLES[peer]

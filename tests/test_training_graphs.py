@@ -7,8 +7,10 @@ from cudnn_compile import reference
 from cudnn_compile.backends import generated
 from cudnn_compile.passes.partition import cuts, partition
 from cudnn_compile.passes.placement import place_views
+from cudnn_compile.passes.sections import Sections
 from cudnn_compile.passes.simplify import simplify
 from tests.lowering.graphs import graph, matmul, norm, pointwise, reduction
+from tests.models import assert_kept_its_winners
 from tests.plans import EPS, assert_candidates_right, build, on_machine
 from tests.projection_graphs import view
 from tests.random_graphs import random_inputs
@@ -169,6 +171,26 @@ def test_a_long_row_of_exponentials_is_summed_in_one_node(guarded, engine, pools
     expected = reference.evaluate(whole, {"x": x})["y"]
     np.testing.assert_allclose(reference.evaluate(simplify(whole), {"x": x})["y"], expected, rtol=1e-12)
     np.testing.assert_allclose(on_machine(whole, {"x": x}, pools, engines=[engine])["y"], expected, rtol=1e-5)
+
+
+def test_running_statistics_do_not_keep_a_model_from_being_verified_in_sections(pools):
+    tensors, nodes, layers = {"x0": [4, 8], "w": [8, 8]}, [], 20
+    for i in range(layers):
+        tensors |= {f"old{i}": [8], f"new{i}": {"alias": f"old{i}"}}
+        nodes += [
+            matmul(f"x{i}", "w", f"product{i}"),
+            pointwise("TANH_FWD", [f"product{i}"], f"x{i + 1}"),
+            reduction("AVG", [0], f"x{i + 1}", f"mean{i}"),
+            view("RESHAPE", f"old{i}", f"row{i}", dim=[1, 8]),
+            pointwise("ADD", [f"mean{i}", f"row{i}"], f"sum{i}"),
+            view("RESHAPE", f"sum{i}", f"new{i}", dim=[8]),
+        ]
+    whole = graph(tensors, *nodes, outputs=[f"new{i}" for i in range(layers)])
+    content = build(whole, pools, exclude=["cudnn"])
+    assert_kept_its_winners(content)
+    assert len(content.steps[-1].launches[0].writes) == layers
+    assert max(len(each.launches) for each in Sections(place_views(simplify(whole)), content.executable).whole()) <= 24
+    assert run_plan(content, whole, random_inputs(whole, 0)) == {}
 
 
 def test_a_norm_converts_its_own_scale(pools):

@@ -66,19 +66,35 @@ def clobbering_outputs(graph: Graph, schedule: Schedule) -> list[Tensor]:
     return [tensor for tensor in graph.having("output") if tensor.alias and not is_safe(tensor.name, tensor.alias)]
 
 
+def _staging_buffer(output: str, graph: Graph) -> str:
+    return next(fresh_names(f"{output}.staged", graph.tensors))
+
+
 def protect_aliases(graph: Graph, schedule: Schedule, solve: Callable[[Graph], tuple[Anonymous, Schedule]]) -> Schedule:
     """Sends each clobbering output to a buffer, and copies it into place at the end. `solve` schedules the copies."""
     editor = Editor(graph)
     staged: dict[str, str] = {}
     for tensor in clobbering_outputs(graph, schedule):
-        staged[tensor.name] = editor.tensor_like(tensor.name)
-        editor.pointwise(graph.producers[tensor.name], "IDENTITY", tensor.name, staged[tensor.name])
+        buffer = staged[tensor.name] = _staging_buffer(tensor.name, graph)
+        editor.tensors[buffer] = Tensor(buffer, tensor.dim, tensor.stride, tensor.dtype, "virtual")
+        editor.pointwise(graph.producers[tensor.name], "IDENTITY", tensor.name, buffer)
     copying = replace(editor.result(), windows={})
     batches = (copying.nodes[start : start + _MOST_COPIES] for start in range(0, len(staged), _MOST_COPIES))
     copies = compose(copying, (solve(extract(copying, nodes, staged)) for nodes in batches))
     buffers = {**schedule.buffers, **{buffer: graph.tensors[name].nbytes for name, buffer in staged.items()}}
     redirected = schedule.renamed(staged)
     return Schedule(redirected.steps + copies.steps, buffers, redirected.windows)
+
+
+def without_staging(graph: Graph, plan: Executable) -> tuple[Graph, Executable]:
+    """Undoes `protect_aliases`: the last copies go, and the outputs that they wrote have memory of their own."""
+    buffers = {_staging_buffer(tensor.name, graph): tensor.name for tensor in graph.having("output") if tensor.alias}
+    outputs = {buffer: name for buffer, name in buffers.items() if buffer in plan.workspace.offsets}
+    apart = {name: replace(graph.tensors[name], alias=None) for name in outputs.values()}
+    launches = tuple(launch.renamed(outputs) for launch in plan.launches if apart.keys().isdisjoint(launch.writes))
+    windows = tuple((name, outputs.get(base, base), offset) for name, base, offset in plan.workspace.windows)
+    plan = replace(plan, launches=launches, workspace=replace(plan.workspace, windows=windows))
+    return replace(graph, tensors={**graph.tensors, **apart}), plan
 
 
 def _first_fit(order: Iterable[str], sizes: Mapping[str, int], rivals: Mapping[str, list[str]]) -> Workspace:

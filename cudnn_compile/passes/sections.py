@@ -16,6 +16,7 @@ from cudnn_compile.ir.regions import ancestors, anonymize
 from cudnn_compile.ops.quantized import UnpackInt4
 from cudnn_compile.ops.shapes import packed_like
 from cudnn_compile.ops.views import View
+from cudnn_compile.passes.assembly import without_staging
 from cudnn_compile.passes.weights import has_weights
 from cudnn_compile.plan.steps import Executable, Workspace, memory_uses
 
@@ -69,6 +70,8 @@ class Sections:
     """Cuts one plan. A *buffer* is any memory that launches write: an output, a virtual tensor, or a step's own."""
 
     def __init__(self, placed: Graph, executable: Executable) -> None:
+        # A staged output lives until the plan's end, and would make all that follows it one section.
+        placed, executable = without_staging(placed, executable)
         self.graph, self.executable = placed, executable
         sources = _sources_of_outputs(placed)
         self.outputs = {sources.get(tensor.name, tensor.name) for tensor in placed.having("output")}

@@ -69,7 +69,7 @@ def test_random_graphs_keep_their_results(monkeypatch):
     for seed in range(120):
         whole = with_sliced_outputs(seed)
         with monkeypatch.context() as patch:
-            patch.setattr("cudnn_compile.passes.simplify.narrow", lambda graph: graph)
+            patch.setattr("cudnn_compile.passes.simplify._VIEW_PASSES", ())
             wide = simplify(whole)
         narrowed = narrow(wide)
         if narrowed.nodes != wide.nodes and "ROPE" not in {node.op.tag for node in wide.nodes}:

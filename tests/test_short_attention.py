@@ -19,6 +19,7 @@ CASES = {
     "lengths": lambda: attention(40, 70, *BOTH_LENGTHS, "Stats", batch=4, heads=(2, 1), size=24, **BOTTOM_RIGHT),
     "packed": lambda: attention(60, 300, *BOTH_OFFSETS, heads=(1, 1), size=16, left_bound=21, **BOTTOM_RIGHT),
     "more heads than blocks": lambda: attention(40, 30, *BOTH_LENGTHS, batch=7, heads=(3, 3), size=16),
+    "more packed heads than blocks": lambda: attention(60, 40, *BOTH_OFFSETS, batch=5, heads=(2, 2), size=16),
     "pages": lambda: attention(40, 70, "SEQ_LEN_KV", *PAGES, heads=(1, 1), size=16),
 }
 
@@ -28,7 +29,7 @@ def test_candidates_are_right(name, pools):
     assert_family_right(CASES[name](), pools, "short", chosen=slice(2))
 
 
-@pytest.mark.parametrize("name", ["lengths", "packed"])
+@pytest.mark.parametrize("name", ["lengths", "packed", "more heads than blocks", "more packed heads than blocks"])
 def test_it_ignores_the_rows_out_of_use(name, pools):
     whole = CASES[name]()
     source, *_ = candidates(whole, device_for("short", pools), "short")[1]

@@ -4,11 +4,12 @@ import logging
 from dataclasses import asdict
 from typing import Any
 
+from cudnn_compile import progress
 from cudnn_compile.cuda import cudnn, nvrtc
 from cudnn_compile.devices import Device
 from cudnn_compile.diagnostics import UnsupportedError
 from cudnn_compile.ir import Graph
-from cudnn_compile.ir.regions import extract
+from cudnn_compile.ir.regions import anonymize, extract
 from cudnn_compile.passes.assembly import executable, lay_out, owners
 from cudnn_compile.passes.cost import floor_us
 from cudnn_compile.passes.partition import partition, with_workspace_limit
@@ -19,7 +20,7 @@ from cudnn_compile.passes.weights import calls_of, mark_preparation
 from cudnn_compile.plan.plan_file import PlanFile
 from cudnn_compile.plan.steps import Schedule
 from cudnn_compile.tune.near_ties import settle_near_ties
-from cudnn_compile.tune.repair import WholePlan
+from cudnn_compile.tune.repair import Part, WholePlan
 from cudnn_compile.tune.search import Results, Search
 from cudnn_compile.tune.settings import Settings
 from cudnn_compile.version import __version__
@@ -80,6 +81,21 @@ def _check_is_one_step(graph: Graph, regions: list[Graph]) -> None:
             raise UnsupportedError(f"no cuDNN engine is known to work in place: remove the `alias` of `{tensor.name}`")
 
 
+def _winners(graph: Graph, regions: list[Graph], search: Search) -> list[Part]:
+    """Only distinct regions get a thread: one that waited for its twin would keep a later region from starting."""
+    parts = list(map(anonymize, regions))
+    distinct = {part.key: region for part, region in zip(parts, regions, strict=True)}
+
+    def winner(region: Graph) -> Schedule:
+        _, best = search.solve(region)
+        advance()
+        return best
+
+    with progress.stage(graph.name, "compiling regions", len(distinct)) as advance:
+        winners = dict(zip(distinct, in_parallel(winner, distinct.values()), strict=True))
+    return [(part, winners[part.key]) for part in parts]
+
+
 def _schedule(graph: Graph, placed: Graph, regions: list[Graph], search: Search) -> tuple[Schedule, bool]:
     """The schedule, and whether its steps are the winners of a search."""
     pools, plan = search.pools, WholePlan(graph, placed, search)
@@ -88,7 +104,7 @@ def _schedule(graph: Graph, placed: Graph, regions: list[Graph], search: Search)
     # A lone region's winner has already been verified as the whole plan, unless it is to run in place.
     whole = pools.ordinal is not None and (len(regions) > 1 or any(t.alias for t in graph.having("output")))
     at_once = whole and not needs_sections(graph, len(regions))
-    parts, _ = together(lambda: in_parallel(search.solve, regions), lambda: at_once and pools.verification(graph))
+    parts, _ = together(lambda: _winners(graph, regions, search), lambda: at_once and pools.verification(graph))
     parts = settle_near_ties(plan, parts)
     schedule, searched = plan.verified(parts) if whole else (plan.schedule(parts), True)
     size, limit = executable(schedule).workspace.size, graph.options.max_workspace

@@ -1,5 +1,6 @@
 """What the commands that compile share: their options, and a line of progress."""
 
+import shutil
 import sys
 import threading
 import time
@@ -8,6 +9,7 @@ from typing import Any, Self
 
 import click
 
+from cudnn_compile import progress
 from cudnn_compile.cli.options import single_option
 from cudnn_compile.devices import target_choices
 from cudnn_compile.diagnostics import UsageError
@@ -49,9 +51,12 @@ def check_device(device: int | None, target: str | None) -> None:
 
 
 class Progress:
-    """Lines on standard error and, on a terminal, a status under them that keeps itself up to date."""
+    """Lines on standard error and, on a terminal, a status under them that keeps itself up to date.
 
-    def __init__(self, status: Callable[[], str]) -> None:
+    That is `status`, then the stage of the graph that has the most left to do.
+    """
+
+    def __init__(self, status: Callable[[], str] = str) -> None:
         self._status, self._start = status, time.monotonic()
         self._lock, self._over = threading.Lock(), threading.Event()
         self._erase = "\r\x1b[K" if sys.stderr.isatty() else ""
@@ -74,7 +79,12 @@ class Progress:
         while not self._over.wait(0.25):
             with self._lock:
                 if not self._over.is_set():
-                    click.echo(f"{self._erase}{self._status()}, {self.seconds:.0f} s", err=True, nl=False)
+                    click.echo(self._erase + self._line(), err=True, nl=False)
+
+    def _line(self) -> str:
+        """It fits the terminal: of a line that wraps, only the last row would be erased."""
+        status = "; ".join(filter(None, [self._status(), progress.status()]))
+        return f"{status}, {self.seconds:.0f} s"[1 - shutil.get_terminal_size().columns :] if status else ""
 
     def say(self, line: str) -> None:
         with self._lock:

@@ -7,6 +7,7 @@ L2 and the GPU's power with them; and its first and last steps meet other progra
 from collections import defaultdict
 from collections.abc import Mapping
 
+from cudnn_compile import progress
 from cudnn_compile.diagnostics import DeviceError
 from cudnn_compile.passes.assembly import executable
 from cudnn_compile.plan.steps import Schedule
@@ -50,7 +51,8 @@ def settle_near_ties(plan: WholePlan, parts: list[Part]) -> list[Part]:
         if not variants:
             return parts
         try:
-            gains = _gains_us(plan, parts, variants, times_us)
+            with progress.stage(plan.graph.name, "settling near ties"):
+                gains = _gains_us(plan, parts, variants, times_us)
         except DeviceError:  # such as too little memory. The check of the whole plan reports whatever lasts.
             return parts
         by_gain = sorted(zip(gains, variants, strict=True), key=lambda pair: pair[0])

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
+from cudnn_compile import progress
 from cudnn_compile.backends import generated
 from cudnn_compile.cuda import cudnn
 from cudnn_compile.devices import Device
@@ -149,26 +150,30 @@ class WorkerPools:
     def fault(self, graph: Graph, placed: Graph | None, plan: Executable) -> str | None:
         """What is wrong with a whole plan, if anything. Given `placed`, a model's plan is checked in sections."""
         if placed is None or not needs_sections(placed, len(plan.launches)):
-            return self.judge(graph, [plan], timed=False)[0].fault
+            with progress.stage(graph.name, "verifying"):
+                return self.judge(graph, [plan], timed=False)[0].fault
         sections = Sections(placed, plan)
 
-        def faults(parts: list[Section]) -> Iterator[tuple[Section, str]]:
+        def faults(parts: list[Section], advance: Callable[[], None] = lambda: None) -> Iterator[tuple[Section, str]]:
             in_parallel(self.verification, (part.graph for part in parts))
             for part in parts:
                 if fault := self.judge(part.graph, [part.executable], timed=False)[0].fault:
                     yield part, fault
+                advance()
 
-        for section, _ in faults(sections.whole()):
-            # On random weights, even a few layers can magnify two right roundings into different results.
-            for pair, fault in faults(sections.pairs(section)):
-                return f"{fault}, in the steps up to `{pair.last_node}`"
+        whole = sections.whole()
+        with progress.stage(graph.name, "verifying sections", len(whole)) as advance:
+            for section, _ in faults(whole, advance):
+                # On random weights, even a few layers can magnify two right roundings into different results.
+                for pair, fault in faults(sections.pairs(section)):
+                    return f"{fault}, in the steps up to `{pair.last_node}`"
         return None
 
     def time(self, graph: Graph, whole: Executable, parts: Sequence[Executable]) -> list[float]:
         """The microseconds of `whole`, then of each of `parts`, which share its workspace."""
-        return self._bench.run(
-            jobs.time, self.ordinal, self._data_for_timing(graph), whole, parts, timeout=_RUN_SECONDS
-        )
+        with progress.stage(graph.name, "timing"):
+            verification = self._data_for_timing(graph)
+            return self._bench.run(jobs.time, self.ordinal, verification, whole, parts, timeout=_RUN_SECONDS)
 
     def compare(self, graph: Graph, plans: Sequence[Executable], estimate_us: float) -> list[float]:
         """The microseconds of each of these plans of the graph, timed in turns. Their steps must have been verified."""

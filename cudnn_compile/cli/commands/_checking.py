@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from cudnn_compile.cli.compiling import Progress
 from cudnn_compile.cli.plans import find_plans
 from cudnn_compile.diagnostics import DeviceError, InstallationError, PlanError, UnsupportedError
 from cudnn_compile.pipeline import building
@@ -30,7 +31,8 @@ def check_each(paths: Sequence[Path], device: int | None, output_format: str, ch
             try:
                 plan = plan_file.read(path)
                 check_machine(plan, pools.ordinal or 0, str(path))
-                text, fields = check(plan if plan.verified else building.finish(plan, pools), pools)
+                with Progress():
+                    text, fields = check(plan if plan.verified else building.finish(plan, pools), pools)
                 results.append({"path": str(path), "error": None, **fields})
             except (PlanError, UnsupportedError, DeviceError, InstallationError) as error:
                 status = max(status, 2 if isinstance(error, InstallationError) else 1)

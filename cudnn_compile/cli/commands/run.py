@@ -9,6 +9,7 @@ import click
 
 from cudnn_compile import api, arrays
 from cudnn_compile.cli.caching import cache_options, chosen_cache
+from cudnn_compile.cli.compiling import Progress
 from cudnn_compile.cli.drawing.picture import heading
 from cudnn_compile.cli.options import set_option, single_option
 from cudnn_compile.diagnostics import InstallationError, UsageError
@@ -43,9 +44,10 @@ def _open_plan(source: Path, params: Mapping[str, int], cache: bool | Path) -> P
         driver.gpu_count()
     except InstallationError as error:
         raise InstallationError(f"{error}; --reference evaluates on the CPU") from None
-    if plan_file.is_plan(source):
-        return api.load(source, cache=cache)
-    return api.compile(source, params=params, cache=cache)
+    with Progress():
+        if plan_file.is_plan(source):
+            return api.load(source, cache=cache)
+        return api.compile(source, params=params, cache=cache)
 
 
 def _findings(run: Run, outputs: Mapping[str, Array], steps: Sequence[Step]) -> Iterator[str]:

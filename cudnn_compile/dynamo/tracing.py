@@ -1,6 +1,5 @@
 """From Dynamo's graph, through AOTAutograd, to graphs of ATen operators: one for inference, or two for training."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,16 +8,13 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
 from cudnn_compile.dynamo import cuda_graphs, fused_layers, reporting, whole_gelu, whole_ops, whole_resizing
+from cudnn_compile.dynamo.naming import users_name
 from cudnn_compile.dynamo.options import Options
 from cudnn_compile.dynamo.saving import split_passes
 from cudnn_compile.dynamo.shapes import ByShape
 from cudnn_compile.dynamo.traced import Traced
 from cudnn_compile.importing.aten.complex_numbers import rewrite_complex
 from cudnn_compile.importing.aten.converters import decompositions
-
-# In a source such as L['self']._modules['head']._parameters['weight'], these parts say nothing to the user.
-_ROOT = re.compile(r"^[LG](\['(self|fn)'\])?")
-_CONTAINERS = ("_modules", "_parameters", "_buffers")
 
 
 class _Backend:
@@ -72,8 +68,8 @@ def _source_names(module: GraphModule) -> list[str | None]:
     names = []
     for node in module.graph.find_nodes(op="placeholder"):
         source = getattr(getattr(node, "_dynamo_source", None), "name", None)
-        words = re.findall(r"\w+", _ROOT.sub("", source), re.ASCII) if isinstance(source, str) else []
-        names.append(".".join(word for word in words if word not in _CONTAINERS) or None)
+        name = users_name(source) if isinstance(source, str) else ""
+        names.append(name or None)
     return names
 
 

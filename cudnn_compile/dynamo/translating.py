@@ -8,6 +8,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from cudnn_compile.dtypes import DType
+from cudnn_compile.dynamo import naming
 from cudnn_compile.dynamo.partition import Piece
 from cudnn_compile.dynamo.traced import Layout, Traced
 from cudnn_compile.importing import elementwise as ew
@@ -74,7 +75,7 @@ def translate(piece: Piece, traced: Traced, sizes: Sizes, frozen: Collection[Nod
     if not written:
         return None
     imported = builder.finish(allow_tf32=graphs.allows_tf32(graph))
-    document = {"name": traced.name, **imported.document}
+    document = {"name": traced.name, **imported.document, "nodes": naming.named_nodes(imported)}
     tensors = document["tensors"]
     inputs = {node: names[node] for node in piece.inputs if names[node] in tensors}
     outputs = dict(zip(written, imported.outputs, strict=True))
@@ -109,6 +110,7 @@ def _graph_of(piece: Piece) -> tuple[Graph, dict[Node, Node]]:
         copies[node].meta = node.meta
     for node in piece.nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
+        copies[node].meta["nn_module_stack"] = naming.module_stack(node)
     graph.output([copies[node] for node in (*piece.updates.values(), *piece.outputs)])
     return graph, copies
 

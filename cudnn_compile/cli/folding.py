@@ -11,6 +11,10 @@ Item = TypeVar("Item")
 _INDEX = re.compile(r"(?<=\.)(?:0|[1-9][0-9]{0,8})(?=\.)")
 
 
+def without_indices(name: str) -> tuple[str, ...]:
+    return tuple(_INDEX.split(name))
+
+
 def folds(items: Sequence[Item], describe: Callable[[Item], tuple[Sequence[str], Hashable]]) -> list[list[int]]:
     """The items' positions in groups, in the order of each group's first.
 
@@ -21,8 +25,7 @@ def folds(items: Sequence[Item], describe: Callable[[Item], tuple[Sequence[str],
     for position, item in enumerate(items):
         names, rest = describe(item)
         seen[tuple(names), rest] += 1
-        without_indices = tuple(tuple(_INDEX.split(name)) for name in names)
-        groups[without_indices, rest, seen[tuple(names), rest]].append(position)
+        groups[tuple(map(without_indices, names)), rest, seen[tuple(names), rest]].append(position)
     return list(groups.values())
 
 

@@ -1,6 +1,7 @@
 """`cudnn-compile bench`."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,25 +11,34 @@ from cudnn_compile.cli import plans
 from cudnn_compile.cli.commands._checking import check_each
 from cudnn_compile.cli.compiling import device_option
 from cudnn_compile.cli.options import format_option, paths_argument
+from cudnn_compile.cli.profiles import Profile
 from cudnn_compile.files import refuse_model
 from cudnn_compile.pipeline import building
 from cudnn_compile.plan.plan_file import PlanFile
 from cudnn_compile.workers.pools import WorkerPools
 
 
-def _bench(plan: PlanFile, pools: WorkerPools) -> tuple[str, dict[str, Any]]:
+def _bench(plan: PlanFile, pools: WorkerPools, *, every_step: bool) -> tuple[str, dict[str, Any]]:
     total, times = building.measure(plan, pools)
-    steps = [replace(step, time_us=took) for step, took in zip(plan.steps, times, strict=True)]
-    text = "\n".join([plans.timing(total, plan.floor_us), *plans.step_lines(steps)])
-    return text, {"time_us": total, "floor_us": plan.floor_us, "steps": [plans.step_json(step) for step in steps]}
+    steps = tuple(replace(step, time_us=took) for step, took in zip(plan.steps, times, strict=True))
+    profile = Profile(replace(plan, steps=steps))
+    has_several = len(profile.whole.members) > 1
+    lines = [plans.timing(total, plan.floor_us)]
+    if every_step or not has_several:
+        lines += plans.step_lines(steps)
+    if has_several:
+        lines += profile.lines()
+    fields = {"time_us": total, "floor_us": plan.floor_us, "steps": [plans.step_json(step) for step in steps]}
+    return "\n".join(lines), fields | profile.to_json()
 
 
 @click.command()
 @paths_argument
 @device_option
 @format_option("text", "json")
-def command(paths: tuple[Path, ...], device: int | None, output_format: str) -> None:
-    """Time plans, and each of their steps alone, against their floors."""
+@click.option("--steps", "every_step", is_flag=True, help="Also list the steps in order, with what they beat.")
+def command(paths: tuple[Path, ...], device: int | None, output_format: str, every_step: bool) -> None:
+    """Time plans against their floors, and show where the time goes: by kind of step, by block and by step."""
     for path in paths:
         refuse_model(path)  # before the GPU is looked for
-    check_each(paths, device, output_format, _bench)
+    check_each(paths, device, output_format, partial(_bench, every_step=every_step))

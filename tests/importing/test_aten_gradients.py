@@ -163,6 +163,12 @@ def test_cross_entropy_saves_only_its_logits_and_has_no_sum_in_its_gradient():
     assert "REDUCTION" not in tags_in(assert_same_gradients(loss, x, w, targets)[1:])
 
 
+@pytest.mark.parametrize("offset", [-1e9, 1e5])
+def test_cross_entropy_is_precise_where_a_row_is_far_from_zero(offset):
+    logits = torch.randn(3, 5) + torch.tensor([[0], [offset], [0]])
+    assert_same_gradients(F.cross_entropy, logits, torch.tensor([0, 1, 4]))
+
+
 def test_max_pooling_saves_one_byte_a_window():
     x = torch.randn(2, 3, 8, 8, requires_grad=True)
     assert saved_bytes(lambda x: F.max_pool2d(x * 2, 2), x) == [2 * 3 * 4 * 4]

@@ -79,20 +79,23 @@ def _loss_gradient(grad: Tensor, scores: Tensor, *more: Any) -> Tensor:
     return torch.where(is_target, -factor, 0).to(scores.dtype)
 
 
-def _log_softmax(logits: Tensor, axis: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _log_softmax(logits: Tensor, axis: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """With each row's two statistics. They stay apart, since a large maximum would absorb the other."""
     wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    normalizer = torch.logsumexp(wide, axis, keepdim=True)
-    return (wide - normalizer).to(dtype), normalizer
+    largest = wide.amax(axis, keepdim=True)
+    shifted = wide - largest
+    log_total = shifted.exp().sum(axis, keepdim=True).log()
+    return (shifted - log_total).to(dtype), largest, log_total
 
 
-def _cross_entropy_gradient(normalizer: Tensor, grad: Tensor, logits: Tensor, *more: Any) -> Tensor:
+def _cross_entropy_gradient(largest: Tensor, log_total: Tensor, grad: Tensor, logits: Tensor, *more: Any) -> Tensor:
     is_target, factor = _loss_terms(grad, logits, *more)
-    probabilities = torch.exp(logits.to(normalizer.dtype) - normalizer)
+    probabilities = torch.exp(logits.to(largest.dtype) - largest - log_total)
     return (torch.where(is_target, probabilities - 1, probabilities) * factor).to(logits.dtype)
 
 
 def _rewrite_loss_gradient(node: Node) -> None:
-    """After a log-softmax, the gradient needs only the logits and one number a row, and has no sum."""
+    """After a log-softmax, the gradient needs only the logits and two numbers a row, and has no sum."""
     grad, scores, *more = node.args
     reader, forward = next(iter(node.users), node), node.all_input_nodes[1]
     rank = example_of(scores).dim()
@@ -107,8 +110,8 @@ def _rewrite_loss_gradient(node: Node) -> None:
         replace(node, insert(node, _loss_gradient, *node.args))
         return
     logits, axis, _ = forward.args
-    log_probabilities, normalizer = insert(forward, _log_softmax, logits, axis, example_of(forward).dtype)
-    replace(reader, insert(reader, _cross_entropy_gradient, normalizer, grad, logits, *more))
+    log_probabilities, *statistics = insert(forward, _log_softmax, logits, axis, example_of(forward).dtype)
+    replace(reader, insert(reader, _cross_entropy_gradient, *statistics, grad, logits, *more))
     node.graph.erase_node(node)
     replace(forward, log_probabilities)
 

@@ -1,13 +1,15 @@
 """The tensors that a plan needs beside the graph's: its constants, and what it prepares from those and from weights."""
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch.fx import Node
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from cudnn_compile.dynamo import gpu
 from cudnn_compile.dynamo.operands import Operands
@@ -47,6 +49,8 @@ class Held:
         self._operands = Operands(list(self.sources.values()), [Layout.of(n, sizes) for n in self.sources], device)
         self._by_weights: dict[tuple[int, ...], _Prepared] = {}
         self.count = len(self._constants) + len(plan.prepared)
+        if self.sources:
+            _watched().add(self)
 
     def tensors(self, weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The constants, and then the plan's prepared buffers, for these values of `sources`."""
@@ -59,6 +63,12 @@ class Held:
             self._prepare(weights, prepared)
             prepared.state = state
         return prepared.tensors
+
+    def mark_changed(self, weights: Iterable[torch.Tensor]) -> None:
+        changed = set(map(id, weights))
+        for key, prepared in list(self._by_weights.items()):
+            if not changed.isdisjoint(key):
+                prepared.state = None
 
     def _prepare(self, weights: Sequence[torch.Tensor], prepared: _Prepared) -> None:
         def allocate(buffer: Tensor) -> View:
@@ -74,6 +84,26 @@ class Held:
             filled = self._plan.prepare(views, allocate, gpu.stream_getter(self._device)())
             prepared.buffers = {buffer.name: filled[buffer.name].array for buffer in self._plan.prepared}
         prepared.tensors = [*self._constants.values(), *prepared.buffers.values()]
+
+
+@cache
+def _watched() -> weakref.WeakSet[Held]:
+    """Those that are told of each step of a fused optimizer, which leaves its parameters' versions as they are."""
+    watched = weakref.WeakSet[Held]()
+
+    def mark_changed(weights: Sequence[torch.Tensor]) -> None:
+        for held in list(watched):
+            held.mark_changed(weights)
+
+    untraced = torch.compiler.disable(mark_changed)
+
+    def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        for group in optimizer.param_groups:
+            if group.get("fused"):
+                untraced(group["params"])
+
+    register_optimizer_step_post_hook(after_step)
+    return watched
 
 
 def _forgetter(table: dict[tuple[int, ...], _Prepared], key: tuple[int, ...]) -> Callable[[object], object]:

@@ -98,7 +98,7 @@ def group_norm(x: Value, groups: int, scale: Value | None, bias: Value | None, e
     scale, bias = (each and reshape(each, [-1]) for each in (scale, bias))
     operands = {"X": x, "SCALE": scale, "BIAS": scale and bias, "EPSILON": epsilon_for(x, epsilon)}
     (result,) = node("GROUP_NORM", operands, {"Y": x.dtype}, forward_phase="INFERENCE", groups=groups)
-    return result if scale else _affine(result, None, bias)
+    return result if scale else _affine(result, None, bias and reshape(bias, (-1, *(1,) * (x.rank - 2))))
 
 
 def batch_norm(

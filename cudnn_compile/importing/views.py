@@ -167,8 +167,7 @@ def slice_axis(x: Value, axis: int, start: int | None = None, stop: int | None =
     if step == 0:
         raise Refused("a slice's step cannot be 0")
     length = x.dim[axis]
-    first = _position(start, length, step, 0 if step > 0 else length - 1)
-    end = _position(stop, length, step, length if step > 0 else -1)
+    first, end = slice_ends(length, start, stop, step)
     count = -((first - end) // step) if step < 0 else (end - first - 1) // step + 1
     if present(count) <= 0 or x.size == 0:
         return empty(with_size(x.dim, axis, max(count, 0)), x.dtype)
@@ -189,8 +188,13 @@ def slice_axis(x: Value, axis: int, start: int | None = None, stop: int | None =
     return node("SLICE", {"X": x}, {"Y": x.dtype}, fold=False, slices=slices, slice_strides=steps)[0]
 
 
+def slice_ends(length: int, start: int | None, stop: int | None, step: int) -> tuple[int, int]:
+    """As `slice.indices` finds them. That would lose a Size's expression."""
+    first = _position(start, length, step, 0 if step > 0 else length - 1)
+    return first, _position(stop, length, step, length if step > 0 else -1)
+
+
 def _position(given: int | None, length: int, step: int, default: int) -> int:
-    """One end of a slice, as `slice.indices` finds it. That would lose a Size's expression."""
     if given is None:
         return default
     lowest, highest = (0, length) if step > 0 else (-1, length - 1)

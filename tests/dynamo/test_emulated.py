@@ -59,6 +59,23 @@ def test_frozen_weights_are_prepared_for_each_model_and_again_when_they_change()
     assert weight() is None
 
 
+def test_frozen_weights_follow_a_fused_optimizer():
+    model, x = conv_norm("cpu"), torch.randn(2, 8, 6, 6)
+    ours = compiled(model, freeze=True, allow_tf32=False)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.1, fused=True)
+    for _ in range(2):
+        with torch.no_grad():
+            assert_close(ours(x), model(x))
+        model(x).sum().backward()
+        optimizer.step()
+
+
+def test_a_loss_is_right_for_a_row_that_is_all_masked():
+    """The reference, which computes in float64, would not lose the row's sum beside its maximum."""
+    logits, targets, loss = torch.full((2, 5), -1e9), torch.tensor([0, 3]), torch.nn.CrossEntropyLoss()
+    assert_close(compiled(loss)(logits, targets), loss(logits, targets))
+
+
 def test_both_passes_share_workers_and_go_through_the_cache(tmp_path, monkeypatch):
     opened, pools_for = [], compiling.Compiler._open
     monkeypatch.setattr(compiling.Compiler, "_open", lambda self: opened.append(pools_for(self)) or opened[-1])

@@ -72,6 +72,18 @@ def test_a_small_resnet_trains_as_in_eager_pytorch(device, monkeypatch):
     torch.testing.assert_close(dict(model.named_buffers()), dict(theirs.named_buffers()), rtol=0.05, atol=0.02)
 
 
+def test_an_optimizers_step_leaves_nothing_to_pytorch(device):
+    ours, theirs = (nn.Parameter(torch.ones(8, device=device)) for _ in range(2))
+    optimizers = [torch.optim.Adam([each], torch.tensor(0.1, device=device), foreach=False) for each in (ours, theirs)]
+    steps = torch.compile(optimizers[0].step, backend="cudnn_compile", options={"fallback": False}), optimizers[1].step
+    for _ in range(3):
+        ours.grad = theirs.grad = torch.randn_like(ours)
+        for step in steps:
+            step()
+    assert_close(ours, theirs)
+    assert reports()
+
+
 def test_running_statistics_are_updated_in_place_and_not_saved(device):
     model = nn.BatchNorm2d(4).to(device)
     theirs, x = copy.deepcopy(model), torch.randn(3, 4, 5, 5, device=device, requires_grad=True)

@@ -14,9 +14,11 @@ from torch.nn import functional as F  # noqa: E402
 
 from cudnn_compile.diagnostics import UnsupportedError, UsageError  # noqa: E402
 from cudnn_compile.importing import aten  # noqa: E402
+from cudnn_compile.importing.parameters import with_params  # noqa: E402
 from cudnn_compile.pipeline.building import CompileInput  # noqa: E402
 from docs import generate  # noqa: E402
 from tests.importing.exporting import assert_matches, export  # noqa: E402
+from tests.importing.running import run  # noqa: E402
 
 
 def assigned(x, key, value):
@@ -100,6 +102,11 @@ CASES = {
     ),
     "resizing": lambda x, i: (F.interpolate(x, scale_factor=1.5), F.interpolate(x, (7, 4), mode="bilinear")),
     "norms": lambda x, i: (F.layer_norm(x, (5, 6)), F.rms_norm(x, (6,)), F.group_norm(x, 2), F.instance_norm(x)),
+    "a bias without a scale": lambda x, i: (
+        F.group_norm(x, 2, None, x[0, :, 0, 0]),
+        F.group_norm(x[..., :4], 2, None, x[0, :, 0, 0]),
+    ),
+    "a number as a tensor": lambda x, i: (i.half() / 64 * torch.tensor(2.0**17), i.half() / (i[0, 2] + 2**17) > 0),
     "attention": lambda x, i: (
         F.scaled_dot_product_attention(x, x[:, :2, :3], x[:, :2, :3], is_causal=True, enable_gqa=True),
         F.scaled_dot_product_attention(x, x, x, x[0, 0, :, :5] > 0, scale=0.3),
@@ -158,6 +165,20 @@ def test_a_saved_program_translates_at_other_sizes(tmp_path):
     assert_matches(aten.translate(program, {"x_0_0": 7}), [x], function(x))
     with pytest.raises(UsageError, match="from 3 to 9"):
         aten.translate(program, {"x_0_0": 10})
+
+
+def test_assigning_to_a_slice_keeps_sizes_open():
+    def function(x):
+        return assigned(assigned(x, (slice(None), slice(1, None)), x[:, :-1]), (slice(None), -1), 1.0)
+
+    sizes = dict.fromkeys((0, 1), torch.export.Dim.AUTO)
+    program = export(function, torch.ones(2, 5), dynamic_shapes=((sizes,),))
+    imported = with_params(partial(aten.translate, program), aten.named_sizes(program))
+    assert not imported.fixed
+    for rows, columns in ((1, 3), (3, 9)):
+        x = torch.randn(rows, columns)
+        (result,) = run(imported, {"x_0": x.numpy()}, {"x_0_0": rows, "x_0_1": columns})
+        assert result.tolist() == function(x).tolist()
 
 
 def test_sizes_that_take_another_branch_are_refused():

@@ -87,6 +87,13 @@ class Call:
     def dtype(self) -> DType:
         return our_dtype(self.example.dtype)
 
+    @property
+    def reads_a_wider_number(self) -> bool:
+        """Whether an operand is a CPU tensor of rank 0, with more bits than the result."""
+        operands = (each.meta.get("val") for each in self.node.all_input_nodes)
+        numbers = (each for each in operands if isinstance(each, torch.Tensor) and each.ndim == 0 and each.is_cpu)
+        return any(number.dtype.itemsize > self.dtype.size for number in numbers)
+
     def promoted(self, operand: Operand) -> Operand:
         """The operand in the result's type. A number beside floats keeps its precision, as in PyTorch's kernels."""
         if isinstance(operand, Value) or not self.dtype.is_float:

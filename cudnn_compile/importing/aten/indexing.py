@@ -41,9 +41,9 @@ def _picked(x: Value, index: Value, axis: int) -> Value:
     """A loss picks a few of its log-probabilities. Those alone are computed, from the picked logits."""
     if x.kind == "SOFTMAX" and x.attributes.get("log") and x.attributes["axis"] == axis:
         logits = ew.widened(x.operands[0])
-        return ew.cast(
-            _picked(ew.sub(logits, reductions.logsumexp(logits, [axis], keepdims=True)), index, axis), x.dtype
-        )
+        shifted = ew.sub(logits, reductions.reduce("MAX", logits, [axis], keepdims=True))
+        total = reductions.reduce("ADD", ew.pointwise("EXP", shifted), [axis], keepdims=True)
+        return ew.cast(_picked(ew.sub(shifted, ew.pointwise("LOG", total)), index, axis), x.dtype)
     if x.kind == "SUB" and (x.operands[0].dim, x.operands[1].dim) == (x.dim, views.with_size(index.dim, axis, 1)):
         return ew.apply("SUB", [_picked(x.operands[0], index, axis), x.operands[1]], x.dtype)
     if x.kind == "IDENTITY" and x.operands[0].kind == "SUB":
@@ -110,22 +110,22 @@ def masked_scatter(call: Call, x: Value, mask: Value, source: Value) -> Value:
 def slice_scatter(
     call: Call, x: Value, source: Value, axis: int, start: int | None, stop: int | None, step: int
 ) -> Value:
-    positions = range(x.dim[axis])[start:stop:step]
-    if not positions:
+    if source.size == 0:
         return x
-    if len(positions) == x.dim[axis]:
+    first, end = views.slice_ends(x.dim[axis], start, stop, step)
+    if source.dim[axis] == x.dim[axis]:
         return call.value(source)
     fill = views.unexpanded(x)
     if step == 1 and fill.size == 1 and fill.array is not None and x.dtype.is_float:  # the gradient of a slice
         none, axis = (0,) * x.rank, views.axis_of(axis, x.rank)
-        before, after = (views.with_size(none, axis, n) for n in (positions.start, x.dim[axis] - positions.stop))
+        before, after = (views.with_size(none, axis, n) for n in (first, x.dim[axis] - end))
         return views.pad(call.value(source), before, after, value=float(fill.array.item()))
-    return indexing.put(x, ew.arange(positions.start, positions.stop, step), call.value(source), axis)
+    return indexing.put(x, ew.arange(first, end, step), call.value(source), axis)
 
 
 @converts("select_scatter")
 def select_scatter(call: Call, x: Value, source: Value, axis: int, index: int) -> Value:
-    index %= x.dim[axis]
+    index = index + x.dim[axis] if index < 0 else index
     return slice_scatter(call, x, views.unsqueeze(source, [axis]), axis, index, index + 1, 1)
 
 

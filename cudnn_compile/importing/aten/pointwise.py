@@ -70,11 +70,20 @@ def _operands(call: Call, a: Operand, b: Operand) -> tuple[Operand, Operand]:
     return call.promoted(a) if isinstance(b, Value) else call.value(a), call.promoted(b)
 
 
+def _float_arithmetic(mode: str, call: Call, a: Operand, b: Operand) -> Value:
+    """A CPU tensor of rank 0 is a number to PyTorch's kernels, so it too keeps FLOAT's precision beside 16 bits."""
+    if not (call.dtype.is_16bit and call.reads_a_wider_number):
+        return ew.pointwise(mode, *_operands(call, a, b))
+    is_number = [not isinstance(each, Value) or each.rank == 0 for each in (a, b)]
+    types = (DType.FLOAT if number else call.dtype for number in is_number)
+    return ew.apply(mode, map(as_value, (a, b), types), call.dtype)
+
+
 def _arithmetic(mode: str, call: Call, a: Operand, b: Operand) -> Value:
     if call.dtype is DType.BOOLEAN:
         return _logic(ew.logical_or if mode == "ADD" else ew.logical_and, call, a, b)
     if call.dtype.is_float:
-        return ew.pointwise(mode, *_operands(call, a, b))
+        return _float_arithmetic(mode, call, a, b)
     return ew.wrapping(mode, call.value(a), call.value(b), call.dtype)
 
 
@@ -97,6 +106,12 @@ def mul(call: Call, a: Operand, b: Operand) -> Value:
     return _arithmetic("MUL", call, a, b)
 
 
+@converts("prims::fma")
+def multiply_add(call: Call, a: Operand, b: Operand, addend: Operand) -> Value:
+    """Dynamo writes it for an optimizer's updates."""
+    return add(call, mul(call, a, b), addend)
+
+
 @converts("neg")
 def negative(call: Call, x: Value) -> Value:
     return ew.neg(x) if x.dtype.is_float else _arithmetic("SUB", call, 0, x)
@@ -113,11 +128,13 @@ def magnitude(call: Call, x: Value) -> Value:
 def div(call: Call, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
     if rounding_mode and (tokens := routes.tokens_of(call, a, b)):
         return tokens
+    if rounding_mode is None:
+        return _float_arithmetic("DIV", call, a, b)
     a, b = _operands(call, a, b)
     if rounding_mode == "floor":
         return ew.floor_divide(a, b)
     quotient = ew.div(a, b)
-    return ew.trunc(quotient) if rounding_mode == "trunc" and call.dtype.is_float else quotient
+    return ew.trunc(quotient) if call.dtype.is_float else quotient
 
 
 @converts("floor_divide", "floor_divide.Scalar")

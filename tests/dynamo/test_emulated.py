@@ -76,6 +76,15 @@ def test_a_loss_is_right_for_a_row_that_is_all_masked():
     assert_close(compiled(loss)(logits, targets), loss(logits, targets))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_logarithm_of_a_power_is_an_integer(dtype):
+    def floors(x):
+        return x.log2().floor(), x.log2().ceil(), x.log10().floor()
+
+    x = torch.tensor([*(2.0**n for n in range(-40, 41)), *(10**n for n in range(11)), 0, torch.inf], dtype=dtype)
+    assert_close(compiled(floors)(x), floors(x))
+
+
 def test_both_passes_share_workers_and_go_through_the_cache(tmp_path, monkeypatch):
     opened, pools_for = [], compiling.Compiler._open
     monkeypatch.setattr(compiling.Compiler, "_open", lambda self: opened.append(pools_for(self)) or opened[-1])

@@ -41,6 +41,16 @@ def _erfc(x: Value) -> Value:
     return ew.where(ew.gt(x, 0.5), tail, ew.sub(1.0, ew.pointwise("ERF", x)))
 
 
+def _logarithm(base: int, x: Value) -> Value:
+    """A power of the base must give an integer, since models take the floor. The quotient may be a rounding off."""
+    quotient = ew.div(ew.pointwise("LOG", ew.cast(x, DType.DOUBLE)), math.log(base))
+    if x.dtype is not DType.DOUBLE:
+        return quotient
+    nearest = ew.round_even(quotient)
+    error, size = (ew.pointwise("ABS", each) for each in (ew.sub(quotient, nearest), nearest))
+    return ew.where(ew.le(error, ew.mul(size, 2.0**-51)), nearest, quotient)
+
+
 def _mode(mode: str, call: Call, x: Value) -> Value:
     return ew.pointwise(mode, call.value(x))
 
@@ -83,9 +93,9 @@ converts_each(
         "erfc": _erfc,
         "exp2": lambda x: ew.power(2.0, x),
         "expm1": ew.expm1,
-        "log10": lambda x: ew.div(ew.pointwise("LOG", x), math.log(10)),
+        "log10": partial(_logarithm, 10),
         "log1p": ew.log1p,
-        "log2": lambda x: ew.div(ew.pointwise("LOG", x), math.log(2)),
+        "log2": partial(_logarithm, 2),
         "sinh": lambda x: ew.mul(ew.pointwise("TANH_FWD", x), _cosh(x)),
     },
 )

@@ -17,7 +17,7 @@ from cudnn_compile.importing import aten  # noqa: E402
 from cudnn_compile.importing.parameters import with_params  # noqa: E402
 from cudnn_compile.pipeline.building import CompileInput  # noqa: E402
 from docs import generate  # noqa: E402
-from tests.importing.exporting import assert_matches, export  # noqa: E402
+from tests.importing.exporting import assert_matches, check_model, export  # noqa: E402
 from tests.importing.running import run  # noqa: E402
 
 
@@ -152,6 +152,34 @@ def test_mutated_buffers_and_inputs_are_outputs_with_an_alias():
     assert list(imported.outputs) == ["product", "total.updated", "x.updated"]
     assert (tensors["total.updated"]["alias"], tensors["x.updated"]["alias"]) == ("total", "x")
     assert not tensors["total"].get("weight")
+
+
+def test_a_complex_table_of_rotations_is_a_weight_of_pairs():
+    class Rotary(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.turns = torch.nn.Buffer(torch.randn(9, 3, dtype=torch.complex64))
+
+        def forward(self, x):
+            return torch.view_as_real(torch.view_as_complex(x) * self.turns[:4].view(1, 4, 3).conj())
+
+    imported = check_model(Rotary(), {"x": torch.randn(2, 4, 3, 2)})
+    assert imported.weights["turns"].shape == (9, 3, 2)
+
+
+def test_a_program_that_pytorch_cannot_decompose_is_refused():
+    class Overlapping(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.whole = torch.nn.Buffer(torch.ones(4))
+            self.part = torch.nn.Buffer(self.whole[:2])
+
+        def forward(self, x):
+            self.whole.add_(1)
+            return x * self.part
+
+    with pytest.raises(UnsupportedError, match="cannot make the program functional"):
+        aten.translate(torch.export.export(Overlapping(), (torch.ones(2),)), {})
 
 
 def test_a_saved_program_translates_at_other_sizes(tmp_path):

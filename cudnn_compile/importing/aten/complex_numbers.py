@@ -66,6 +66,14 @@ def _parts_of(node: Node, parts: dict[Node, Parts]) -> Parts | None:
     return None
 
 
+def take_as_pairs(placeholder: Node) -> None:
+    """Makes a complex input the real tensor that `view_as_real` gives."""
+    readers = set(placeholder.users)
+    placeholder.meta["val"] = torch.view_as_real(example_of(placeholder).resolve_conj())
+    first_call = next(node for node in placeholder.graph.nodes if node.op != "placeholder")
+    placeholder.replace_all_uses_with(insert(first_call, torch.view_as_complex, placeholder), readers.__contains__)
+
+
 def rewrite_complex(module: GraphModule) -> None:
     """Changes the module in place. What still needs a complex tensor keeps it."""
     parts: dict[Node, Parts] = {}

@@ -12,15 +12,17 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputSpec
 from torch.utils import _pytree as pytree
 
+from cudnn_compile.diagnostics import UnsupportedError
 from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing.aten import graphs
 from cudnn_compile.importing.aten.calls import our_dtype
-from cudnn_compile.importing.aten.complex_numbers import rewrite_complex
+from cudnn_compile.importing.aten.complex_numbers import rewrite_complex, take_as_pairs
 from cudnn_compile.importing.aten.converters import export_decompositions
 from cudnn_compile.importing.aten.sizes import Sizes, bind
 from cudnn_compile.importing.builder import Builder, Imported
 from cudnn_compile.importing.values import Refused, Value, constant
 
+_STORED = {"PARAMETER", "BUFFER", "CONSTANT_TENSOR"}
 _MUTATIONS = {"BUFFER_MUTATION", "PARAMETER_MUTATION", "USER_INPUT_MUTATION"}
 _decomposed: WeakKeyDictionary[ExportedProgram, ExportedProgram] = WeakKeyDictionary()
 
@@ -45,7 +47,7 @@ def translate(program: ExportedProgram, sizes: Mapping[str, int]) -> Imported:
                 inputs[node] = _user_input(builder, node, spec, bound)
             elif name in changed:
                 inputs[node] = builder.state(name, array_of(stored.get(name)))
-            elif node.users:
+            elif node.users and spec.kind.name != "TOKEN":  # a token only orders operators that have effects
                 key = keys.get(_memory(stored.get(name)), name)
                 weights[key] = inputs[node] = weights.get(key) or builder.weight(key, array_of(stored.get(key)))
 
@@ -70,8 +72,18 @@ def _decompose(program: ExportedProgram) -> ExportedProgram:
     if program not in _decomposed:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own internals
-            _decomposed[program] = program.run_decompositions(export_decompositions())
-        rewrite_complex(_decomposed[program].graph_module)
+            try:
+                core = program.run_decompositions(export_decompositions())
+            except Exception as error:  # PyTorch has no error type for this.
+                raise UnsupportedError(
+                    f"PyTorch {torch.__version__} cannot make the program functional, as when it writes a tensor that "
+                    f"shares memory with another: {error}"
+                ) from error
+        for node, spec in _placeholders(core):
+            if spec.kind.name in _STORED and node.users and node.meta["val"].is_complex():
+                take_as_pairs(node)
+        rewrite_complex(core.graph_module)
+        _decomposed[program] = core
     return _decomposed[program]
 
 
@@ -94,9 +106,11 @@ def _memory(tensor: Any) -> Hashable:
 
 
 def array_of(tensor: Any) -> np.ndarray:
-    """The tensor's values, with no copy if it is packed and on the CPU."""
+    """The tensor's values, with no copy if it is packed and on the CPU. Complex numbers become pairs."""
     if not isinstance(tensor, torch.Tensor) or tensor.is_meta or tensor.layout != torch.strided:
         raise Refused("it is not a dense tensor with values")
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
     dtype = our_dtype(tensor.dtype)
     raw = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
     return np.asarray(raw.numpy()).view(dtype.array_name).reshape(tuple(tensor.shape))

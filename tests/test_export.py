@@ -11,8 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cudnn_compile
-from cudnn_compile import UnsupportedError, devices, export, spec
+from cudnn_compile import UnsupportedError, devices, spec
 from cudnn_compile.cli import main
+from cudnn_compile.export import frontend as export
 from cudnn_compile.plan import plan_file
 
 GRAPHS = Path(__file__).parents[1] / "graphs"

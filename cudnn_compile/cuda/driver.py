@@ -19,11 +19,6 @@ except ImportError as error:
 
 PER_THREAD_STREAM = 2
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-_TENSOR_MAP_TYPES = {  # by element size: TMA only moves the bits
-    1: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
-    2: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-    4: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT32,
-}
 _inherited: list[object] = []  # in a forked child: the parent's resources, which must never reach the driver
 
 
@@ -260,26 +255,23 @@ def encode_tensor_map(
     byte_strides: Sequence[int],
     box: Sequence[int],
     steps: Sequence[int],
-    element_bytes: int,
+    encoding: Sequence[str],
 ) -> bytes:
-    """A TMA descriptor that reads zeros out of bounds. `dim` and `box` count elements.
-
-    A row of the box has 32, 64 or 128 bytes, and is swizzled within that size.
-    """
-    swizzle = getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box[0] * element_bytes}B")
+    """A TMA descriptor. `dim` and `box` count elements, and `encoding` names the five enum arguments in order."""
+    data_type, interleave, swizzle, l2_promotion, out_of_bounds_fill = encoding
     tiling = check(
         cu.cuTensorMapEncodeTiled(
-            _TENSOR_MAP_TYPES[element_bytes],
+            getattr(cu.CUtensorMapDataType, data_type),
             len(dim),
             address,
             [cu.cuuint64_t(size) for size in dim],
             [cu.cuuint64_t(stride) for stride in byte_strides],
             [cu.cuuint32_t(size) for size in box],
             [cu.cuuint32_t(step) for step in steps],
-            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            swizzle,
-            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            getattr(cu.CUtensorMapInterleave, interleave),
+            getattr(cu.CUtensorMapSwizzle, swizzle),
+            getattr(cu.CUtensorMapL2promotion, l2_promotion),
+            getattr(cu.CUtensorMapFloatOOBfill, out_of_bounds_fill),
         )
     )
     return ctypes.string_at(tiling.getPtr(), 128)
@@ -308,16 +300,14 @@ class KernelCall:
 class Kernel:
     """A function of a module."""
 
-    def __init__(self, module: Module, entry: str, shared_bytes: int = 0, carveout: int | None = None) -> None:
+    def __init__(self, module: Module, entry: str, shared_bytes: int = 0) -> None:
         self._module, self.shared_bytes = module, shared_bytes
         self._dependent_launch = module.context.has_dependent_launch
         self.function = check(cu.cuModuleGetFunction(module.handle, entry.encode()))
-        if shared_bytes:
-            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            check(cu.cuFuncSetAttribute(self.function, limit, shared_bytes))
-        if carveout is not None:
-            share = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
-            check(cu.cuFuncSetAttribute(self.function, share, carveout))
+
+    def set_attribute(self, name: str, value: int) -> None:
+        """`name` is a member of CUfunction_attribute."""
+        check(cu.cuFuncSetAttribute(self.function, getattr(cu.CUfunction_attribute, name), value))
 
     def prepare(
         self, grid: int, block: int, arguments: Sequence[Any], stream: int

@@ -6,7 +6,9 @@ from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from cudnn_compile.cuda import driver
+from cudnn_compile.plan import calling
 from cudnn_compile.plan.steps import CudnnLaunch
+from cudnn_compile.runtime.kernel_loader import host_value
 from cudnn_compile.runtime.launches import Prepared
 from cudnn_compile.runtime.scalars import Scalar
 
@@ -39,13 +41,16 @@ class CudnnLoader:
     def prepare(
         self, launch: CudnnLaunch, addresses: Mapping[str, int], scalars: Mapping[str, Scalar], stream: int
     ) -> Prepared:
-        constants = {uid: ctypes.create_string_buffer(value) for uid, value in launch.constants}
-        pointers = {uid: ctypes.addressof(value) for uid, value in constants.items()}
-        for uid, name in zip(launch.uids, launch.operands, strict=True):
-            pointers[uid] = ctypes.addressof(scalars[name].own) if name in scalars else addresses[name]
+        pointers, on_host = {}, []
+        for uid, argument in calling.variant_pack(launch, scalars).items():
+            if isinstance(argument, calling.Address):
+                pointers[uid] = addresses[argument.tensor]
+            else:
+                on_host.append(host_value(argument, addresses, scalars))
+                pointers[uid] = ctypes.addressof(on_host[-1])
         plan = self._plans[launch.plan]
         pack = plan.bind(pointers, addresses[launch.scratch] if launch.scratch else 0)
-        return Prepared(partial(self._execute, plan, pack, stream), keep_alive=(constants, scalars))
+        return Prepared(partial(self._execute, plan, pack, stream), keep_alive=on_host)
 
     def _execute(self, plan: "cudnn.ExecutionPlan", pack: "cudnn.VariantPack", stream: int) -> None:
         if plan in self._have_run:

@@ -5,9 +5,26 @@ from collections.abc import Mapping
 from typing import Any
 
 from cudnn_compile.cuda import driver
+from cudnn_compile.plan import calling
 from cudnn_compile.plan.steps import KernelLaunch
 from cudnn_compile.runtime.launches import Prepared
 from cudnn_compile.runtime.scalars import Scalar
+
+
+def host_value(argument: calling.Argument, addresses: Mapping[str, int], scalars: Mapping[str, Scalar]) -> Any:
+    """The ctypes object that the driver, or cuDNN, reads the argument from."""
+    if isinstance(argument, calling.Address):
+        return ctypes.c_uint64(addresses[argument.tensor])
+    if isinstance(argument, calling.Tiled):
+        address, tiling = addresses[argument.tensor], argument.tiling
+        encoded = driver.encode_tensor_map(
+            address, tiling.dim, tiling.byte_strides, tiling.box, tiling.steps, calling.map_encoding(tiling)
+        )
+        return ctypes.create_string_buffer(encoded)
+    if isinstance(argument, calling.HostScalar):
+        scalar = scalars[argument.tensor]
+        return scalar.wide if argument.is_wide else scalar.own
+    return ctypes.create_string_buffer(argument.bits)
 
 
 class KernelLoader:
@@ -22,21 +39,14 @@ class KernelLoader:
         if launch.cubin not in self._kernels:
             module = driver.Module(self._context, launch.cubin)
             self._modules.append(module)
-            self._kernels[launch.cubin] = driver.Kernel(module, launch.entry, launch.shared_bytes, launch.carveout)
+            kernel = self._kernels[launch.cubin] = driver.Kernel(module, launch.entry, launch.shared_bytes)
+            for name, value in calling.function_attributes(launch).items():
+                kernel.set_attribute(name, value)
 
     def prepare(
         self, launch: KernelLaunch, addresses: Mapping[str, int], scalars: Mapping[str, Scalar], stream: int
     ) -> Prepared:
-        arguments: list[Any] = []
-        for name, tiling in launch.maps:
-            encoded = driver.encode_tensor_map(
-                addresses[name], tiling.dim, tiling.byte_strides, tiling.box, tiling.steps, tiling.element_bytes
-            )
-            arguments.append(ctypes.create_string_buffer(encoded))
-        for name in launch.pointers:
-            arguments.append(ctypes.c_uint64(addresses[name]))
-        for name in launch.scalars:
-            arguments.append(scalars[name].wide)
+        arguments = [host_value(argument, addresses, scalars) for argument in calling.kernel_arguments(launch)]
         call, kernel_call = self._kernels[launch.cubin].prepare(launch.grid, launch.block, arguments, stream)
         return Prepared(call, kernel_call, kernel_call)
 

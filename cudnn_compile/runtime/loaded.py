@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from cudnn_compile.cuda import driver
+from cudnn_compile.plan.calling import copied_pair
 from cudnn_compile.plan.steps import CudnnLaunch, Executable, KernelLaunch, Launch
 from cudnn_compile.runtime.cudnn_loader import CudnnLoader
 from cudnn_compile.runtime.kernel_loader import KernelLoader
@@ -16,10 +17,8 @@ _LOADER_TYPES: Mapping[str, Callable[[driver.Context], Loader]] = {
 
 
 def _copies_onto_itself(launch: Launch, addresses: Mapping[str, int]) -> bool:
-    if not (isinstance(launch, KernelLaunch) and launch.is_copy):
-        return False
-    ((written, read),) = launch.in_place
-    return addresses[written] == addresses[read]
+    pair = copied_pair(launch)
+    return pair is not None and addresses[pair[0]] == addresses[pair[1]]
 
 
 class Loaded:

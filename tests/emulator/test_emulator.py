@@ -34,7 +34,9 @@ def launch(context, source, entry, addresses, grid=1, block=32, shared_bytes=0, 
     """Returns the module, which must outlive the launch."""
     module = driver.Module(context, nvrtc.compile_kernel(source, context.device.architecture))
     arguments = [ctypes.c_uint64(address) for address in addresses]
-    call, _kept_alive = driver.Kernel(module, entry, shared_bytes).prepare(grid, block, arguments, stream)
+    kernel = driver.Kernel(module, entry, shared_bytes)
+    kernel.set_attribute("CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES", shared_bytes)
+    call, _kept_alive = kernel.prepare(grid, block, arguments, stream)
     driver.check(call())
     return module
 

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from cudnn_compile import export, reference, spec
+from cudnn_compile import reference, spec
+from cudnn_compile.export import frontend as export
 from cudnn_compile.pipeline import building
 from cudnn_compile.tune.settings import Settings
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import click
 
-from cudnn_compile import export
 from cudnn_compile.cli import plans
 from cudnn_compile.cli.options import format_option, single_option
 from cudnn_compile.diagnostics import PlanError
+from cudnn_compile.export import frontend
 from cudnn_compile.files import write_atomically
 from cudnn_compile.plan import plan_file
 
@@ -24,14 +24,14 @@ def command(plan: Path, output_format: str, output: Path) -> None:
 
     `compile --whole-graph` makes such plans. Needs no GPU.
     """
-    export.check_destination(output, plan)
+    frontend.check_destination(output, plan)
     content, quoted = plan_file.read(plan), shlex.quote(str(plan))
-    if reason := export.obstacle(content):
+    if reason := frontend.obstacle(content):
         raise PlanError(
             f"{plan} cannot be exported: {reason}; for a plan that can be, if cuDNN has an engine for the whole graph, "
             f"run on the GPU: cudnn-compile compile {quoted} --whole-graph -o DIR"
         )
-    blob, tensors = export.to_frontend(content)
+    blob, tensors = frontend.to_frontend(content)
     write_atomically(output, blob)
     if not content.verified:
         click.echo(f"warning: no GPU has checked this plan's results; run: cudnn-compile verify {quoted}", err=True)

@@ -1,0 +1,1 @@
+"""Plans for programs that have no Python: as C source, or as a blob for cudnn-frontend."""

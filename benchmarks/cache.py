@@ -6,6 +6,7 @@ costs the same as if each had been compiled. Builds are timed as in benchmarks.v
 
 import argparse
 import json
+import shutil
 import statistics
 import subprocess
 import sys
@@ -23,12 +24,21 @@ from benchmarks.cold import cold_environment
 from benchmarks.validate import run
 from cudnn_compile import spec
 from cudnn_compile.cache.key import Machine, Request
-from cudnn_compile.cache.store import SETTLED_SECONDS, Store
+from cudnn_compile.cache.store import PLANS, RECORDS, SETTLED_SECONDS, Store
 from cudnn_compile.tune.settings import Settings
 
 MLP = Path(__file__).parents[1] / "graphs/examples/llama_mlp.yaml"
 SMALL = MLP.with_stem("bias_relu")
 SAMPLE = (8, 512)  # the token counts that torch.compile is timed on
+MODELS = MLP.parents[1] / "models"
+_TIMED_CALLS = """
+import gc, time, timeit
+start = time.process_time()
+import cudnn_compile
+call = lambda: cudnn_compile.{call}
+call()
+print(time.process_time() - start, min(timeit.repeat(call, "gc.enable()", time.process_time, 9, 1, globals())))
+"""
 
 
 def filled(folder: Path, source: Path, count: int) -> Path:
@@ -79,6 +89,26 @@ def time_lookups(root: Path) -> None:
         print(
             f"| {count:,} | " + " | ".join(f"{statistics.median(each):.1f}" for each in zip(*rows, strict=True)) + " |"
         )
+
+
+def time_models(root: Path, rounds: int) -> None:
+    """The least CPU times, in a new process with its imports, and of later calls in that process."""
+    print("\n| Model | Call | New process, ms | Later, ms |\n|---|---|--:|--:|")
+    for model in sorted(MODELS.glob("*.yaml")):
+        folder, bare = root / model.stem, root / f"{model.stem}-bare"
+        cudnn_compile.compile(model, target="h100", cache=folder)
+        shutil.copytree(folder, bare, ignore=shutil.ignore_patterns(RECORDS))
+        (plan,) = Store(folder).paths(PLANS)
+        calls = {
+            "`load`": f"load({str(plan)!r})",
+            "`get`": f"PlanCache({str(folder)!r}).get({str(model)!r}, target='h100')",
+            "`get` with no record": f"PlanCache({str(bare)!r}).get({str(model)!r}, target='h100')",
+        }
+        for name, call in calls.items():
+            command = [sys.executable, "-c", _TIMED_CALLS.format(call=call)]
+            samples = [map(float, subprocess.check_output(command).split()) for _ in range(rounds)]
+            first, later = map(min, zip(*samples, strict=True))
+            print(f"| `{model.stem}` | {name} | {1e3 * first:.0f} | {1e3 * later:.1f} |")
 
 
 def serve(graph: Path, folder: Path, device: str = "cuda") -> dict[str, object]:
@@ -176,6 +206,7 @@ def main() -> None:
             sys.exit(not time_on_gpu(Path(name), options.graph))
         time_second_builds(Path(name), options.rounds)
         time_lookups(Path(name))
+        time_models(Path(name), options.rounds)
 
 
 if __name__ == "__main__":

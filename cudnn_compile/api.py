@@ -53,7 +53,9 @@ def compile(
     )
     resolved = source.resolve(params)
     with Compiler(cache, target, device) as compiler:
-        return Plan(compiler.compile(resolved, source.settings)[0], finish=partial(_finish, cache=cache))
+        content, _ = compiler.compile(resolved, source.settings)
+        compiler.record(source, resolved)
+    return Plan(content, finish=partial(_finish, cache=cache))
 
 
 def import_model(model: PathLike, *, params: Mapping[str, int] | None = None) -> "Imported":

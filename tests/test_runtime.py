@@ -290,7 +290,7 @@ def test_a_plan_from_a_newer_cuda_than_the_drivers_names_both(contents, place, t
     Plan(made_with_nvrtc(contents["chain"], f"{major}.99")).execute(place(CHAIN)[1])
     newer = made_with_nvrtc(contents["chain"], f"{major + 1}.0")
     plan_file.write(newer, tmp_path / "p.plan")
-    message = rf"NVRTC {major + 1}\.0 needs a driver for CUDA {major + 1}, and this one is for CUDA {major}\..*no-cache"
+    message = rf"NVRTC {major + 1}\.0 needs a driver for CUDA {major + 1}, and this one is for CUDA {major}\..*rebuild"
     for use in (lambda: cudnn_compile.load(tmp_path / "p.plan"), lambda: Plan(newer).on_gpu(0)):
         with pytest.raises(PlanError, match=message):
             use()

@@ -8,11 +8,13 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Protocol
 
+from cudnn_compile.cache.entries import newest_cuda
 from cudnn_compile.cache.key import Machine, Request
 from cudnn_compile.cache.regions import Regions
 from cudnn_compile.cache.store import Store
 from cudnn_compile.diagnostics import Error
 from cudnn_compile.pipeline import building
+from cudnn_compile.pipeline.options import Target, find_device
 from cudnn_compile.plan.plan_file import PlanFile
 
 if TYPE_CHECKING:
@@ -24,6 +26,7 @@ Outcome = tuple[Request, PlanFile | Error]
 class Builders(Protocol):
     machines: Sequence[Machine]
     on_gpu: bool
+    cuda: int | None  # their `newest_cuda`
 
     def build(self, requests: Sequence[Request], store: Store) -> Generator[Outcome, None, None]:
         """An outcome for each request, as they come. The results of regions go to `store`; the plans do not."""
@@ -40,9 +43,10 @@ def attempt(request: Request, pools: "WorkerPools", regions: Regions) -> PlanFil
 class LocalBuilders:
     """For `target`, on the GPU `ordinal`, or else on every visible GPU. GPUs of one model share their requests."""
 
-    def __init__(self, target: building.Target | None, ordinal: int | None) -> None:
-        self._devices = [building.find_device(target, ordinal)]
+    def __init__(self, target: Target | None, ordinal: int | None) -> None:
+        self._devices = [find_device(target, ordinal)]
         self.on_gpu = target is None
+        self.cuda = newest_cuda(on_gpu=self.on_gpu)
         if self.on_gpu and ordinal is None:
             from cudnn_compile.cuda import driver
 

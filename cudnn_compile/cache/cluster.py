@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from distributed import Client, KilledWorker, as_completed
 
 from cudnn_compile.cache.builders import Outcome, attempt
+from cudnn_compile.cache.entries import newest_cuda
 from cudnn_compile.cache.key import Machine, Request
 from cudnn_compile.cache.regions import Regions
 from cudnn_compile.cache.store import Store
@@ -17,6 +18,7 @@ from cudnn_compile.cuda import cudnn
 from cudnn_compile.devices import Device, load_target
 from cudnn_compile.diagnostics import DeviceError, Error, InstallationError, UsageError
 from cudnn_compile.pipeline import building
+from cudnn_compile.pipeline.options import Target, find_device
 from cudnn_compile.plan.plan_file import PlanFile
 from cudnn_compile.version import __version__
 
@@ -62,7 +64,7 @@ _pools_by_device: dict[tuple[Device, int | None], _SharedPools] = {}
 
 
 def _where(target: Device | None) -> tuple[Device, int | None]:
-    return (target, None) if target else building.find_device(None, 0)
+    return (target, None) if target else find_device(None, 0)
 
 
 def _identify(target: Device | None, release: str) -> Machine:
@@ -99,6 +101,9 @@ class ClusterBuilders:
         if not self._workers:
             raise InstallationError("no worker of the cluster answers")
         self.machines: Sequence[Machine] = sorted(self._workers)
+        # Any worker may get a request, so what the newest of them builds has to count as up to date.
+        versions = client.run(newest_cuda, on_gpu=self.on_gpu, on_error="ignore").values()
+        self.cuda: int | None = max(filter(None, versions), default=None)
 
     def build(self, requests: Sequence[Request], store: Store) -> Generator[Outcome, None, None]:
         asked: dict[Any, Request] = {}
@@ -131,7 +136,7 @@ def _client(address: str) -> Any:
 
 
 @contextmanager
-def connect(address: str, target: building.Target | None, say: Callable[[str], object]) -> Iterator[ClusterBuilders]:
+def connect(address: str, target: Target | None, say: Callable[[str], object]) -> Iterator[ClusterBuilders]:
     device = None if target is None else load_target(str(target))
     with _client(address) as client:
         if not client.nthreads():

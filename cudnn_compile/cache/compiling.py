@@ -9,13 +9,15 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
 from cudnn_compile import spec
-from cudnn_compile.cache.entries import VERIFIED, Entry, Merit, to_build
+from cudnn_compile.cache.entries import VERIFIED, Entry, Merit, newest_cuda, to_build
 from cudnn_compile.cache.key import Machine, Request
+from cudnn_compile.cache.records import Records
 from cudnn_compile.cache.regions import Regions
 from cudnn_compile.cache.store import Store
 from cudnn_compile.diagnostics import PlanError, UsageError
 from cudnn_compile.ir import Graph
 from cudnn_compile.pipeline import building
+from cudnn_compile.pipeline.options import Target, find_device, settings_in
 from cudnn_compile.plan.plan_file import PlanFile
 from cudnn_compile.tune.settings import Settings
 
@@ -34,14 +36,15 @@ class Compiler:
     def __init__(
         self,
         cache: bool | str | os.PathLike[str],
-        target: building.Target | None = None,
+        target: Target | None = None,
         ordinal: int | None = None,
         warn: Callable[[str], object] = _log.warning,
     ) -> None:
         self._store = Store(None if cache is True else cache) if cache else None
         self._warn = warn
-        self._device, self._ordinal = building.find_device(target, ordinal)
+        self._device, self._ordinal = find_device(target, ordinal)
         self._machine = Machine.of(self._device)
+        self._cuda = newest_cuda(on_gpu=self._ordinal is not None)
         self._pools: WorkerPools | None = None
         self._lock, self._opened = threading.Lock(), ExitStack()
         self._warned = False
@@ -62,16 +65,21 @@ class Compiler:
         """The plan, and whether the cache had it."""
         request = Request(graph, settings, self._machine)
         held, plan = self._find(request)
-        wanted = to_build(request, held, on_gpu=self._ordinal is not None)
+        wanted = to_build(request, held, on_gpu=self._ordinal is not None, cuda=self._cuda)
         if plan and not wanted:
             return plan, True
         request = wanted or request
         plan = building.build(graph, self._open(), request.settings, Regions(request, self._store))
         return self._keep(request, plan), False
 
+    def record(self, source: building.CompileInput, graph: Graph) -> None:
+        """Notes what a graph file resolved to, for `PlanCache.get`."""
+        if self._store:
+            Records(self._store).add(source, graph)
+
     def finish(self, plan: PlanFile) -> PlanFile:
         """A plan that was built without a GPU, finished and verified: by this call, or by an earlier one."""
-        request = Request(spec.load(plan.graph), building.settings_in(plan.settings), self._machine)
+        request = Request(spec.load(plan.graph), settings_in(plan.settings), self._machine)
         held, finished = self._find(request)
         if held and finished and held.merit.level >= VERIFIED and held.merit.release >= Merit.of_plan(plan).release:
             return finished
@@ -85,10 +93,11 @@ class Compiler:
                 self._pools = self._opened.enter_context(building.pools_for(self._device, self._ordinal))
             return self._pools
 
-    def _find(self, request: Request) -> tuple[Entry, PlanFile] | tuple[None, None]:
+    def _find(self, request: Request) -> tuple[Entry | None, PlanFile | None]:
+        """The cache's entry, and its plan unless that needs a newer CUDA than this process builds for."""
         try:
             if self._store and (held := self._store.find(request)):
-                return held, held.plan_for(request)
+                return held, None if held.merit.needs_cuda_after(self._cuda) else held.plan_for(request)
         except PlanError as error:
             self._warn(f"the cache's entry for {request} is passed over: {error}")
         return None, None

@@ -2,14 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from cudnn_compile import spec
-from cudnn_compile.cache.key import BOUND, Machine, Request, node_digests, title
-from cudnn_compile.diagnostics import GraphError, PlanError
-from cudnn_compile.pipeline.building import settings_in
+from cudnn_compile.cache.key import BOUND, Machine, Query, Request, node_digests, title
+from cudnn_compile.cuda import nvrtc
+from cudnn_compile.diagnostics import GraphError, InstallationError, PlanError
+from cudnn_compile.ir import Options
+from cudnn_compile.pipeline.options import settings_in
 from cudnn_compile.plan import plan_file
 from cudnn_compile.plan.obsolete import changed_result, release_numbers
 from cudnn_compile.plan.plan_file import PlanFile
@@ -29,11 +31,31 @@ def level_of(effort: Effort) -> int:
     return VERIFIED + EFFORTS.index(effort)
 
 
+def cuda_major(version: str) -> int:
+    return int(version.partition(".")[0])
+
+
+def newest_cuda(*, on_gpu: bool) -> int | None:
+    """The major version of CUDA that this process builds for: its NVRTC's, or its driver's if that is older.
+
+    NVRTC is not in the key, since a plan's results were verified whichever made it. But newer code may not load.
+    """
+    versions = []
+    with suppress(InstallationError):  # a hit needs no NVRTC
+        versions.append(nvrtc.version())
+    if on_gpu:
+        from cudnn_compile.cuda import driver
+
+        versions.append(driver.version())
+    return min(map(cuda_major, versions), default=None)
+
+
 class Merit(NamedTuple):
     """How good a plan is. Of two plans for one key, a cache keeps the one of greater merit."""
 
     level: int
     release: tuple[int, ...]
+    reach: int  # minus its major version of CUDA: code from an older one loads under more drivers
 
     @classmethod
     def of(cls, plan: Mapping[str, Any], steps: Sequence[Mapping[str, Any]]) -> Self:
@@ -45,7 +67,7 @@ class Merit(NamedTuple):
             level = level_of(plan["settings"]["effort"]) if plan["tuned"] else VERIFIED
         else:
             level = UNVERIFIED if finished else UNFINISHED
-        return cls(level, release_numbers(release))
+        return cls(level, release_numbers(release), -cuda_major(plan["libraries"].get("nvrtc", "0")))
 
     @classmethod
     def of_plan(cls, plan: PlanFile) -> Self:
@@ -54,6 +76,9 @@ class Merit(NamedTuple):
     @property
     def is_outdated(self) -> bool:
         return self.release < release_numbers(__version__)
+
+    def needs_cuda_after(self, major: int | None) -> bool:
+        return major is not None and -self.reach > major
 
     @property
     def effort(self) -> Effort:
@@ -71,6 +96,7 @@ class Entry:
     path: Path
     data: bytes
     header: Mapping[str, Any]
+    blobs: list[bytes]
     merit: Merit
 
     @classmethod
@@ -83,14 +109,14 @@ class Entry:
             return None
         except OSError as error:
             raise UnreadableError(f"{path} cannot be read: {error.strerror}") from None
-        header, _ = plan_file.unpack(data, str(path))
+        header, blobs = plan_file.unpack(data, str(path))
         try:
             merit = Merit.of(header, header["steps"])
         except (ValueError, LookupError, TypeError) as error:
             raise PlanError(f"{path} is damaged: its header is malformed ({error!r})") from None
         if header.get("cache_key") != path.stem.rpartition("-")[2]:
             raise PlanError(f"{path} holds another plan than its name says")
-        return cls(path, data, header, merit)
+        return cls(path, data, header, blobs, merit)
 
     @property
     def machine(self) -> Machine:
@@ -100,9 +126,12 @@ class Entry:
     def is_region(self) -> bool:
         return self.path.suffix == ".region"
 
+    def has_launch(self, kind: str) -> bool:
+        return any(launch["kind"] == kind for step in self.header["steps"] for launch in step["launches"])
+
     @property
     def needs_cudnn(self) -> bool:
-        return any(launch["kind"] == CudnnLaunch.kind for step in self.header["steps"] for launch in step["launches"])
+        return self.has_launch(CudnnLaunch.kind)
 
     @property
     def serves_any_cudnn(self) -> bool:
@@ -118,10 +147,12 @@ class Entry:
         return title(self.header["name"], self.header["params"])
 
     def plan(self) -> PlanFile:
-        return plan_file.decode(self.data, str(self.path))
+        return plan_file.from_header(self.header, self.blobs, str(self.path))
 
     def request(self) -> Request:
         """The request that this plan was built for."""
+        from cudnn_compile import spec  # a lookup that has a record needs no reader
+
         try:
             graph = spec.load(self.header["graph"])
         except GraphError as error:
@@ -130,6 +161,8 @@ class Entry:
 
     def plan_for(self, request: Request) -> PlanFile:
         """The plan under the names and parameters of a graph that has its key."""
+        from cudnn_compile import spec
+
         plan, graph = self.plan(), request.graph
         document, steps, compiled = spec.to_document(graph), plan.steps, plan.compiled_graph
         if document["nodes"] != plan.graph["nodes"]:
@@ -138,18 +171,21 @@ class Entry:
             compiled = compiled or plan.graph
             nodes = [{**node, "name": names.get(node["name"], node["name"])} for node in compiled["nodes"]]
             compiled = None if nodes == document["nodes"] else {**compiled, "nodes": nodes}
-        effort = plan.settings["effort"] if plan.tuned else request.settings.effort
-        return replace(
-            plan,
-            name=graph.name,
-            graph=document,
-            params=dict(graph.params),
-            settings={**asdict(graph.options), **replace(request.settings, effort=effort).to_json()},
-            tensors=tuple(graph.having(*BOUND)),
-            steps=steps,
-            compiled_graph=compiled,
-            cache_key=None,
-        )
+        renamed = replace(plan, tensors=tuple(graph.having(*BOUND)), steps=steps, compiled_graph=compiled)
+        return as_asked(renamed, document, request)
+
+
+def as_asked(plan: PlanFile, document: Mapping[str, Any], query: Query) -> PlanFile:
+    """A cache's plan with the document, name, parameters and settings of whoever asked for it."""
+    settings = replace(query.settings, effort=plan.settings["effort"]) if plan.tuned else query.settings
+    return replace(
+        plan,
+        name=document["name"],
+        graph=document,
+        params=dict(document.get("params", {})),
+        settings={**asdict(Options(**query.fingerprint.options)), **settings.to_json()},
+        cache_key=None,
+    )
 
 
 def _node_names(old: Request, new: Request) -> dict[str, str]:
@@ -161,14 +197,18 @@ def _node_names(old: Request, new: Request) -> dict[str, str]:
     return {node.name: by_digest[digest].pop() for node, digest in reversed(list(pairs)) if by_digest[digest]}
 
 
-def to_build(request: Request, held: Entry | None, *, on_gpu: bool) -> Request | None:
-    """What a builder should build in place of `held`, if it can do better. A refresh keeps the higher effort."""
+def to_build(request: Request, held: Entry | None, *, on_gpu: bool, cuda: int | None = None) -> Request | None:
+    """What a builder should build in place of `held`, if it can do better. A refresh keeps the higher effort.
+
+    `cuda` is the builder's `newest_cuda`.
+    """
     if held is None:
         return request
+    needs_refresh = held.merit.is_outdated or held.merit.needs_cuda_after(cuda)
     if not on_gpu:
-        return request if held.merit.level < VERIFIED and held.merit.is_outdated else None
+        return request if held.merit.level < VERIFIED and needs_refresh else None
     if held.merit.level < level_of(request.settings.effort):
         return request
-    if held.merit.is_outdated:
+    if needs_refresh:
         return replace(request, settings=replace(request.settings, effort=held.merit.effort))
     return None

@@ -85,33 +85,60 @@ def _order_counts(graph: Graph) -> bool:
 
 
 @dataclass(frozen=True)
-class Request:
-    """A plan that someone asks for."""
+class Fingerprint:
+    """All that a graph gives to the key and the place of its plan."""
 
-    graph: Graph
+    family: str  # a digest of the nodes' tags alone, which all points of a sweep share; it names the plan's folder
+    size: int  # the number of elements in the inputs and outputs; a family's plans are ordered by it
+    text: str  # its nodes and the tensors that the caller gives
+    options: Mapping[str, Any]  # those that differ from their defaults
+
+    @classmethod
+    def of(cls, graph: Graph) -> Self:
+        nodes, given = _digests(graph)
+        return cls(
+            family=digest(" ".join(sorted(node.op.tag for node in graph.nodes)))[:8],
+            size=sum(tensor.size for tensor in graph.having(*BOUND)),
+            text="\n".join([*(nodes if _order_counts(graph) else sorted(nodes)), *sorted(given)]),
+            options=changed_fields(graph.options),
+        )
+
+
+@dataclass(frozen=True)
+class Query:
+    """What finds a plan in a cache: a graph, or only its fingerprint, with settings and a machine."""
+
+    graph: Graph | Fingerprint
     settings: Settings
     machine: Machine
 
     @cached_property
+    def fingerprint(self) -> Fingerprint:
+        return self.graph if isinstance(self.graph, Fingerprint) else Fingerprint.of(self.graph)
+
+    @cached_property
     def key(self) -> str:
-        nodes, given = _digests(self.graph)
-        options = {**changed_fields(self.graph.options), **changed_fields(self.settings)}
+        options = {**self.fingerprint.options, **changed_fields(self.settings)}
         options.pop("effort", None)  # it says how good a plan is, not what it is for
-        nodes = nodes if _order_counts(self.graph) else sorted(nodes)
-        return digest("\n".join([*nodes, *sorted(given), ascii((options, *self.machine))]))
+        return digest(f"{self.fingerprint.text}\n{(options, *self.machine)!a}")
 
     @property
     def family(self) -> str:
-        """A digest of the nodes' tags alone, which all points of a sweep share. It names the plan's folder."""
-        return digest(" ".join(sorted(node.op.tag for node in self.graph.nodes)))[:8]
+        return self.fingerprint.family
 
     @property
     def size(self) -> int:
-        """The number of elements in the inputs and outputs. A family's plans are ordered by it."""
-        return sum(tensor.size for tensor in self.graph.having(*BOUND))
+        return self.fingerprint.size
 
-    def with_cudnn(self, version: str) -> "Request":
+    def with_cudnn(self, version: str) -> Self:
         return replace(self, machine=self.machine._replace(cudnn_version=version))
+
+
+@dataclass(frozen=True)
+class Request(Query):
+    """A query with its graph, from which the plan can be built."""
+
+    graph: Graph
 
     def __str__(self) -> str:
         return title(self.graph.name, self.graph.params)

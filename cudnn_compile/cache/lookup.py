@@ -1,4 +1,4 @@
-"""`PlanCache`: the lookup that never compiles."""
+"""`PlanCache`: the lookup that never compiles. With a record of the graph file, it does not import the reader."""
 
 import math
 import os
@@ -8,16 +8,21 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from cudnn_compile import spec
-from cudnn_compile.cache.entries import OBSOLETE, UNVERIFIED, VERIFIED, Entry
-from cudnn_compile.cache.key import Machine, Request
-from cudnn_compile.cache.nearest import explain
+from cudnn_compile.cache.entries import OBSOLETE, UNVERIFIED, VERIFIED, Entry, as_asked
+from cudnn_compile.cache.key import Machine, Query, Request
+from cudnn_compile.cache.records import Records, body_digest, untitled
 from cudnn_compile.cache.store import Store
 from cudnn_compile.diagnostics import CacheMissError, GraphError, PlanError, UsageError
-from cudnn_compile.pipeline.building import CompileInput, Target, find_device
+from cudnn_compile.pipeline.options import Target, find_device, given_in, overrides_in, settings_in
 from cudnn_compile.plan.plan_file import PlanFile
+from cudnn_compile.plan.steps import KernelLaunch
 from cudnn_compile.runtime.plan import Plan
+
+if TYPE_CHECKING:
+    from cudnn_compile.pipeline.building import CompileInput
+    from cudnn_compile.spec import GraphSource
 
 _REMEDY = "`cache build` on a GPU finishes it"
 
@@ -27,6 +32,7 @@ class PlanCache:
 
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
         self._store = Store(folder)
+        self._records = Records(self._store)
 
     @property
     def folder(self) -> Path:
@@ -37,7 +43,7 @@ class PlanCache:
 
     def get(
         self,
-        graph: spec.GraphSource,
+        graph: "GraphSource",
         /,
         *,
         params: Mapping[str, int] | None = None,
@@ -60,26 +66,71 @@ class PlanCache:
         A plan that no GPU has verified never runs from here, since verifying it would compile. It is a miss, unless
         `target` asks for it, to describe or save it.
         """
-        source = CompileInput(
-            graph,
-            engines=engines,
-            exclude_engines=exclude_engines,
-            whole_graph=whole_graph,
-            allow_tf32=allow_tf32,
-            deterministic=deterministic,
-            max_workspace=max_workspace,
+        options = given_in(
+            {
+                "engines": engines,
+                "exclude_engines": exclude_engines,
+                "whole_graph": whole_graph,
+                "allow_tf32": allow_tf32,
+                "deterministic": deterministic,
+                "max_workspace": max_workspace,
+            }
         )
-        resolved = source.resolve({**(params or {}), **named})
+        settings = settings_in(options).to_json()
+        options |= {name: settings[name] for name in options.keys() & settings}  # an iterator can be read only once
+        params = {**(params or {}), **named}
+        if isinstance(graph, str | os.PathLike):
+            with suppress(PlanError):  # the other way reports it
+                if plan := self._by_record(Path(graph), params, round_up, target, device, options):
+                    return plan
+        return self._by_reading(graph, params, round_up, target, device, options)
+
+    def _by_record(
+        self,
+        path: Path,
+        params: Mapping[str, int],
+        round_up: str | None,
+        target: Target | None,
+        device: int | None,
+        options: Mapping[str, Any],
+    ) -> Plan | None:
+        """What `_by_reading` would return, if a record leads to a plan that needs no renaming."""
+        point = self._records.find(path, params, overrides_in(options))
+        if not point or round_up not in (None, *point.title.get("params", ())):
+            return None
+        query = Query(point.fingerprint, settings_in(options), Machine.of(find_device(target, device)[0]))
+        entry = self._usable(query, on_gpu=target is None)
+        if not entry or body_digest(entry.header["graph"]) != point.body:
+            return None
+        document = {**point.title, **untitled(entry.header["graph"])}
+        return Plan(as_asked(entry.plan(), document, query), str(entry.path), _refuse)
+
+    def _by_reading(
+        self,
+        graph: "GraphSource",
+        params: Mapping[str, int],
+        round_up: str | None,
+        target: Target | None,
+        device: int | None,
+        options: Mapping[str, Any],
+    ) -> Plan:
+        from cudnn_compile.cache.nearest import explain
+        from cudnn_compile.pipeline.building import CompileInput
+
+        source = CompileInput(graph, **options)
+        resolved = source.resolve(params)
+        self._records.remember(source, resolved)
         if round_up is not None and not (isinstance(round_up, str) and round_up in resolved.params):
             raise UsageError(f"round_up is {round_up!r}, but must name one of the parameters of {source.file.path}")
         request = Request(resolved, source.settings, Machine.of(find_device(target, device)[0]))
-        reason, level = None, VERIFIED if target is None else UNVERIFIED
+        reason, found, on_gpu = None, None, target is None
         try:
-            found = self._usable(request, level)
+            if entry := self._usable(request, on_gpu):
+                found = entry, request
         except PlanError as error:
-            found, reason = None, str(error)
+            reason = str(error)
         if not found and round_up:
-            found = self._rounded(source, request, round_up, level)
+            found = self._rounded(source, request, round_up, on_gpu)
         if not found:
             larger = f" or a larger {round_up}" if round_up else ""
             raise CacheMissError(
@@ -90,15 +141,21 @@ class PlanCache:
             )
         return Plan(found[0].plan_for(found[1]), str(found[0].path), _refuse)
 
-    def _usable(self, request: Request, level: int) -> tuple[Entry, Request] | None:
-        entry = self._store.find(request)
-        if entry and entry.merit.level == OBSOLETE:
+    def _usable(self, query: Query, on_gpu: bool) -> Entry | None:
+        """Raises PlanError if there is an entry, but one that cannot serve."""
+        if not (entry := self._store.find(query)):
+            return None
+        if entry.merit.level == OBSOLETE:
             raise PlanError(f"its entry is obsolete: {entry.plan().obsolete}")
-        if entry and entry.merit.level < level:
+        if entry.merit.level < (VERIFIED if on_gpu else UNVERIFIED):
             raise PlanError(f"its entry was built without a GPU and is {entry.merit}; {_REMEDY}")
-        return (entry, request) if entry else None
+        if on_gpu and (mismatch := _driver_mismatch(entry)):
+            raise PlanError(f"its entry is too new for the driver: {mismatch}")
+        return entry
 
-    def _rounded(self, source: CompileInput, request: Request, name: str, level: int) -> tuple[Entry, Request] | None:
+    def _rounded(
+        self, source: "CompileInput", request: Request, name: str, on_gpu: bool
+    ) -> tuple[Entry, Request] | None:
         """The entry for the least larger value of the parameter `name`.
 
         The sweep's values are tried first. Then entries of sizes in between are read, for values that no sweep lists.
@@ -107,7 +164,9 @@ class PlanCache:
         def at(value: int) -> tuple[Entry, Request] | None:
             with suppress(GraphError, PlanError):
                 graph = source.resolve({**request.graph.params, name: value})
-                return self._usable(replace(request, graph=graph), level)
+                larger = replace(request, graph=graph)
+                if entry := self._usable(larger, on_gpu):
+                    return entry, larger
             return None
 
         least, low = request.graph.params[name], request.size
@@ -125,6 +184,13 @@ class PlanCache:
                 if nearer := at(value):
                     return nearer
         return found
+
+
+def _driver_mismatch(entry: Entry) -> str | None:
+    from cudnn_compile.cuda import driver
+
+    nvrtc_version = entry.header["libraries"].get("nvrtc")
+    return driver.nvrtc_mismatch(nvrtc_version) if nvrtc_version and entry.has_launch(KernelLaunch.kind) else None
 
 
 def _refuse(content: PlanFile, ordinal: int) -> PlanFile:

@@ -1,4 +1,7 @@
-"""A cache's folder: `plans/FAMILY/SIZE-KEY.plan` and `regions/KE/KEY.region`, with no index to fall out of step."""
+"""A cache's folder: `plans/FAMILY/SIZE-KEY.plan`, `regions/KE/KEY.region` and `records/FILE/POINT.record`.
+
+Each file's name follows from what it holds, so there is no index to fall out of step.
+"""
 
 import fcntl
 import os
@@ -11,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from cudnn_compile.cache.entries import VERIFIED, Entry, Merit
-from cudnn_compile.cache.key import Request
+from cudnn_compile.cache.key import Query
 from cudnn_compile.cache.location import user_folder
 from cudnn_compile.diagnostics import PlanError, UsageError
 from cudnn_compile.files import write_atomically
@@ -19,10 +22,18 @@ from cudnn_compile.plan import plan_file
 from cudnn_compile.plan.obsolete import release_numbers
 from cudnn_compile.plan.plan_file import NewerFormatError, PlanFile
 
-PLANS, REGIONS = "plans", "regions"
+PLANS, REGIONS, RECORDS = "plans", "regions", "records"
 SETTLED_SECONDS = 2  # until then, a further change to a folder might get the same timestamp
-_FOLDERS = {PLANS: re.compile(r"[0-9a-f]{8}"), REGIONS: re.compile(r"[0-9a-f]{2}")}
-_FILES = {PLANS: re.compile(r"[0-9]+-[0-9a-f]{40}\.plan"), REGIONS: re.compile(r"[0-9a-f]{40}\.region")}
+_FOLDERS = {
+    PLANS: re.compile(r"[0-9a-f]{8}"),
+    REGIONS: re.compile(r"[0-9a-f]{2}"),
+    RECORDS: re.compile(r"[0-9a-f]{40}"),
+}
+_FILES = {
+    PLANS: re.compile(r"[0-9]+-[0-9a-f]{40}\.plan"),
+    REGIONS: re.compile(r"[0-9a-f]{40}\.region"),
+    RECORDS: re.compile(r"([0-9a-f]{40}|file)\.record"),
+}
 
 
 def names_in(folder: Path, pattern: re.Pattern[str]) -> list[str]:
@@ -34,7 +45,7 @@ def names_in(folder: Path, pattern: re.Pattern[str]) -> list[str]:
         raise UsageError(f"cannot read {folder}: {error.strerror}") from None
 
 
-def _plan_name(request: Request) -> str:
+def _plan_name(request: Query) -> str:
     return f"{request.size}-{request.key}.plan"
 
 
@@ -46,13 +57,13 @@ class Store:
         self._listings: dict[str, tuple[float, list[tuple[int, str]]]] = {}
         self._cudnn_versions: dict[str, str] = {}  # by a plan's file name, whose key fixes the version for good
 
-    def plan_path(self, request: Request) -> Path:
+    def plan_path(self, request: Query) -> Path:
         return self.folder.joinpath(f"{PLANS}/{request.family}/{_plan_name(request)}")
 
     def region_path(self, key: str) -> Path:
         return self.folder / REGIONS / key[:2] / f"{key}.region"
 
-    def find(self, request: Request) -> Entry | None:
+    def find(self, request: Query) -> Entry | None:
         """The request's own entry, if that is verified. Otherwise the best of it and those that serve any cuDNN.
 
         Raises PlanError if its own entry is damaged.
@@ -67,23 +78,21 @@ class Store:
                 entries.append(entry)
         return max(entries, key=lambda entry: entry.merit, default=None)
 
-    def _other_cudnn_versions(self, request: Request) -> list[str]:
+    def _other_cudnn_versions(self, request: Query) -> list[str]:
         """The versions, newest first, under which the request may be filed too.
 
         A key hides its version, but the same graph has the same family and size under each. So only those plans are
         read, and each only once.
         """
-        family, size, own_name = request.family, request.size, _plan_name(request)
-        listing = self.sizes(family)
-        same_size = listing[bisect_left(listing, (size,)) : bisect_left(listing, (size + 1,))]
-        names = [name for _, name in same_size if name != own_name]
+        family, own_name = request.family, _plan_name(request)
+        names = [name for name in self.names_of_size(family, request.size) if name != own_name]
         for name in names:
             if name not in self._cudnn_versions and (entry := self.peek(family, name)):
                 self._cudnn_versions[name] = entry.machine.cudnn_version
         versions = {self._cudnn_versions[name] for name in names if name in self._cudnn_versions}
         return sorted(versions - {request.machine.cudnn_version}, key=release_numbers, reverse=True)
 
-    def add(self, request: Request, plan: PlanFile) -> None:
+    def add(self, request: Query, plan: PlanFile) -> None:
         self.put(self.plan_path(request), plan_file.encode(replace(plan, cache_key=request.key)), Merit.of_plan(plan))
 
     def add_region(self, region: PlanFile) -> None:
@@ -140,6 +149,10 @@ class Store:
         if abs(now - changed) > SETTLED_SECONDS:
             self._listings[family] = changed, listing
         return listing
+
+    def names_of_size(self, family: str, size: int) -> list[str]:
+        listing = self.sizes(family)
+        return [name for _, name in listing[bisect_left(listing, (size,)) : bisect_left(listing, (size + 1,))]]
 
     def peek(self, family: str, name: str) -> Entry | None:
         """The plan with this file name, or None if it is damaged or absent."""

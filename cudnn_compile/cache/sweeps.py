@@ -10,7 +10,7 @@ from cudnn_compile.cache.key import Request
 from cudnn_compile.cache.store import Store
 from cudnn_compile.diagnostics import InstallationError, PlanError
 from cudnn_compile.ir import Graph
-from cudnn_compile.pipeline import building
+from cudnn_compile.pipeline.options import Target
 from cudnn_compile.plan.plan_file import NewerFormatError
 from cudnn_compile.tune.settings import Settings
 
@@ -40,7 +40,7 @@ def survey(store: Store, points: Iterable[tuple[Graph, Settings]], builders: Bui
                 continue
             except PlanError as error:
                 found.damaged.append(error)
-            if wanted := to_build(request, held, on_gpu=builders.on_gpu):
+            if wanted := to_build(request, held, on_gpu=builders.on_gpu, cuda=builders.cuda):
                 found.lacking.append(wanted)
             else:
                 found.held += 1
@@ -48,7 +48,7 @@ def survey(store: Store, points: Iterable[tuple[Graph, Settings]], builders: Bui
 
 
 def open_builders(
-    target: building.Target | None, ordinal: int | None, scheduler: str | None, say: Callable[[str], object]
+    target: Target | None, ordinal: int | None, scheduler: str | None, say: Callable[[str], object]
 ) -> AbstractContextManager[Builders]:
     if scheduler is None:
         return nullcontext(LocalBuilders(target, ordinal))

@@ -1,19 +1,24 @@
 """Checking, merging and pruning caches."""
 
+import os
 import re
 import time
 from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
+from cudnn_compile.cache import records
 from cudnn_compile.cache.entries import Entry, UnreadableError
 from cudnn_compile.cache.key import Machine, Request
-from cudnn_compile.cache.store import PLANS, REGIONS, Store, names_in
+from cudnn_compile.cache.store import PLANS, RECORDS, REGIONS, Store, names_in
 from cudnn_compile.diagnostics import PlanError
 from cudnn_compile.ir import Graph, Options
+from cudnn_compile.plan.obsolete import release_numbers
 from cudnn_compile.plan.plan_file import NewerFormatError
 from cudnn_compile.tune.settings import Settings
+from cudnn_compile.version import __version__
 
 _TEMPORARY_FILE = re.compile(r"\.[0-9a-f]{16}\.tmp")  # what a writer that was killed leaves
 _ABANDONED_AFTER_SECONDS = 3600
@@ -39,6 +44,10 @@ def merge(source: Store, into: Store) -> Iterator[bool | PlanError]:
             yield into.put(into.folder / path.relative_to(source.folder), found.data, found.merit)
         else:
             yield found
+    for path in source.paths(RECORDS):
+        copy = into.folder / path.relative_to(source.folder)
+        if not records.read(copy) and (content := records.read(path)):
+            records.write(into, copy, content)
 
 
 def graph_key(graph: Graph) -> str:
@@ -94,11 +103,31 @@ def prunable(store: Store, selection: Selection) -> Iterator[tuple[Path, str]]:
         elif selection.has(found):
             subject = f"a region of {found}" if found.is_region else str(found)
             yield path, f"{subject} for {found.requirements}"
-    for folder in (*store.folders(PLANS), *store.folders(REGIONS)):
+    for folder in (*store.folders(PLANS), *store.folders(REGIONS), *store.folders(RECORDS)):
         for path in (folder / name for name in names_in(folder, _TEMPORARY_FILE)):
             with suppress(FileNotFoundError):
                 if path.is_file() and _age(path) > _ABANDONED_AFTER_SECONDS:
                     yield path, "an interrupted write"
+
+
+def _leads_to_a_plan(store: Store, record: Path) -> bool:
+    """Whether this release or a later one wrote the record of a point, and there is a plan of its family and size."""
+    if not (content := records.read(record)):
+        return not os.access(record, os.R_OK)
+    if content["release"] != __version__:
+        return release_numbers(content["release"]) >= release_numbers(__version__)
+    fingerprint = content["fingerprint"]
+    return bool(store.names_of_size(fingerprint["family"], fingerprint["size"]))
+
+
+def remove_unused_records(store: Store) -> None:
+    for folder, paths in groupby(store.paths(RECORDS), lambda path: path.parent):
+        points = [path for path in paths if path.name != records.OUTLINE and path.is_file()]
+        unused = [path for path in points if not _leads_to_a_plan(store, path)]
+        if unused == points and (folder / records.OUTLINE).is_file():
+            unused.append(folder / records.OUTLINE)
+        for path in unused:
+            remove(store, path)
 
 
 def remove(store: Store, path: Path) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from cudnn_compile.diagnostics import UsageError
-from cudnn_compile.pipeline.building import settings_in
+from cudnn_compile.pipeline.options import settings_in
 
 _OF_COMPILE = ("effort", "engines", "exclude_engines", "allow_tf32", "deterministic", "max_workspace")
 _MODES: Mapping[str, Mapping[str, Any]] = {

@@ -3,23 +3,22 @@
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cudnn_compile import spec
 from cudnn_compile.cuda import cudnn, nvrtc
-from cudnn_compile.devices import Device, load_target, target_choices
+from cudnn_compile.devices import Device
 from cudnn_compile.diagnostics import (
     DeviceError,
     GraphError,
-    InstallationError,
     PlanError,
     UnsupportedError,
-    UsageError,
 )
-from cudnn_compile.ir import Graph, Node, Options
+from cudnn_compile.ir import Graph, Node
 from cudnn_compile.ops.convolution import Convolution
+from cudnn_compile.pipeline.options import Target, find_device, given_in, local_device, overrides_in, settings_in
 from cudnn_compile.plan import plan_file
 from cudnn_compile.plan.obsolete import changed_types
 from cudnn_compile.plan.plan_file import PlanFile
@@ -32,13 +31,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
-Target = str | os.PathLike[str]
 FAULTS = (GraphError, PlanError, UnsupportedError, DeviceError)  # these fail one graph; a command goes on to the next
-
-
-def settings_in(options: Mapping[str, Any]) -> Settings:
-    """The settings among some options, or among those that a plan records. Any that are absent have their defaults."""
-    return Settings.of(**{name: options.get(name, default) for name, default in asdict(Settings()).items()})
 
 
 def _without_tf32(node: Node) -> Node:
@@ -49,14 +42,8 @@ class CompileInput:
     """A graph file, a dict or a plan file, with the options of `compile`. Those that are None are the source's own."""
 
     def __init__(self, source: spec.GraphSource, **options: Any) -> None:
-        given = {name: value for name, value in options.items() if value is not None}
-        limit = given.get("max_workspace", 0)
-        if type(limit) is not int or limit < 0:
-            raise UsageError(f"max_workspace is {limit!r}, but must be a number of bytes")
-        names = given.keys() & asdict(Options()).keys()
-        self._options: dict[str, Any] = {
-            name: limit if name == "max_workspace" else bool(given[name]) for name in names
-        }
+        given = given_in(options)
+        self.overrides = overrides_in(given)
         if isinstance(source, str | os.PathLike) and plan_file.is_plan(Path(source)):
             plan = plan_file.read(source)
             self.file, given = spec.GraphFile(plan.graph), {**plan.settings, **given}
@@ -70,32 +57,14 @@ class CompileInput:
 
     def resolve(self, params: Mapping[str, int] | None = None) -> Graph:
         graph = self.file.resolve(params)
-        if self._options.get("allow_tf32") is False:  # it overrides the nodes' attributes too
+        if self.overrides.get("allow_tf32") is False:  # it overrides the nodes' attributes too
             graph = replace(graph, nodes=tuple(map(_without_tf32, graph.nodes)))
-        return replace(graph, options=replace(graph.options, **self._options)) if self._options else graph
+        return replace(graph, options=replace(graph.options, **self.overrides)) if self.overrides else graph
 
 
 def read_graph(source: spec.GraphSource, params: Mapping[str, int] | None = None) -> Graph:
     """The graph of a graph file, a dict, or a plan file."""
     return CompileInput(source).resolve(params)
-
-
-def _local_device(ordinal: int | None) -> tuple[Device, int]:
-    from cudnn_compile.cuda import driver
-
-    ordinal = driver.chosen_ordinal(ordinal)
-    return driver.describe(ordinal), ordinal
-
-
-def find_device(target: Target | None, ordinal: int | None) -> tuple[Device, int | None]:
-    """`target` and None, or else a local GPU and its ordinal: by default, this thread's current one."""
-    if target is not None:
-        return load_target(os.fspath(target)), None
-    try:
-        return _local_device(ordinal)
-    except InstallationError as error:
-        advice = f"to work without a GPU, give a target, as in --target h100. The targets are {target_choices()}"
-        raise InstallationError(f"{error}; {advice}") from None
 
 
 def pools_for(device: Device, ordinal: int | None) -> "WorkerPools":
@@ -111,7 +80,7 @@ def pools_for(device: Device, ordinal: int | None) -> "WorkerPools":
 
 def open_pools(target: Target | None = None, ordinal: int | None = None) -> "WorkerPools":
     """Worker pools for `target`, or else on a local GPU."""
-    return pools_for(*(_local_device(ordinal) if target is None else find_device(target, None)))
+    return pools_for(*(local_device(ordinal) if target is None else find_device(target, None)))
 
 
 def build(graph: Graph, pools: "WorkerPools", settings: Settings, results: "Results | None" = None) -> PlanFile:

@@ -122,7 +122,11 @@ def unpack(data: bytes, origin: str) -> tuple[dict[str, Any], list[bytes]]:
 
 
 def decode(data: bytes, origin: str) -> PlanFile:
-    header, blobs = unpack(data, origin)
+    return from_header(*unpack(data, origin), origin)
+
+
+def from_header(header: Mapping[str, Any], blobs: list[bytes], origin: str) -> PlanFile:
+    """The plan that `unpack` gave these parts of."""
     try:
         return _plan(header, blobs)
     except (ValueError, LookupError, TypeError, AttributeError) as error:

@@ -37,10 +37,9 @@ def _check_driver(content: PlanFile, origin: str | None) -> None:
 
     nvrtc_version = content.libraries.get("nvrtc")
     if mismatch := nvrtc_version and driver.nvrtc_mismatch(nvrtc_version):
-        # A cache's key has no NVRTC version, so it could hand back the same code.
         raise PlanError(
             f"{origin or content.name} is too new for the driver: {mismatch}; upgrade the driver, or rebuild the plan "
-            f"with an NVRTC of the driver's CUDA version: {_rebuild_command(origin)} --no-cache"
+            f"with an NVRTC of the driver's CUDA version: {_rebuild_command(origin)}"
         )
 
 

@@ -41,7 +41,7 @@ class GraphFile:
             (self._source, self._found), stem = reader.read(Path(source)), Path(source).stem
         else:
             raise UsageError(f"a graph is a path or a dict, not {type(source).__name__}{_advice_on_models(source)}")
-        self.path = self._source.path
+        self.path, self.text = self._source.path, self._source.text  # a dict has no text
         faults = Faults()
         self._graph = declare(self._document(faults), faults)
         self._blocks = declare_blocks(self._graph, faults)

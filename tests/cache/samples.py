@@ -44,7 +44,7 @@ def request(graph=None, machine=H100, params=None, **options):
     return Request(source.resolve(params), source.settings, machine)
 
 
-def made_up_plan(asked, *, verified=True, finished=True, release=__version__, calls_cudnn=True):
+def made_up_plan(asked, *, verified=True, finished=True, release=__version__, calls_cudnn=True, nvrtc=None):
     graph = asked.graph
     kind, launches = ("cudnn", (CudnnLaunch((), (), (), (), None, b"{}"),)) if calls_cudnn else ("generated", ())
     return PlanFile(
@@ -54,7 +54,7 @@ def made_up_plan(asked, *, verified=True, finished=True, release=__version__, ca
         settings={**asdict(graph.options), **asked.settings.to_json()},
         device=asked.machine.gpu,
         cudnn_version=asked.machine.cudnn_version,
-        libraries={"cudnn_compile": release},
+        libraries={"cudnn_compile": release, **({"nvrtc": nvrtc} if nvrtc else {})},
         tuned=verified and asked.settings.effort != "heuristic",
         verified=verified,
         floor_us=1.0,

@@ -11,9 +11,12 @@ from pathlib import Path
 import pytest
 
 import cudnn_compile
+from cudnn_compile.cache.key import Machine
+from cudnn_compile.cuda import nvrtc
+from cudnn_compile.devices import load_target
 from cudnn_compile.pipeline import building
 from cudnn_compile.plan import plan_file
-from tests.cache.samples import cli, document, files_in, listed, write
+from tests.cache.samples import cli, document, files_in, listed, request, stock, write
 
 pytestmark = pytest.mark.usefixtures("libraries")
 ROOT = Path(__file__).parents[2]
@@ -148,7 +151,7 @@ def test_a_cache_that_is_unwritable_or_damaged_fails_no_compile(tmp_path, user_c
     path, out = write(tmp_path / "g.json"), tmp_path / "out"
     assert "not being cached" in cli("compile", path, "-o", out, *QUICKLY, "--cache-dir", path).stderr
     cli("compile", path, "-o", out, *QUICKLY)
-    (entry,) = files_in(user_cache)
+    (entry,) = files_in(user_cache / "plans")
     entry.write_bytes(b"broken")
     assert "passed over" in cli("compile", path, "-o", out, *QUICKLY).stderr
     cli("cache", "verify")
@@ -163,3 +166,11 @@ def test_compiling_a_plan_keeps_its_settings_unless_others_are_given(tmp_path):
     assert "H200" in plan_file.read(plan).device and plan_file.read(plan).settings == recorded
     again = cudnn_compile.compile(plan, target="h200", effort="heuristic").content.settings
     assert again == {**recorded, "effort": "heuristic"} and again["engines"] == ["plain"]
+
+
+def test_a_target_gets_no_plan_of_a_newer_cuda_than_its_nvrtc(store):
+    asked = request(machine=Machine.of(load_target("h100")), exclude_engines=["cudnn"])
+    tuned = stock(store, asked, nvrtc="99.0").read_bytes()
+    plan = cudnn_compile.compile(document(), target="h100", exclude_engines=["cudnn"], cache=store.folder)
+    assert plan.content.libraries["nvrtc"] == nvrtc.version()
+    assert store.plan_path(asked).read_bytes() == tuned

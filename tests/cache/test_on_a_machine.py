@@ -18,7 +18,7 @@ from cudnn_compile.cache.builders import LocalBuilders
 from cudnn_compile.cache.key import Machine
 from cudnn_compile.cache.store import REGIONS, Store
 from cudnn_compile.cuda import nvrtc
-from cudnn_compile.pipeline import building
+from cudnn_compile.pipeline import building, options
 from cudnn_compile.pipeline.running import run_on_host_arrays
 from cudnn_compile.plan.steps import Schedule
 from cudnn_compile.tune.search import Search
@@ -125,7 +125,7 @@ def test_an_unverified_entry_neither_runs_nor_compiles(unfinished, store, monkey
     asked, plan = unfinished
     store.add(asked, replace(plan, steps=tuple(replace(step, finished=True) for step in plan.steps)))
     monkeypatch.delattr(building, "pools_for")
-    monkeypatch.setattr(building, "load_target", lambda _: machine.device)
+    monkeypatch.setattr(options, "load_target", lambda _: machine.device)
     get = partial(cudnn_compile.PlanCache(store.folder).get, document(), exclude_engines="cudnn")
     with pytest.raises(cudnn_compile.CacheMissError, match="unverified; `cache build` on a GPU"):
         get()
@@ -155,3 +155,17 @@ def test_every_gpu_builds_and_each_model_gets_every_point(machine, store, monkey
     requests = [request(machine=each, params={"T": t}) for each in builders.machines for t in range(1, 41)]
     assert len(list(builders.build(requests, store))) == len(used) == 80
     assert set(used.values()) == {0, 1, 2}
+
+
+def test_an_entry_from_too_new_an_nvrtc_is_a_miss_and_is_replaced(built, store):
+    plan = cudnn_compile.PlanCache(built).get(document(), exclude_engines="cudnn").content
+    too_new = replace(plan, libraries={**plan.libraries, "nvrtc": "99.0"})
+    asked = request(machine=Machine(plan.device, plan.cudnn_version), **OPTIONS)
+    store.add(asked, too_new)
+    get = partial(cudnn_compile.PlanCache(store.folder).get, document(), exclude_engines="cudnn")
+    with pytest.raises(cudnn_compile.CacheMissError, match="needs a driver for CUDA 99"):
+        get()
+    cli("cache", "build", built / "g.json", "--cache-dir", store.folder, "--check", *FLAGS, status=1)
+    assert is_right(cudnn_compile.compile(document(), cache=store.folder, **OPTIONS))
+    store.add(asked, too_new)  # as `cache merge` would
+    assert get().content.libraries["nvrtc"] == nvrtc.version()

@@ -72,11 +72,11 @@ def test_a_build_lacks_only_the_plans_that_call_cudnn(version, store, install_cu
     for tokens in (4, 8, 32):
         stock(store, request(params={"T": tokens}), calls_cudnn=tokens == 32)
     install_cudnn(version)
-    before, options = files_in(store.folder), ("--target", "h100", "--cache-dir", store.folder)
+    before, options = files_in(store.folder / "plans"), ("--target", "h100", "--cache-dir", store.folder)
     checked = cli("cache", "build", write(tmp_path / "g.json"), "--check", *options, status=1).stdout
     assert "missing: leaky (T=32)" in checked and "2 up to date, 1 missing" in checked
     assert "from the cache" in cli("compile", tmp_path / "g.json", "-o", tmp_path, *options).stderr
-    assert files_in(store.folder) == before
+    assert files_in(store.folder / "plans") == before
 
 
 def test_compiling_a_miss_needs_cudnn(libraries, install_cudnn):

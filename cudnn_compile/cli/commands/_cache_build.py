@@ -13,6 +13,7 @@ import click
 
 from cudnn_compile.cache.builders import Builders
 from cudnn_compile.cache.key import Request, title
+from cudnn_compile.cache.records import Records
 from cudnn_compile.cache.store import Store
 from cudnn_compile.cache.sweeps import open_builders, survey
 from cudnn_compile.cli import plans
@@ -39,18 +40,29 @@ class Failures(list[str]):
 
 
 def sweep_points(
-    paths: Sequence[Path], params: Mapping[str, int], options: Mapping[str, Any], failures: Failures
+    paths: Sequence[Path],
+    params: Mapping[str, int],
+    options: Mapping[str, Any],
+    failures: Failures,
+    records: Records | None = None,
 ) -> Iterator[tuple[Graph, Settings]]:
-    """Every valid point of every sweep. A fault that many points of a file share is shown in full once."""
+    """Every valid point of every sweep. A fault that many points of a file share is shown in full once.
+
+    Each point is added to `records`, also where the cache has its plan already.
+    """
     for source, own in read_sources(find_sources(paths), params, options, failures.add):
         reported = set()
         for point in source.file.points(own):
             try:
-                yield source.resolve(point), source.settings
+                graph = source.resolve(point)
             except GraphError as error:
                 places = tuple((each.code, each.line, each.column) for each in error.diagnostics)
                 failures.add(title(source.file.path, point), error, quietly=places in reported)
                 reported.add(places)
+                continue
+            if records:
+                records.add(source, graph)
+            yield graph, source.settings
 
 
 def _name(request: Request, builders: Builders) -> str:
@@ -111,7 +123,8 @@ def build(
     store, failures, built = Store(cache_dir), Failures(), 0
     gc.set_threshold(100_000)  # as `validate` does: reading points makes many objects, and no cycles
     with open_builders(target, device, scheduler, _warn) as builders:
-        found = survey(store, sweep_points(paths, params, options, failures), builders)
+        points = sweep_points(paths, params, options, failures, None if check else Records(store))
+        found = survey(store, points, builders)
         for error in found.damaged:
             _warn(f"damaged entry: {error}")
         for request, error in found.refused:

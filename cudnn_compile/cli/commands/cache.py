@@ -163,4 +163,6 @@ def prune(cache_dir: Path | None, dry_run: bool, unused_by: tuple[Path, ...], **
         if not dry_run:
             upkeep.remove(store, path)
         click.echo(f"{verb} {path.relative_to(store.folder)}: {description}")
+    if not dry_run:
+        upkeep.remove_unused_records(store)
     click.echo(f"{store.folder}: {verb} {plural(len(sizes), 'file')} ({_size(sum(sizes))})")

@@ -17,15 +17,14 @@ from cudnn_compile.cli.reports import failure, out_of_memory, plural
 from cudnn_compile.cli.sources import find_sources, read_sources
 from cudnn_compile.diagnostics import DeviceError, Error
 from cudnn_compile.ir import Graph
-from cudnn_compile.pipeline.building import FAULTS
+from cudnn_compile.pipeline.building import FAULTS, CompileInput
 from cudnn_compile.plan import plan_file
-from cudnn_compile.tune.settings import Settings
 from cudnn_compile.workers.threads import in_parallel
 
 
 class _Job(NamedTuple):
     graph: Graph
-    settings: Settings
+    source: CompileInput
     destination: Path
 
 
@@ -49,7 +48,7 @@ def _read(
             continue
         try:
             if destination := destinations.claim(source.file):
-                jobs.append(_Job(graph, source.settings, destination))
+                jobs.append(_Job(graph, source, destination))
         except Error as error:
             report(source.file.path, error)
     return jobs, statuses
@@ -96,9 +95,9 @@ def command(
     compiler = Compiler(cache, target, device, lambda text: progress.say(f"warning: {text}"))
 
     def compile_one(job: _Job) -> None:
-        graph, settings, path = job
+        graph, source, path = job
         try:
-            plan, cached = compiler.compile(graph, settings)
+            plan, cached = compiler.compile(graph, source.settings)
         except FAULTS as error:
             statuses.append(error.exit_status)
             where = f" (in {graph.name})" if isinstance(error, DeviceError) else ""  # the others name the graph
@@ -108,6 +107,7 @@ def command(
             statuses.append(2)
             progress.say(f"{out_of_memory(error)} (in {graph.name})")
             return
+        compiler.record(source, graph)
         plan_file.write(plan, path)
         written.append(path)
         origin = ", from the cache" if cached else ""

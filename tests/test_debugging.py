@@ -14,6 +14,7 @@ from cudnn_compile.pipeline import building
 from cudnn_compile.pipeline.observing import observe
 from cudnn_compile.pipeline.running import run_on_host_arrays
 from cudnn_compile.plan import plan_file
+from cudnn_compile.reference import evaluation
 from cudnn_compile.reference.debugging import Run
 from cudnn_compile.tune.settings import Settings
 from tests.expert_graphs import dequantize
@@ -115,6 +116,16 @@ def test_a_check_names_the_node_that_makes_nan(where, machine, tmp_path):
     assert "(SQRT" in result.output and "gives NaN, in `root`: 8 of 32 elements are NaN" in result.output
     inputs["a"][2] = [np.nan, *[1] * 7]
     assert "its input `a` holds NaN" in run(tmp_path, source, inputs, "--check", *where)[0].output
+
+
+def test_the_reference_evaluates_each_node_once_though_it_finds_nan(tmp_path, monkeypatch):
+    source = write(
+        tmp_path, "roots", graph({"a": [4]}, pointwise("SQRT", ["a"], "root"), pointwise("NEG", ["root"], "y"))
+    )
+    applied, apply = [], evaluation.apply
+    monkeypatch.setattr(evaluation, "apply", lambda op, ports: applied.append(op.mode) or apply(op, ports))
+    result, _ = run(tmp_path, source, {"a": np.array([1.0, -1, 4, 9])}, "--reference", "--check")
+    assert "gives NaN, in `root`: 1 of 4" in result.output and applied == ["SQRT", "NEG"]
 
 
 @pytest.mark.parametrize(("update", "status"), [(1.0, 0), (np.nan, 1)])

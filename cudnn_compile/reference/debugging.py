@@ -38,13 +38,29 @@ def _count_nan(values: Array) -> int:
     return int(np.count_nonzero(values != values))
 
 
+class _NonFinite(NamedTuple):
+    nans: int
+    has_infinity: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor, values: Array) -> "_NonFinite":
+        if not tensor.dtype.is_float or np.isfinite(values).all():
+            return cls(0, False)
+        return cls(_count_nan(values), bool(np.isinf(values).any()))
+
+
 @dataclass(frozen=True)
 class Run:
-    """A graph, its inputs and what a plan stored. Without `stored`, it is the reference's own run, in float64."""
+    """A graph, its inputs and what a plan stored. Without `stored`, it is the reference's own run, in float64.
+
+    With `watches_nan`, that run notes where NaN appears, so that `first_nan` need not repeat it.
+    """
 
     graph: Graph
     inputs: Mapping[str, Array]
     stored: Mapping[str, Stored] = field(default_factory=dict)
+    watches_nan: bool = False
+    _noted: dict[str, _NonFinite] = field(default_factory=dict, init=False, repr=False)  # of the whole graph, or empty
 
     @cached_property
     def _known(self) -> Mapping[str, Array]:
@@ -78,7 +94,13 @@ class Run:
         """Computed tensors. One that the plan never stored is evaluated from those that it did."""
         found = {name: self.stored[name].values for name in names if name in self.stored}
         if rest := set(names) - found.keys():
-            found |= {tensor.name: values for tensor, values in self._traced(rest)[1] if tensor.name in rest}
+            noted = {}
+            for tensor, values in self._traced(rest)[1]:
+                if tensor.name in rest:
+                    found[tensor.name] = values
+                if self.watches_nan and not self.stored:
+                    noted[tensor.name] = _NonFinite.of(tensor, values)
+            self._noted.update(noted)
         return found
 
     def first_wrong(self) -> Finding | None:
@@ -119,11 +141,9 @@ class Run:
             return None
         name = self._stored_source_of_nan(min(spoiled, key=self._position))
         part, traced = self._traced([name])
-        counts, infinite = {}, set()
-        for tensor, values in traced:
-            counts[tensor.name] = _count_nan(values)
-            if tensor.dtype.is_float and np.isinf(values).any():
-                infinite.add(tensor.name)
+        noted = self._noted or {tensor.name: _NonFinite.of(tensor, values) for tensor, values in traced}
+        counts = {name: each.nans for name, each in noted.items()}
+        infinite = {name for name, each in noted.items() if each.has_infinity}
         if name in self.stored:
             counts[name] = _count_nan(self.stored[name].values)
         while sources := [n for n in part.producers[name].inputs.values() if n in part.producers and counts[n]]:

@@ -97,7 +97,7 @@ def command(
     _check_dumped(graph, dump)
     values = arrays.read_inputs(inputs, graph)
     written = [*(tensor.name for tensor in graph.having("output")), *dump]
-    run = Run(graph, values)
+    run = Run(graph, values, watches_nan=check)
     steps: Sequence[Step] = ()
     if on_cpu:
         results = run.values_of(written)

@@ -92,7 +92,10 @@ def test_a_killed_build_resumes(tmp_path, store):
 
 def test_a_cluster_builds_every_plan_though_a_worker_is_killed(tmp_path, store):
     distributed = pytest.importorskip("distributed")
-    path = write(tmp_path / "g.json", sweep={"T": list(range(1, 9))})
+    (path := tmp_path / "graphs").mkdir()
+    write(path / "g.json", sweep={"T": list(range(1, 8))})
+    weights = {"x": {"dim": [1, "T", 16]}, "w": {"dim": [1, 1, 16], "weight": True}, "half": {"value": 0.5}}
+    model = write(path / "model.json", name="model", tensors=weights, sweep={"T": [8]})
     # `dashboard=False` still serves the health pages, so they too are kept to this machine.
     local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with distributed.LocalCluster(n_workers=0, processes=True, scheduler_kwargs={"dashboard": False}, **local) as hub:
@@ -116,6 +119,7 @@ def test_a_cluster_builds_every_plan_though_a_worker_is_killed(tmp_path, store):
                 worker.wait()
     assert tokens_in(store.folder) == list(range(1, 9))
     build(path, store.folder, "--check")
+    assert cudnn_compile.PlanCache(store.folder).get(model, target="h100", exclude_engines="cudnn").tensors["w"].weight
 
 
 @pytest.mark.parametrize("scheme", ["tcp", "unknown"])

@@ -287,3 +287,11 @@ def test_convolutions_keep_tf32_beside_a_product_that_may_not_have_it(device):
 def test_a_wrong_option_is_named(arguments, message):
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=message):
         torch.compile(torch.sin, backend="cudnn_compile", **arguments)(torch.ones(2))
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_a_cast_to_fp8_overflows_where_pytorchs_does(dtype, device):
+    x = torch.tensor([0, 1.3, 448, 464, 464.1, 57344, 61439, 61440, torch.inf, torch.nan], device=device)
+    x = torch.cat([x, -x])
+    ours, theirs = compiled(lambda x: x.to(dtype))(x).float(), x.to(dtype).float()
+    torch.testing.assert_close(ours, theirs.masked_fill(theirs.isinf(), torch.nan), rtol=0, atol=0, equal_nan=True)

@@ -1,13 +1,15 @@
 """What a converter is given, and how it is registered."""
 
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
@@ -23,6 +25,8 @@ Function = TypeVar("Function", bound=Converter)
 
 CONVERTERS: dict[str, Converter] = {}
 _DTYPES = {getattr(torch, dtype.array_name): dtype for dtype in DType if dtype is not DType.INT4}
+# Halfway from the largest finite value to the next, where a tie goes to the even one.
+_FP8_OVERFLOWS = {DType.FP8_E4M3: (ew.gt, 464.0), DType.FP8_E5M2: (ew.ge, 61440.0)}
 
 
 @dataclass
@@ -138,9 +142,25 @@ def our_dtype(dtype: torch.dtype) -> DType:
     return _DTYPES[dtype]
 
 
+@cache
+def _saturates(dtype: DType) -> bool:
+    """Later releases of PyTorch saturate on the way to E4M3, as a graph does. Earlier ones give NaN."""
+    with unset_fake_temporarily():
+        return bool(torch.tensor(math.inf, device="cpu").to(getattr(torch, dtype.array_name)).float().isfinite())
+
+
+def _to_fp8(x: Value, dtype: DType) -> Value:
+    """An overflow stays visible, as loss scaling needs. No graph can write E5M2's infinity, so that is NaN too."""
+    if _saturates(dtype):
+        return ew.cast(x, dtype)
+    wide = ew.cast(x, DType.FLOAT)
+    overflows, halfway = _FP8_OVERFLOWS[dtype]
+    return ew.cast(ew.where(overflows(ew.pointwise("ABS", wide), halfway), math.nan, wide), dtype)
+
+
 def as_value(operand: Operand, dtype: DType) -> Value:
     if isinstance(operand, Value):
-        return ew.cast(operand, dtype)
+        return _to_fp8(operand, dtype) if dtype.is_fp8 and operand.dtype is not dtype else ew.cast(operand, dtype)
     if not dtype.is_float:
         return ew.cast(constant(operand), dtype)
     with np.errstate(over="ignore"):

@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
-from cudnn_compile.dynamo import cuda_graphs, fused_layers, reporting, whole_gelu, whole_ops, whole_resizing
+from cudnn_compile.dynamo import cuda_graphs, formulas, fused_layers, reporting, whole_ops, whole_resizing
 from cudnn_compile.dynamo.naming import users_name
 from cudnn_compile.dynamo.options import Options
 from cudnn_compile.dynamo.saving import split_passes
@@ -32,7 +32,7 @@ class _Backend:
     ) -> Any:
         torch._dynamo.eval_frame.cached_backends[id(self)] = self  # those that a reset calls, and then forgets
         passes = _Passes(Options.of(mode, options), _source_names(module))
-        whole_gelu.replace_formulas(module.graph)
+        formulas.replace(module.graph)
         whole_ops.keep_layouts(module.graph)
         module.recompile()
         trace = aot_autograd(

@@ -194,7 +194,7 @@ def _with_rank_four(x: Tensor, batch: Sequence[int]) -> Tensor:
     return x.flatten(0, -4)
 
 
-def _whole_attention(
+def whole_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -247,7 +247,7 @@ def in_place_of_pytorchs() -> AbstractContextManager[None]:
     """Overrides two composite operators. Autocast comes first."""
     aten = torch.ops.aten
     replacements: dict[Any, Callable[..., Any]] = {
-        aten.scaled_dot_product_attention.default: _whole_attention,
+        aten.scaled_dot_product_attention.default: whole_attention,
         aten.rms_norm.default: _whole_rms_norm,
     }
     return overriding({(each, _COMPOSITE): partial(_replaced, each, ours) for each, ours in replacements.items()})
@@ -260,7 +260,7 @@ def keep_layouts(graph: torch.fx.Graph) -> None:
         example = node.meta.get("example_value")
         if node.op != "call_function" or node.target not in replaced or not are_ordinary(example):
             continue
-        if node.target is replaced[0] and example.ndim == 4 and all(map(_joins_heads, node.users)):
+        if node.target is replaced[0] and example.ndim == 4 and all(map(joins_heads, node.users)):
             continue
         with graph.inserting_after(node):
             order = torch._prims_common.compute_elementwise_output_logical_to_physical_perm(example)[0]
@@ -268,7 +268,7 @@ def keep_layouts(graph: torch.fx.Graph) -> None:
         node.replace_all_uses_with(laid_out, lambda user, laid_out=laid_out: user is not laid_out)
 
 
-def _joins_heads(user: Node) -> bool:
+def joins_heads(user: Node) -> bool:
     """Such a result of our attention is contiguous, which allows any view."""
     return user.target in ("transpose", torch.transpose) and set(user.args[1:]) in ({1, 2}, {-3, -2})
 

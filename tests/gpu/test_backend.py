@@ -11,7 +11,7 @@ from torch._dynamo.utils import counters  # noqa: E402
 
 from cudnn_compile import UsageError  # noqa: E402
 from cudnn_compile.dynamo import reports, stop_workers  # noqa: E402
-from tests.dynamo import test_fallback, test_inference, test_training  # noqa: E402
+from tests.dynamo import test_fallback, test_formulas, test_inference, test_training  # noqa: E402
 from tests.dynamo.checking import assert_close, compiled  # noqa: E402
 from tests.dynamo.test_inference import Decoder, conv_norm, mlp  # noqa: E402
 from tests.dynamo.test_training import Block, leaf  # noqa: E402
@@ -60,6 +60,11 @@ def test_a_small_gpt2_trains_as_in_eager_pytorch(device):
 
 def test_a_small_resnet_trains_as_in_eager_pytorch(device, monkeypatch):
     test_training.test_a_small_resnet_trains_as_in_eager_pytorch(device, monkeypatch)
+
+
+@pytest.mark.parametrize("name", ["causal", "filled"])
+def test_spelled_out_attention_trains_as_one_node(name, device):
+    test_formulas.test_attention_is_replaced(name, device)
 
 
 def test_autocast_in_training(device):

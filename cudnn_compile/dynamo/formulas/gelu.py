@@ -1,4 +1,4 @@
-"""Puts `F.gelu` in the place of its formula in Dynamo's graph. After autograd, the gradient would be 20 operators.
+"""GELU, whose formula's gradient would be 20 operators.
 
 Models order the formula in many ways. So each run of arithmetic on one tensor is evaluated, and compared with GELU.
 """
@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, Node, map_arg
 from torch.nn import functional as F
+
+from cudnn_compile.dynamo.formulas.nodes import example, is_narrow_float, put_in_place_of
 
 _METHODS = ("add", "sub", "mul", "div", "pow", "tanh", "erf")
 _FUNCTIONS = (operator.add, operator.sub, operator.mul, operator.truediv, operator.pow)
@@ -26,19 +27,12 @@ def _gelu(x: Tensor, dtype: torch.dtype, approximate: str) -> Tensor:
     return F.gelu(x.to(dtype), approximate=approximate)
 
 
-def _is_narrow_float(node: Node) -> bool:
-    example = node.meta.get("example_value")
-    return isinstance(example, Tensor) and example.dtype in (torch.float16, torch.bfloat16, torch.float32)
-
-
 def _is_smooth(node: Node) -> bool:
     is_call = node.op in ("call_function", "call_method") and node.all_input_nodes and not node.kwargs
-    return bool(is_call) and node.target in _SMOOTH and all(map(_is_narrow_float, (node, *node.all_input_nodes)))
+    return bool(is_call) and node.target in _SMOOTH and all(map(is_narrow_float, (node, *node.all_input_nodes)))
 
 
-@unset_fake_temporarily()  # type: ignore[untyped-decorator]
-def replace_formulas(graph: Graph) -> None:
-    """What is left of a formula has no reader, and is dropped later."""
+def replace(graph: Graph) -> None:
     outward = torch.logspace(-2, 4, 61, dtype=torch.float64, device="cpu")
     points = torch.cat([-outward, outward])
     forms = {approximate: F.gelu(points, approximate=approximate) for approximate in ("none", "tanh")}
@@ -55,7 +49,4 @@ def replace_formulas(graph: Graph) -> None:
         sources[node], values[node] = source, _SMOOTH[node.target](*operands)
         for approximate, wanted in forms.items():
             if ((values[node] - wanted).abs() <= _TOLERANCE * points.abs()).all():
-                example = node.meta["example_value"]
-                with graph.inserting_after(node):
-                    whole = graph.call_function(_gelu, (source, example.dtype, approximate))
-                node.replace_all_uses_with(whole, propagate_meta=True)
+                put_in_place_of(node, _gelu, source, example(node).dtype, approximate)

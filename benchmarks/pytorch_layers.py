@@ -22,7 +22,7 @@ def _transpose(op: Transpose, ports: Ports) -> Function:
 
 @translate.register
 def _slice(op: Slice, ports: Ports) -> Function:
-    index = tuple(slice(taken.start, taken.stop, taken.step) for taken in op.ranges)
+    index = tuple(slice(taken.first, taken.last + 1, taken.step) for taken in op.ranges)
     return lambda given: {"Y": given["X"][index]}
 
 

@@ -52,6 +52,11 @@ class Code(Enum):
         "The parameters do not satisfy a comparison under `requires`.",
         "Choose other values. An imported graph may hold for them if the model is imported at those sizes.",
     )
+    CANNOT_VARY = (
+        "error",
+        "A parameter under `ranges` is used where one plan cannot serve all its values, or no input shows its value.",
+        "Take the parameter out of `ranges`, or write the graph as the message says.",
+    )
     UNKNOWN_TAG = (
         "error",
         "A node's tag is not a supported node type.",

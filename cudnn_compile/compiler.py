@@ -1,8 +1,8 @@
 """A graph to a plan."""
 
 import logging
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
 
 from cudnn_compile import progress
 from cudnn_compile.cuda import cudnn, nvrtc
@@ -11,14 +11,17 @@ from cudnn_compile.diagnostics import UnsupportedError
 from cudnn_compile.ir import Graph
 from cudnn_compile.ir.regions import anonymize, extract
 from cudnn_compile.passes.assembly import executable, lay_out, owners
+from cudnn_compile.passes.bands import bands_of
 from cudnn_compile.passes.cost import floor_us
 from cudnn_compile.passes.partition import partition, with_workspace_limit
 from cudnn_compile.passes.placement import place_views
 from cudnn_compile.passes.sections import needs_sections, placement_digest
 from cudnn_compile.passes.simplify import simplify
 from cudnn_compile.passes.weights import calls_of, mark_preparation
+from cudnn_compile.plan.bands import BandPlan
 from cudnn_compile.plan.plan_file import PlanFile
-from cudnn_compile.plan.steps import Schedule
+from cudnn_compile.plan.steps import Schedule, Step, Workspace
+from cudnn_compile.sizes import Band, in_band, most
 from cudnn_compile.tune.near_ties import settle_near_ties
 from cudnn_compile.tune.repair import Part, WholePlan
 from cudnn_compile.tune.search import Results, Search
@@ -47,7 +50,7 @@ def check_fits(graph: Graph, device: Device) -> None:
         ),
         default=0,
     )
-    if needed > device.memory:
+    if (needed := most(needed)) > device.memory:
         excess = (
             f"its tensors take {needed / 2**30:.1f} GiB ({needed} bytes), "
             f"but {device.name} has {device.memory / 2**30:.1f} GiB ({device.memory} bytes)"
@@ -101,9 +104,10 @@ def _schedule(graph: Graph, placed: Graph, regions: list[Graph], search: Search)
     pools, plan = search.pools, WholePlan(graph, placed, search)
     if search.settings.whole_graph:
         _check_is_one_step(graph, regions)
-    # A lone region's winner has already been verified as the whole plan, unless it is to run in place.
-    whole = pools.ordinal is not None and (len(regions) > 1 or any(t.alias for t in graph.having("output")))
-    at_once = whole and not needs_sections(graph, len(regions))
+    # A lone region's winner has been verified as the whole plan, unless it is to run in place or at other sizes.
+    is_in_place = any(tensor.alias for tensor in graph.having("output"))
+    whole = pools.ordinal is not None and (len(regions) > 1 or is_in_place or graph.band is not None)
+    at_once = whole and not graph.band and not needs_sections(graph, len(regions))
     parts, _ = together(lambda: _winners(graph, regions, search), lambda: at_once and pools.verification(graph))
     parts = settle_near_ties(plan, parts)
     schedule, searched = plan.verified(parts) if whole else (plan.schedule(parts), True)
@@ -132,16 +136,53 @@ def _floor_of_a_call(graph: Graph, device: Device) -> float:
     return floor_us(graph if calls is graph else extract(calls, calls.nodes, outputs), device)
 
 
+class _Compiled(NamedTuple):
+    """The work of a graph with fixed sizes, or of one band."""
+
+    steps: tuple[Step, ...]
+    workspace: Workspace
+    floor_us: float
+    placement: str
+    searched: bool
+
+
+def _compile(graph: Graph, search: Search) -> _Compiled:
+    device, simple = search.pools.device, simplify(graph)
+    placed = place_views(simple) if search.settings.whole_graph else mark_preparation(place_views(simple))
+    check_fits(placed, device)
+    schedule, searched = _affordable_schedule(simple, placed, search)
+    workspace = executable(schedule).workspace
+    return _Compiled(schedule.steps, workspace, _floor_of_a_call(simple, device), placement_digest(placed), searched)
+
+
+def _with_bands(plan: PlanFile, whole: Band, parts: dict[Band, _Compiled]) -> PlanFile:
+    """`plan` with the steps of every band. Its floor is that of the band which it is tuned most for."""
+    steps: list[Step] = []
+    bands = []
+    for band, part in parts.items():
+        first, steps = len(steps), [*steps, *part.steps]
+        bands.append(BandPlan(band, first, len(steps), part.workspace, part.floor_us, part.placement))
+    return replace(
+        plan,
+        steps=tuple(steps),
+        workspace=Workspace(max(each.workspace.size for each in bands), {}),
+        floor_us=next(each.floor_us for each in bands if whole.typical in each.band),
+        placement=None,
+        ranges=whole,
+        bands=tuple(bands),
+    )
+
+
 def compile_graph(
     graph: Graph, document: dict[str, Any], pools: WorkerPools, settings: Settings, results: Results | None = None
 ) -> PlanFile:
     """`document` is the graph as a graph file's content, for the plan to keep."""
-    simple = simplify(graph)
-    placed = place_views(simple) if settings.whole_graph else mark_preparation(place_views(simple))
-    check_fits(placed, pools.device)
-    schedule, searched = _affordable_schedule(simple, placed, Search(pools, settings, results))
-    on_gpu = pools.ordinal is not None
-    return PlanFile(
+    if graph.band and settings.whole_graph:
+        raise UnsupportedError("a cuDNN engine is built for fixed sizes, so none runs a graph with `ranges` whole")
+    search, bands = Search(pools, settings, results), bands_of(graph) if graph.band else []
+    parts = in_parallel(lambda band: _compile(in_band(graph, band), search), bands) or [_compile(graph, search)]
+    first, on_gpu = parts[0], pools.ordinal is not None
+    plan = PlanFile(
         name=graph.name,
         graph=document,
         params=dict(graph.params),
@@ -149,11 +190,12 @@ def compile_graph(
         device=pools.device.model,
         cudnn_version=cudnn.version(),
         libraries={"cudnn_compile": __version__, "nvrtc": nvrtc.version()},
-        tuned=on_gpu and searched and settings.effort != "heuristic",
+        tuned=on_gpu and all(part.searched for part in parts) and settings.effort != "heuristic",
         verified=on_gpu,
-        floor_us=_floor_of_a_call(simple, pools.device),
+        floor_us=first.floor_us,
         tensors=tuple(graph.having("input", "scalar", "output")),
-        steps=schedule.steps,
-        workspace=executable(schedule).workspace,
-        placement=placement_digest(placed),
+        steps=first.steps,
+        workspace=first.workspace,
+        placement=first.placement,
     )
+    return _with_bands(plan, graph.band, dict(zip(bands, parts, strict=True))) if graph.band else plan

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cudnn_compile import reference, spec
+from cudnn_compile.ops.views import Taken
 from cudnn_compile.passes.boxes import before_reshape
 from cudnn_compile.passes.narrowing import narrow
 from cudnn_compile.passes.simplify import simplify
@@ -88,7 +89,8 @@ def test_a_box_before_a_reshape_has_the_same_elements(data):
     box = tuple(
         range(data.draw(st.integers(0, size - 1)), size, data.draw(st.sampled_from([1, 2, 30]))) for size in result
     )
-    larger, found = before_reshape(box, source, result)
+    boxes = before_reshape(tuple(Taken.of(each.start, each.stop, each.step) for each in box), source, result)
+    larger, found = ([range(each.first, each.last + 1, each.step) for each in one] for one in boxes)
     assert all(set(wanted) <= set(held) for wanted, held in zip(box, larger, strict=True))
     numbers = np.arange(24)
     np.testing.assert_array_equal(

@@ -136,7 +136,7 @@ def view_chains(draw):
         else:
             starts, steps = [draw(st.integers(0, size - 1)) for size in dim], [draw(st.integers(1, 2)) for _ in dim]
             view = Slice(tuple(zip(starts, dim, strict=True)), tuple(steps))
-            array = array[np.ix_(*view.ranges)]
+            array = array[tuple(slice(each.first, None, each.step) for each in view.ranges)]
         chain.append((view, dim))
     return first, chain, array
 

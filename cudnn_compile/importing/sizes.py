@@ -19,7 +19,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from cudnn_compile.importing.polynomials import Factor, Polynomial
+from cudnn_compile.sizes.polynomials import Factor, Polynomial
 
 Relation = Literal[">=", "==", "!="]
 _RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}

@@ -6,9 +6,10 @@ from functools import cached_property
 from math import prod
 from typing import ClassVar, Literal
 
+from cudnn_compile import sizes
 from cudnn_compile.dtypes import DType
 
-Shape = tuple[int, ...]
+Shape = tuple[int, ...]  # in a graph with `ranges`, some are `sizes.Size`s
 Role = Literal["input", "output", "virtual", "constant", "scalar"]
 Pattern = Literal["elementwise", "rows", "contraction", "view", "standalone"]
 
@@ -136,6 +137,22 @@ class Graph:
     def having(self, *roles: Role) -> list[Tensor]:
         """The tensors that have one of these roles."""
         return [t for t in self.tensors.values() if t.role in roles]
+
+    @cached_property
+    def band(self) -> sizes.Band | None:
+        """The settings over which its sizes vary. None if they are all numbers."""
+        return sizes.band_of((self.tensors, [node.op for node in self.nodes], self.windows))
+
+    def at(self, setting: Mapping[str, int]) -> "Graph":
+        """The graph with fixed sizes, at these values of its varying parameters."""
+        if self.band is None:
+            return self
+        return replace(sizes.at(self, setting), params={**self.params, **setting} if self.params else {})
+
+    @cached_property
+    def typical(self) -> "Graph":
+        """The graph at the sizes that it is timed at."""
+        return self.at(self.band.typical) if self.band else self
 
     def allows_tf32(self, node: Node) -> bool:
         """By the graph's option, or by a convolution's attribute of the same name."""

@@ -53,7 +53,7 @@ class Anonymous:
 
     @property
     def key(self) -> str:
-        return repr(self.region)
+        return repr(self.region) + (repr(self.region.band) if self.region.band else "")
 
 
 def anonymize(region: Graph) -> Anonymous:

@@ -1,7 +1,7 @@
 """What the attention nodes share, and SDPA."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Self
 
@@ -10,7 +10,7 @@ from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Shape, Tensor, packed_strides
 from cudnn_compile.ops import attention_checks, attention_frontend
 from cudnn_compile.ops.attention_extents import LENGTH_PORTS, PAGE_TABLES, SIDES, Extents, extents_of
-from cudnn_compile.ops.base import Inference, Op, Port, Result, Use
+from cudnn_compile.ops.base import FixedAxes, Inference, Op, Port, Result, Use
 
 LENGTHS = tuple(side.lengths for side in SIDES)
 _LENGTH = "[B] or [B, 1, 1, 1], or one value for all: the number of {} in use. It is clamped to the range from 0 to {}."
@@ -138,6 +138,13 @@ class Attention(Op):
                 message = f"`{key}` is {str(not connected).lower()}, but {' or '.join(ports)} is"
                 use.fault(Code.CONFLICTING_KEYS, key, f"{message}{'' if connected else ' not'} connected")
         self._check_dropout(use)
+
+    def fixed_axes(self, use: Use) -> Iterable[FixedAxes]:
+        for port in ("Q", "K", "V"):
+            yield FixedAxes(port, slice(1, 2), "the number of heads")
+            yield FixedAxes(port, slice(3, 4), "the size of a head")
+            if PAGE_TABLES.get(port) in use.names:
+                yield FixedAxes(port, slice(2, 3), "the size of a page")
 
     def _check_dropout(self, use: Use) -> None:
         key, probability = "dropout_probability", self.dropout_probability

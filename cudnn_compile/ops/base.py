@@ -1,6 +1,6 @@
 """What every op declares, and what its checks and inference are given."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -24,6 +24,12 @@ class Port(NamedTuple):
     stays_finite: bool = False  # what a NaN or an infinity in it gives is left to the engine
     by_value: bool = False  # a contraction reads a constant or a host scalar here without a copy in memory
     repeats: bool = False  # the first of any number of ports, named 0, 1, 2 and so on
+
+
+class FixedAxes(NamedTuple):
+    port: str  # an input, or an output that declares its dims. It need not be connected.
+    axes: slice
+    meaning: str  # completes "... cannot vary"
 
 
 class Target(NamedTuple):
@@ -96,6 +102,7 @@ class Op(Operation):
     input_ports: ClassVar[tuple[Port, ...]]
     output_ports: ClassVar[tuple[Port, ...]]
     shorthands: ClassVar[Mapping[str, object]] = {}
+    varying_attributes: ClassVar[tuple[str, ...]] = ()  # those that may depend on a parameter under `ranges`
     # The attributes in cudnn-frontend's JSON that are not supported, each with the values that turn it off.
     frontend_unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
     # The ports whose inputs and outputs default to `io_data_type` in that JSON, whatever their `default_type`.
@@ -107,6 +114,10 @@ class Op(Operation):
 
     def check(self, use: Use) -> None:
         """Reports the faults that show without knowing the inputs."""
+
+    def fixed_axes(self, use: Use) -> Iterable[FixedAxes]:
+        """The axes whose sizes cannot vary under `ranges`. It is asked only of a node that is valid at fixed sizes."""
+        return ()
 
     def infer(self, use: Use) -> Inference | None:
         """This op in its normal form, and its outputs by port; or None after a fault. `check` has passed."""

@@ -1,13 +1,13 @@
 """CONV_FPROP, CONV_DGRAD and CONV_WGRAD."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from cudnn_compile.codes import Code
 from cudnn_compile.ir import Graph, Node, Shape, Tensor
-from cudnn_compile.ops.base import Inference, Op, Port, Result, Use
+from cudnn_compile.ops.base import FixedAxes, Inference, Op, Port, Result, Use
 from cudnn_compile.ops.matmul import warn_of_float_operand
 from cudnn_compile.ops.shapes import channels_last
 
@@ -74,6 +74,10 @@ class Convolution(Op):
         if self.needed_dim and result.dim is None:
             help = f"add `{result.name}: {{dim: {self.needed_dim}}}` under `tensors`"
             use.fault(Code.MISSING_DIM, port, f"{port} `{result.name}` needs a `dim`: it cannot be inferred", help)
+
+    def fixed_axes(self, use: Use) -> Iterable[FixedAxes]:
+        images = (FixedAxes(port, slice(1, None), "an image's channels and pixels") for port in self.roles[::2])
+        return [*images, FixedAxes(self.roles.w, slice(None), "the filters")]
 
     def infer(self, use: Use) -> Inference | None:
         ((written, result),) = use.outputs.items()

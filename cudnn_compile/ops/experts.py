@@ -1,13 +1,13 @@
 """The nodes of a mixture of experts: MOE_ROUTE, MOE_GROUPED_MATMUL and MOE_GROUPED_MATMUL_BWD."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar, Literal
 
 from cudnn_compile.codes import Code
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Tensor, packed_strides
-from cudnn_compile.ops.base import Inference, Op, Port, Result, Use
+from cudnn_compile.ops.base import FixedAxes, Inference, Op, Port, Result, Use
 from cudnn_compile.ops.indexed import Indexed, expect_positions
 from cudnn_compile.ops.matmul import ScaleBlocks, warn_of_float_operand
 from cudnn_compile.ops.shapes import column_major, trimmed
@@ -114,6 +114,10 @@ class MoeGroupedMatmul(Op):
         dtype = DType.FLOAT if is_fp8 and not use.outputs["Output"].is_output else None
         return replace(self, top_k=top_k), {"Output": Result(dim, packed_strides(dim), dtype)}
 
+    def fixed_axes(self, use: Use) -> Iterable[FixedAxes]:
+        yield from (FixedAxes(port, slice(None), "the experts") for port in ("Weight", "FirstTokenOffset"))
+        yield FixedAxes("TopKScores", slice(-1, None), "the number of choices")
+
     def _top_k(self, use: Use, rows: int) -> int:
         if "TokenKs" not in _ROUTE_PORTS[self.mode]:
             return 0
@@ -141,6 +145,10 @@ class MoeGroupedMatmulBackward(Op):
 
     def exact_operands(self, use: Use) -> Sequence[Tensor]:
         return use.inputs["Token"], use.inputs["DOutput"]
+
+    def fixed_axes(self, use: Use) -> Iterable[FixedAxes]:
+        yield FixedAxes("FirstTokenOffset", slice(None), "the experts")
+        yield from (FixedAxes(port, slice(-1, None), "the size of a row") for port in ("DOutput", "Token"))
 
     def infer(self, use: Use) -> Inference | None:
         token, gradient = self.exact_operands(use)
@@ -187,6 +195,9 @@ class MoeRoute(Indexed):
     def check(self, use: Use) -> None:
         if not 1 <= self.experts <= _MOST_ROWS:
             use.fault(Code.INVALID_VALUE, "experts", f"`experts` is {self.experts}, but must be 1 to {_MOST_ROWS}")
+
+    def fixed_axes(self, use: Use) -> Iterable[FixedAxes]:
+        return [FixedAxes("Experts", slice(-1, None), "the number of choices")]
 
     def infer(self, use: Use) -> Inference | None:
         expect_positions(use, "Experts")

@@ -1,12 +1,12 @@
 """GROUP_NORM and its gradients."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated
 
 from cudnn_compile.codes import Code
 from cudnn_compile.ir import Shape
-from cudnn_compile.ops.base import Use
+from cudnn_compile.ops.base import FixedAxes, Use
 from cudnn_compile.ops.channels import CHANNEL_SCALE, IMAGE, expect_per_channel, has_channels
 from cudnn_compile.ops.instance_norm import OverSpace
 from cudnn_compile.ops.norm import (
@@ -53,6 +53,9 @@ class Grouping(Norm):
         super().check(use)
         if self.groups < 1:
             use.fault(Code.INVALID_VALUE, "groups", f"`groups` is {self.groups}, but must be 1 or more")
+
+    def fixed_axes(self, use: Use) -> Iterable[FixedAxes]:
+        return [FixedAxes("X", slice(1, 2), "the number of channels")]
 
     def statistic_dim(self, use: Use) -> Shape | None:
         if not has_channels(use, "X"):

@@ -175,6 +175,8 @@ class Pad(Indexed):
     input_ports = (Port("X", "The tensor to pad."),)
     output_ports = (Port("Y", f"Packed in X's axis order. {KEEPS_TYPE}"),)
 
+    varying_attributes = ("pre_padding", "post_padding")
+
     pre_padding: Annotated[
         Shape, "The elements before each axis; 0 by default. A shorter list is for the last axes. Negative crops."
     ] = ()

@@ -12,6 +12,7 @@ from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.ops.pointwise import Pointwise
 from cudnn_compile.ops.reduction import Reduction
 from cudnn_compile.ops.scan import Scan
+from cudnn_compile.sizes import Size, least, most
 
 _NO_LARGER_THAN_AN_OPERAND = {"IDENTITY", "MAX", "MIN", "MOD", "FLOOR_MOD", "CEIL", "FLOOR", "BINARY_SELECT"}
 
@@ -19,7 +20,7 @@ _NO_LARGER_THAN_AN_OPERAND = {"IDENTITY", "MAX", "MIN", "MOD", "FLOOR_MOD", "CEI
 def largest_held(tensor: Tensor) -> float:
     """The largest magnitude of an integer tensor of which only the type, or a constant's value, is known."""
     if tensor.value is not None:
-        return abs(tensor.value)
+        return max(most(tensor.value), -least(tensor.value)) if isinstance(tensor.value, Size) else abs(tensor.value)
     is_signed = tensor.dtype.kind == "int"  # its lowest value is one further from 0 than its largest
     return tensor.dtype.largest + 1 if is_signed else tensor.dtype.largest
 
@@ -35,6 +36,7 @@ def selects(op: Operation) -> bool:
 
 def largest_result(op: Operation, largest: Mapping[str, float], dims: Mapping[str, Shape]) -> float:
     """A bound on the result's magnitude, given one for each input port. Infinity where none is known."""
+    dims = {port: tuple(map(most, dim)) for port, dim in dims.items()}
     if isinstance(op, Pointwise):
         return _pointwise(op, largest["IN_0"], largest.get("IN_1", 0), dims["OUT_0"])
     if selects(op):

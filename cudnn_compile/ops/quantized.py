@@ -1,12 +1,13 @@
 """MATMUL_FP8, BLOCK_SCALE_QUANTIZE, BLOCK_SCALE_DEQUANTIZE and UNPACK_INT4."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Annotated
 
 from cudnn_compile.codes import Code
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Shape, packed_strides
-from cudnn_compile.ops.base import Inference, Op, Port, Result, Use
+from cudnn_compile.ops.base import FixedAxes, Inference, Op, Port, Result, Use
 from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.ops.shapes import broadcast, packed_like
 from cudnn_compile.ops.views import Rearrangement
@@ -165,6 +166,9 @@ class UnpackInt4(Rearrangement):
     tag = "UNPACK_INT4"
     input_ports = (Port("X", "The bytes.", default_type=DType.UINT8),)
     output_ports = (Port("Y", "X's dims, with the last one doubled. Row-major; as an output, INT8."),)
+
+    def fixed_axes(self, use: Use) -> Iterable[FixedAxes]:
+        return [FixedAxes("X", slice(None), "the dims of an INT4 tensor")]
 
     def infer(self, use: Use) -> Inference | None:
         use.expect_type("X", DType.UINT8)

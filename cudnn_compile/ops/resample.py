@@ -1,6 +1,6 @@
 """RESAMPLE, and RESAMPLE_BWD for its pooling modes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from math import isfinite, prod
@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from cudnn_compile.codes import Code
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Node, Shape, Tensor
-from cudnn_compile.ops.base import Inference, Port, Result, Use
+from cudnn_compile.ops.base import FixedAxes, Inference, Port, Result, Use
 from cudnn_compile.ops.indexed import Indexed, expect_positions, kept_type
 from cudnn_compile.ops.reduction import Reduction
 from cudnn_compile.ops.shapes import packed_like
@@ -90,6 +90,9 @@ class Windowed(Indexed):
             Sampling.of(size, count, stride, window / 2 - pre - shift)
             for size, count, window, stride, pre in zip(image[2:], self.result_size(image), *geometry, strict=True)
         ]
+
+    def fixed_axes(self, use: Use) -> Iterable[FixedAxes]:
+        return [FixedAxes(port, slice(2, None), "an image's pixels") for port in use.names]
 
     def terms(self) -> int:
         """The most terms that make up an element of the result."""

@@ -32,6 +32,8 @@ class Rng(Op):
         "stride": Annotated[Shape, "Y's strides, unless Y declares them."],
     }
 
+    varying_attributes = ("dim", "stride")
+
     distribution: Annotated[Literal["BERNOULLI", "UNIFORM", "NORMAL"], "UNIFORM is on [0, 1); NORMAL is standard."]
     bernoulli_probability: Annotated[float | None, "BERNOULLI, which requires it: the probability of a 1."] = None
     seed: Annotated[int | None, "A fixed seed, with offset 0, in place of the two ports."] = None

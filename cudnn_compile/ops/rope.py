@@ -1,12 +1,13 @@
 """ROPE and ROPE_BWD: the rotary position embedding."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from math import isfinite
 from typing import Annotated, ClassVar
 
 from cudnn_compile.codes import Code
 from cudnn_compile.ir import Operation
-from cudnn_compile.ops.base import Inference, Op, Port, Result, Use
+from cudnn_compile.ops.base import FixedAxes, Inference, Op, Port, Result, Use
 from cudnn_compile.ops.shapes import packed_like
 
 _FREQS = Port(
@@ -39,6 +40,9 @@ class Rotary(Op):
             use.fault(Code.INVALID_VALUE, "rope_dim", f"`rope_dim` is {self.rope_dim}, but must be even and 0 or more")
         if not isfinite(self.output_scale):
             use.fault(Code.INVALID_VALUE, "output_scale", f"`output_scale` cannot be {self.output_scale}")
+
+    def fixed_axes(self, use: Use) -> Iterable[FixedAxes]:
+        return [FixedAxes(port, slice(-1, None), "the size of a head") for port in use.inputs]
 
     def infer(self, use: Use) -> Inference | None:
         x, shown = use.inputs[self.operand], use.show(self.operand)

@@ -31,6 +31,15 @@ def collapsed_axes(dim: Shape, smaller: Shape) -> Shape:
     return tuple(axis for axis, (whole, size) in enumerate(zip(dim, smaller, strict=True)) if size == 1 and whole > 1)
 
 
+def unravelled(number: int, dim: Shape) -> Shape:
+    """The coordinates of the element with this row-major number, which lies inside the dims."""
+    coordinates = []
+    for size in reversed(dim[1:]):
+        number, coordinate = divmod(number, size)
+        coordinates.append(coordinate)
+    return (number, *reversed(coordinates))[: len(dim)]
+
+
 def channels_last(dim: Shape) -> Shape:
     return packed_strides(dim, (0, *range(2, len(dim)), 1) if len(dim) > 2 else None)
 

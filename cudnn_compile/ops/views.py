@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from math import prod
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from cudnn_compile.codes import Code
 from cudnn_compile.ir import Shape, Tensor, packed_strides
 from cudnn_compile.ops.base import Inference, Op, Port, Ranges, Result, Use
 from cudnn_compile.ops.shapes import packed_like
+from cudnn_compile.rounding import ceil_div
 
 _X = Port("X", "The tensor to rearrange.")
 _TYPE = "It keeps the type, except that an output of floats defaults to `io_data_type`."
@@ -66,6 +67,8 @@ class Reshape(View):
     tag = "RESHAPE"
     output_ports = (Port("Y", f"As an output, row-major. {_TYPE}"),)
     shorthands: ClassVar[Mapping[str, object]] = {"stride": Annotated[Shape, "Y's strides, unless Y declares them."]}
+
+    varying_attributes = ("dim", "stride")
 
     dim: Annotated[Shape, "Y's dims, unless Y declares them. One may be -1, for whatever size is left."] = ()
     reshape_mode: Annotated[
@@ -159,6 +162,23 @@ class Transpose(View):
         return Transpose(tuple(map(self.permutation.index, range(len(dim)))))
 
 
+class Taken(NamedTuple):
+    """Evenly spaced positions along one axis: a `range` whose ends may vary. With `of`, equal ones compare equal."""
+
+    first: int
+    length: int
+    step: int
+
+    @classmethod
+    def of(cls, start: int, stop: int, step: int = 1) -> "Taken":
+        length = ceil_div(stop - start, step)
+        return cls(start, length, step if length > 1 else 1)
+
+    @property
+    def last(self) -> int:
+        return self.first + (self.length - 1) * self.step
+
+
 def _are_steps(value: object) -> bool:
     return isinstance(value, list) and all(type(step) is int and step > 0 for step in value)
 
@@ -169,6 +189,7 @@ class Slice(View):
 
     tag = "SLICE"
     output_ports = (Port("Y", f"Packed in X's axis order. {_TYPE}"),)
+    varying_attributes = ("slices",)
 
     slices: Annotated[Ranges, "`[start, stop]` for every axis, with 0 <= start < stop <= its size."]
     slice_strides: Annotated[Shape, "The step along each axis; 1 for those left out at the end."] = ()
@@ -203,16 +224,16 @@ class Slice(View):
         return Slice(self.slices, steps + (1,) * (len(dim) - len(steps)))._inferred(use)
 
     @property
-    def ranges(self) -> list[range]:
-        return [range(*ends, step) for ends, step in zip(self.slices, self.slice_strides, strict=True)]
+    def ranges(self) -> list[Taken]:
+        return [Taken.of(*ends, step) for ends, step in zip(self.slices, self.slice_strides, strict=True)]
 
     def result_dim(self, dim: Shape) -> Shape:
-        return tuple(map(len, self.ranges))
+        return tuple(taken.length for taken in self.ranges)
 
     def locate(self, dim: Shape, stride: Shape) -> tuple[Shape, int]:
         axes = list(zip(self.ranges, stride, strict=True))
-        strides = tuple(step * (taken.step if len(taken) > 1 else 1) for taken, step in axes)
-        return strides, sum(step * taken.start for taken, step in axes)
+        strides = tuple(step * taken.step for taken, step in axes)
+        return strides, sum(step * taken.first for taken, step in axes)
 
     def of_operand(self, dim: Shape, operand: Shape) -> View:
         kept = tuple(ends if size > 1 else (0, 1) for ends, size in zip(self.slices, operand, strict=True))

@@ -9,6 +9,7 @@ from cudnn_compile.passes.editing import Editor
 from cudnn_compile.passes.weights import is_preparation
 from cudnn_compile.plan.steps import Executable, KernelLaunch, Schedule, Step, Workspace, memory_uses
 from cudnn_compile.rounding import round_up
+from cudnn_compile.sizes import most
 
 _ALIGNMENT = 256
 _MOST_COPIES = 64  # in one launch
@@ -111,7 +112,11 @@ def _first_fit(order: Iterable[str], sizes: Mapping[str, int], rivals: Mapping[s
 
 
 def lay_out(sizes: Mapping[str, int], uses: Iterable[Iterable[str]]) -> Workspace:
-    """Gives each buffer memory from its first use to its last: in the order of their uses, or largest first."""
+    """Gives each buffer memory from its first use to its last: in the order of their uses, or largest first.
+
+    A buffer whose size varies has room for its largest, so no offset varies.
+    """
+    sizes = {name: most(size) for name, size in sizes.items()}
     buffers_by_launch = [[name for name in names if name in sizes] for names in uses]
     last = {name: launch for launch, names in enumerate(buffers_by_launch) for name in names}
     rivals: dict[str, list[str]] = {}

@@ -4,45 +4,61 @@ from collections.abc import Container, Iterator, Sequence
 from math import prod
 
 from cudnn_compile.ir import Shape, packed_strides
-from cudnn_compile.ops.views import Slice
+from cudnn_compile.ops.shapes import unravelled
+from cudnn_compile.ops.views import Slice, Taken
+from cudnn_compile.sizes import is_always_less, least, varies
 
-Box = tuple[range, ...]
+Box = tuple[Taken, ...]
+
+
+def all_of(size: int) -> Taken:
+    return Taken(0, size, 1)
 
 
 def whole(dim: Shape) -> Box:
-    return tuple(map(range, dim))
+    return tuple(map(all_of, dim))
 
 
 def dim_of(box: Box) -> Shape:
-    return tuple(map(len, box))
+    return tuple(taken.length for taken in box)
 
 
 def whole_along(box: Box, dim: Shape, axes: Container[int]) -> Box:
-    return tuple(range(dim[axis]) if axis in axes else taken for axis, taken in enumerate(box))
+    return tuple(all_of(dim[axis]) if axis in axes else taken for axis, taken in enumerate(box))
 
 
 def of_operand(box: Box, dim: Shape) -> Box:
     """The box of a tensor that broadcasts to this one's."""
     aligned = (*whole(dim), *box)[len(box) :]
-    return tuple(taken if size > 1 else range(1) for taken, size in zip(aligned, dim, strict=True))
+    return tuple(taken if size > 1 else all_of(1) for taken, size in zip(aligned, dim, strict=True))
 
 
-def around(first: Box, second: Box) -> Box:
-    """A box that holds both."""
-    pairs = zip(first, second, strict=True)
-    return tuple(a if a == b else range(min(a[0], b[0]), max(a[-1], b[-1]) + 1) for a, b in pairs)
+def around(first: Box, second: Box, dim: Shape) -> Box:
+    """A box that holds both, in a tensor of these dims."""
+
+    def joined(a: Taken, b: Taken, size: int) -> Taken:
+        if varies(a.first - b.first, a.last - b.last):  # which of them reaches further may vary too
+            return all_of(size)
+        return a if a == b else Taken.of(min(a.first, b.first), max(a.last, b.last) + 1)
+
+    return tuple(map(joined, first, second, dim))
 
 
 def within(inner: Box, outer: Box) -> Slice:
     """The slice that takes `inner` from a tensor which holds `outer`."""
-    pairs = list(zip(inner, outer, strict=True))
-    ends = tuple((held.index(taken[0]), held.index(taken[-1]) + 1) for taken, held in pairs)
-    return Slice(ends, tuple(taken.step // held.step if len(taken) > 1 else 1 for taken, held in pairs))
+    ends, steps = [], []
+    for taken, held in zip(inner, outer, strict=True):
+        ends.append(((taken.first - held.first) // held.step, (taken.last - held.first) // held.step + 1))
+        steps.append(taken.step // held.step if taken.length > 1 else 1)
+    return Slice(tuple(ends), tuple(steps))
 
 
 def before_slice(box: Box, view: Slice) -> Box:
-    pairs = zip(box, view.ranges, strict=True)
-    return tuple(sliced[taken[0] : taken[-1] + 1 : taken.step] for taken, sliced in pairs)
+    def before(taken: Taken, sliced: Taken) -> Taken:
+        step = taken.step * sliced.step if taken.length > 1 else 1
+        return Taken(sliced.first + taken.first * sliced.step, taken.length, step)
+
+    return tuple(map(before, box, view.ranges))
 
 
 def _runs_of_axes(source: Shape, result: Shape) -> Iterator[tuple[slice, slice]]:
@@ -56,35 +72,37 @@ def _runs_of_axes(source: Shape, result: Shape) -> Iterator[tuple[slice, slice]]
         i, j = end_i, end_j
 
 
-def _flattened(box: Box, dim: Shape) -> range | None:
+def _flattened(box: Box, dim: Shape) -> Taken | None:
     """The row-major numbers of the box's elements, if they are evenly spaced."""
     axes = list(zip(box, packed_strides(dim), strict=True))
-    start, step, count = sum(taken[0] * stride for taken, stride in axes), 1, 1
+    start, step, count = sum(taken.first * stride for taken, stride in axes), 1, 1
     for taken, stride in reversed(axes):
-        if len(taken) > 1 and count > 1 and taken.step * stride != step * count:
+        if taken.length > 1 and count > 1 and taken.step * stride != step * count:
             return None
-        step = taken.step * stride if count == 1 and len(taken) > 1 else step
-        count *= len(taken)
-    return range(start, start + step * count, step)
+        step = taken.step * stride if count == 1 and taken.length > 1 else step
+        count *= taken.length
+    return Taken(start, count, step)
 
 
-def _unflattened(numbers: range, dim: Sequence[int]) -> Box | None:
+def _unflattened(numbers: Taken, dim: Sequence[int]) -> Box | None:
     """The box whose elements have these row-major numbers, if there is one."""
-    strides = packed_strides(dim)
-
-    def coordinates(number: int) -> Iterator[int]:
-        return (number // stride % size for size, stride in zip(dim, strides, strict=True))
-
-    second = numbers[min(1, len(numbers) - 1)]
-    corners = zip(coordinates(numbers[0]), coordinates(second), coordinates(numbers[-1]), strict=True)
-    box = tuple(range(first, last + 1, max(1, following - first)) for first, following, last in corners)
-    return box if all(box) and _flattened(box, tuple(dim)) == numbers else None
+    if numbers == all_of(prod(dim)):
+        return whole(tuple(dim))
+    second = numbers.first + (numbers.step if numbers.length > 1 else 0)
+    corners = [unravelled(number, tuple(dim)) for number in (numbers.first, second, numbers.last)]
+    box = []
+    for first, following, last, size in zip(*corners, dim, strict=True):
+        is_inside = least(first) >= 0 and least(last - first) >= 0 and is_always_less(last, size)
+        if not is_inside or least(step := max(1, following - first)) < 1:
+            return None
+        box.append(Taken.of(first, last + 1, step))
+    return tuple(box) if _flattened(tuple(box), tuple(dim)) == numbers else None
 
 
 def before_reshape(box: Box, source: Shape, result: Shape) -> tuple[Box, Box]:
     """A box of the result that holds `box`, and the box of the source that has the same elements."""
-    larger: list[range] = []
-    found: list[range] = []
+    larger: list[Taken] = []
+    found: list[Taken] = []
     for before, after in _runs_of_axes(source, result):
         numbers = _flattened(box[after], result[after])
         own = _unflattened(numbers, source[before]) if numbers else None

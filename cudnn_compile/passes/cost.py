@@ -31,6 +31,7 @@ def _shares_updated(graph: Graph) -> dict[str, float]:
 
 
 def moved_bytes(graph: Graph) -> int:
+    graph = graph.typical
     in_memory = graph.having("input", "output")
     shares = {tensor.name: _share_moved(tensor, graph) for tensor in in_memory} | _shares_updated(graph)
     return sum(t.dtype.bytes_of(round(min(t.size, t.span) * shares[t.name])) for t in in_memory)
@@ -48,6 +49,7 @@ def _matrix_seconds(node: Node, graph: Graph, device: Device) -> float:
 
 def floor_us(graph: Graph, device: Device) -> float:
     """Every input and output moved once, or the matrix work at the device's rate, whichever takes longer."""
+    graph = graph.typical
     matrix = sum(_matrix_seconds(node, graph, device) for node in graph.contractions)
     return 1e6 * max(moved_bytes(graph) / device.bytes_per_second, matrix)
 

@@ -26,7 +26,7 @@ def _plan(graph: Graph) -> dict[int, Narrowed]:
             found[id(node)] = part
         for port, name in node.inputs.items():
             read = found[id(node)].inputs[port] if id(node) in found else whole(graph.tensors[name].dim)
-            needed[name] = around(needed.get(name, read), read)
+            needed[name] = around(needed.get(name, read), read, graph.tensors[name].dim)
     return found
 
 

@@ -10,11 +10,12 @@ from cudnn_compile.ir import Graph, Node, Shape, Tensor, packed_strides
 from cudnn_compile.ops.quantized import UnpackInt4
 from cudnn_compile.ops.views import Concatenate, View
 from cudnn_compile.passes.editing import Editor
+from cudnn_compile.sizes import gcd
 
 
 def window_alignment(base: Tensor, offset: int) -> int:
     """That of a tensor which starts so many bytes into another."""
-    return min(16 if base.role == "virtual" else base.alignment, offset & -offset or 16)
+    return min(16 if base.role == "virtual" else base.alignment, gcd(offset, 16))
 
 
 @dataclass(frozen=True)

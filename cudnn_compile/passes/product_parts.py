@@ -19,6 +19,7 @@ from cudnn_compile.passes.editing import Editor
 from cudnn_compile.passes.placement import window_alignment
 from cudnn_compile.passes.selections import Selection
 from cudnn_compile.passes.siblings import MOST_PRODUCTS, MOST_SIDES, branches_of, have_one_layout
+from cudnn_compile.sizes import is_always_less, varies
 
 
 class _Piece(NamedTuple):
@@ -44,8 +45,10 @@ def _within_a_part(joining: Node, selection: Selection, region: Graph) -> _Piece
     axis = joining.op.axis
     for name in joining.inputs.values():
         size = region.tensors[name].dim[axis]
-        if selection.end[axis] < size:
+        if is_always_less(selection.end[axis], size):
             return _Piece(name, selection)
+        if varies(size, selection.origin[axis]):
+            break
         if selection.origin[axis] < size:
             moving = [(number, step[axis]) for number, step in enumerate(selection.steps) if step[axis]]
             if len(moving) > 1:
@@ -143,7 +146,7 @@ def _with_sides(branch: _Branch, sides: int, region: Graph) -> Iterator[_Piece]:
     if left_over or axis is None:
         raise _UnfusableError
     size = domain[axis] // shares
-    for start in range(0, domain[axis], size):
+    for start in (share * size for share in range(shares)):
         yield from (_Piece(name, selection.part(axis, start, start + size)) for name, selection in branch.outputs)
 
 

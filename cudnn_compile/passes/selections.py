@@ -4,15 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from cudnn_compile.ir import Shape, packed_strides
+from cudnn_compile.ops.shapes import unravelled
 from cudnn_compile.ops.views import View
+from cudnn_compile.sizes import is_always_less
 
 
 def _dot(coordinates: Sequence[int], strides: Sequence[int]) -> int:
     return sum(coordinate * stride for coordinate, stride in zip(coordinates, strides, strict=True))
-
-
-def _unravelled(offset: int, dim: Shape) -> Shape:
-    return tuple(offset // stride % size for size, stride in zip(dim, packed_strides(dim), strict=True))
 
 
 @dataclass(frozen=True)
@@ -68,6 +66,6 @@ class Selection:
         located = view.locate(dim, packed_strides(dim))
         assert located, "a packed tensor has every view"
         strides, offset = self.locate(located[0])
-        steps = tuple(_unravelled(stride, dim) for stride in strides)
-        found = Selection(self.domain, _unravelled(located[1] + offset, dim), steps)
-        return found if all(last < size for last, size in zip(found.end, dim, strict=True)) else None
+        steps = tuple(unravelled(stride, dim) for stride in strides)
+        found = Selection(self.domain, unravelled(located[1] + offset, dim), steps)
+        return found if all(map(is_always_less, found.end, dim)) else None

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph, Node
+from cudnn_compile.sizes import band_of
 
 
 def has_weights(graph: Graph) -> bool:
@@ -32,12 +33,16 @@ def _dequantizes(node: Node, graph: Graph) -> bool:
 
 
 def _of_each_call(graph: Graph) -> set[str]:
-    """The tensors that a call is given or must write, and those that depend on one or share its memory."""
+    """The tensors that a call is given, must write or sizes, and those that depend on one or share its memory."""
     windows_on = defaultdict(list)
     for name, (base, _) in graph.windows.items():
         windows_on[base].append(name)
     waiting = [tensor.name for tensor in graph.having("input", "scalar", "output") if not tensor.weight]
     waiting += (name for node in graph.nodes if _dequantizes(node, graph) for name in node.outputs.values())
+    if graph.band:
+        varying = (node for node in graph.nodes if band_of((node.op, [graph.tensors[n] for n in node.inputs.values()])))
+        waiting += (name for node in varying for name in node.outputs.values())
+        waiting += (name for name, tensor in graph.tensors.items() if band_of((tensor, graph.windows.get(name))))
     found = set()
     while waiting:
         name = waiting.pop()

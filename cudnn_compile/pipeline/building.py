@@ -23,6 +23,7 @@ from cudnn_compile.plan import plan_file
 from cudnn_compile.plan.obsolete import changed_types
 from cudnn_compile.plan.plan_file import PlanFile
 from cudnn_compile.plan.steps import Executable
+from cudnn_compile.sizes import Band, in_band
 from cudnn_compile.tune.settings import Settings
 
 if TYPE_CHECKING:
@@ -93,27 +94,38 @@ def build(graph: Graph, pools: "WorkerPools", settings: Settings, results: "Resu
         raise UnsupportedError(f"{graph.name}: {error}") from None
 
 
-def _simplified(plan: PlanFile) -> Graph:
+def _simplified(plan: PlanFile, band: Band | None = None) -> Graph:
+    """The graph that the plan's steps were compiled from, in one of its bands if it has ranges."""
     from cudnn_compile.passes.simplify import simplify
 
-    return simplify(spec.load(plan.compiled_graph or plan.graph))
+    graph = spec.load(plan.compiled_graph or plan.graph)
+    return simplify(in_band(graph, band) if band else graph)
 
 
-def as_placed(plan: PlanFile, simplified: Graph) -> Graph | None:
-    """The graph whose tensors the plan's launches name. None if another release's passes made the plan."""
+def _placed(simplified: Graph, placement: str | None) -> Graph | None:
     from cudnn_compile.passes.placement import place_views
     from cudnn_compile.passes.sections import placement_digest
 
     placed = place_views(simplified)
-    return placed if placement_digest(placed) == plan.placement else None
+    return placed if placement_digest(placed) == placement else None
+
+
+def as_placed(plan: PlanFile) -> Graph | None:
+    """The graph whose tensors the launches of a plan with fixed sizes name. None if other passes made the plan."""
+    placed = _placed(_simplified(plan, plan.band), plan.placement)
+    return placed and placed.at(plan.params)
 
 
 def find_fault(plan: PlanFile, pools: "WorkerPools") -> str | None:
     """What is wrong with the plan's results, if anything."""
     if plan.obsolete:
         return plan.obsolete
-    graph = _simplified(plan)
-    return pools.fault(graph, as_placed(plan, graph), plan.executable)
+    parts: list[tuple[Band | None, str | None]] = [(each.band, each.placement) for each in plan.bands]
+    for (band, placement), executable in zip(parts or [(None, plan.placement)], plan.executables, strict=True):
+        graph = _simplified(plan, band)
+        if fault := pools.fault(graph, _placed(graph, placement), executable):
+            return fault
+    return None
 
 
 def finish(plan: PlanFile, pools: "WorkerPools") -> PlanFile:
@@ -129,9 +141,12 @@ def finish(plan: PlanFile, pools: "WorkerPools") -> PlanFile:
 
 
 def measure(plan: PlanFile, pools: "WorkerPools") -> tuple[float, list[float | None]]:
-    """The microseconds of one call, with its weights prepared, and of each step alone: None for one that runs once."""
+    """The microseconds of one call, with its weights prepared, and of each step alone: None for one that runs once.
+
+    The plan has fixed sizes, as `PlanFile.at` gives them.
+    """
     once, timed = [step for step in plan.steps if step.once], [step for step in plan.steps if not step.once]
     parts = [Executable.of([*once, step], plan.workspace) for step in timed] if len(timed) > 1 else []
-    total, *alone = pools.time(_simplified(plan), plan.executable, parts)
+    total, *alone = pools.time(_simplified(plan, plan.band).at(plan.params), plan.executable, parts)
     times = iter(alone or [total])
     return total, [None if step.once else next(times) for step in plan.steps]

@@ -7,9 +7,8 @@ from cudnn_compile import spec
 from cudnn_compile.cuda import driver
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph, Tensor
-from cudnn_compile.passes.simplify import simplify
 from cudnn_compile.pipeline.building import as_placed
-from cudnn_compile.pipeline.running import download, uploaded
+from cudnn_compile.pipeline.running import at_sizes_of, download, uploaded
 from cudnn_compile.plan.plan_file import PlanFile
 from cudnn_compile.reference.conversion import Array
 from cudnn_compile.reference.debugging import Stored
@@ -20,7 +19,7 @@ from cudnn_compile.runtime.view import View
 def _virtual_tensors(graph: Graph, content: PlanFile) -> dict[str, Tensor]:
     """The graph's virtual tensors as the plan names and lays them out. Empty if that is not known."""
     compiled = spec.load(content.compiled_graph) if content.compiled_graph else graph
-    if (placed := as_placed(content, simplify(compiled))) is None:
+    if (placed := as_placed(content)) is None:
         return {}
     results = {node.name: node.outputs for node in compiled.nodes}
     in_plan = {name: results[node.name][port] for node in graph.nodes for port, name in node.outputs.items()}
@@ -42,7 +41,7 @@ def _complete_after(content: PlanFile) -> dict[str, int]:
 def observe(plan: Plan, graph: Graph, inputs: Mapping[str, Array], ordinal: int = 0) -> dict[str, Stored]:
     """Runs the plan's own launches, and returns its outputs and each of the graph's tensors that it stores."""
     plan.on_gpu(ordinal)  # which finishes an untuned plan
-    content = plan.content
+    content = at_sizes_of(plan.content, inputs)
     complete_after = _complete_after(content)
     virtual = _virtual_tensors(graph, content)
     stored = {}

@@ -36,7 +36,13 @@ class Constant(NamedTuple):
     bits: bytes
 
 
-Argument = Address | Tiled | HostScalar | Constant
+class Integer(NamedTuple):
+    """An int: the value of a parameter under `ranges`."""
+
+    value: int
+
+
+Argument = Address | Tiled | HostScalar | Constant | Integer
 
 
 class MapEncoding(NamedTuple):
@@ -64,6 +70,7 @@ def kernel_arguments(launch: KernelLaunch) -> Iterator[Argument]:
     yield from (Tiled(name, tiling) for name, tiling in launch.maps)
     yield from map(Address, launch.pointers)
     yield from (HostScalar(name, is_wide=True) for name in launch.scalars)
+    yield from map(Integer, launch.sizes)
 
 
 def map_encoding(tiling: TensorMap) -> MapEncoding:

@@ -5,22 +5,26 @@ import json
 import os
 import struct
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
+from cudnn_compile import sizes
 from cudnn_compile.diagnostics import PlanError, UsageError
 from cudnn_compile.dtypes import DType
 from cudnn_compile.files import check_output, first_bytes, refuse_model, write_atomically
 from cudnn_compile.ir import Tensor
+from cudnn_compile.plan.bands import BandPlan, SizeTable, with_sizes
 from cudnn_compile.plan.decoding import from_fields
 from cudnn_compile.plan.migrations import FORMAT_VERSION, migrate
 from cudnn_compile.plan.obsolete import changed_result
 from cudnn_compile.plan.steps import CudnnLaunch, Executable, Step, Trial, Workspace, decode_launch
+from cudnn_compile.sizes import Band, Size
 
 MAGIC = b"\x89CUDNNPLAN\r\n"
 _PREFIX = struct.Struct(f"<{len(MAGIC)}sIQQ32s")  # magic, version, header bytes, blob bytes, SHA-256 of both
+_KEYS_WITH_SIZES = ("tensors", "steps", "ranges", "bands", "band")
 _REBUILD = "compile its graph again: cudnn-compile compile GRAPH -o DIR"
 
 
@@ -30,7 +34,11 @@ class NewerFormatError(PlanError):
 
 @dataclass(frozen=True)
 class PlanFile:
-    """All that a plan holds. `graph` is a graph file's content, from which the plan can be built again."""
+    """All that a plan holds. `graph` is a graph file's content, from which the plan can be built again.
+
+    With `ranges`, `steps` has those of every band, and `workspace` only the size that suffices for them all. `at` gives
+    the plan of one setting.
+    """
 
     name: str
     graph: Mapping[str, Any]
@@ -50,11 +58,35 @@ class PlanFile:
     # The launches then follow this graph: the one that was compiled, under the node names of `graph`.
     compiled_graph: Mapping[str, Any] | None = None
     cache_key: str | None = None  # in a cache: the digest that it is filed under
+    ranges: Band | None = None  # every setting that it serves
+    bands: tuple[BandPlan, ...] = ()  # each setting lies in one of them
+    band: Band | None = None  # in a result of `at`: the band that its steps were compiled for
     format_version: int = field(default=FORMAT_VERSION, compare=False)  # of the file that it was read from
 
     @property
     def executable(self) -> Executable:
+        assert not self.bands, "a plan with ranges has one for each band"
         return Executable.of(self.steps, self.workspace)
+
+    @property
+    def executables(self) -> list[Executable]:
+        """One for each band. A plan without ranges has one."""
+        own = [Executable.of(self.steps[each.first_step : each.end_step], each.workspace) for each in self.bands]
+        return own or [self.executable]
+
+    def at(self, setting: Mapping[str, int] | None = None) -> "PlanFile":
+        """The plan with fixed sizes, at these values of its varying parameters or else at those of `params`."""
+        if self.ranges is None:
+            return self
+        setting = {name: (setting or {}).get(name, value) for name, value in self.ranges.typical.items()}
+        if reason := self.ranges.why_outside(setting):
+            raise UsageError(f"{self.name}: {reason}")
+        chosen = next(each for each in self.bands if setting in each.band)
+        own = self.tensors, self.steps[chosen.first_step : chosen.end_step], chosen.workspace
+        tensors, steps, workspace = sizes.at(own, setting)
+        fixed = replace(self, tensors=tensors, steps=steps, workspace=workspace, ranges=None, bands=())
+        params = {**self.params, **setting}
+        return replace(fixed, params=params, floor_us=chosen.floor_us, placement=chosen.placement, band=chosen.band)
 
     def has_launch(self, kind: str) -> bool:
         return any(launch.kind == kind for step in self.steps for launch in step.launches)
@@ -77,15 +109,22 @@ def is_plan(path: Path) -> bool:
 
 def encode(plan: PlanFile) -> bytes:
     blobs: dict[bytes, int] = {}
+    size_table = SizeTable()
 
     def plain(value: object) -> object:
         if isinstance(value, bytes):
             return blobs.setdefault(value, len(blobs))
         if isinstance(value, DType):
             return value.name
+        if isinstance(value, Band | Size):
+            return size_table.reference(value)
+        if is_dataclass(value):
+            return {each.name: getattr(value, each.name) for each in fields(value)}
         raise TypeError(type(value))
 
-    content = json.loads(json.dumps(asdict(plan), default=plain))
+    content = json.loads(json.dumps(plan, default=plain))
+    if plan.ranges or plan.band:
+        content["size_table"] = size_table.encoded()
     content["format_version"] = FORMAT_VERSION  # as in the prefix, which the checksum does not cover
     header = json.dumps({**content, "blobs": [len(blob) for blob in blobs]}, separators=(",", ":")).encode()
     body = b"".join([header, *blobs])
@@ -144,9 +183,14 @@ def _step(entry: Mapping[str, Any], blobs: list[bytes]) -> Step:
 
 
 def _plan(header: Mapping[str, Any], blobs: list[bytes]) -> PlanFile:
+    if "size_table" in header:
+        resolved = with_sizes({key: header[key] for key in _KEYS_WITH_SIZES}, header["size_table"])
+        header = {key: value for key, value in header.items() if key != "size_table"} | resolved
+    bands = header.get("bands", ())
     return from_fields(
         PlanFile,
         header,
+        bands=tuple(from_fields(BandPlan, each, workspace=Workspace.decode(each["workspace"])) for each in bands),
         tensors=tuple(from_fields(Tensor, tensor, dtype=DType[tensor["dtype"]]) for tensor in header["tensors"]),
         steps=tuple(_step(step, blobs) for step in header["steps"]),
         workspace=Workspace.decode(header["workspace"]),

@@ -25,7 +25,10 @@ class TensorMap:
 
 @dataclass(frozen=True)
 class KernelLaunch:
-    """A generated kernel. Its parameters are `maps`, then `pointers`, then `scalars` as double or i64."""
+    """A generated kernel. Its parameters are `maps`, `pointers`, `scalars` as double or i64, and `sizes` as int.
+
+    In a plan with ranges, `grid`, `sizes` and the maps' dims and strides may vary. Its grid is never 0.
+    """
 
     kind: str = field(default="kernel", init=False)
     entry: str
@@ -35,6 +38,7 @@ class KernelLaunch:
     writes: tuple[str, ...]
     scalars: tuple[str, ...] = ()
     maps: tuple[tuple[str, TensorMap], ...] = ()
+    sizes: tuple[int, ...] = ()
     shared_bytes: int = 0
     carveout: int | None = None  # the percentage of a multiprocessor's shared memory to set aside; L1 has the rest
     in_place: tuple[tuple[str, str], ...] = ()  # (written, read) pairs that may share memory
@@ -212,3 +216,9 @@ def memory_uses(launches: Iterable[Launch], windows: Iterable[Window]) -> list[l
     """The tensor or buffer behind each tensor of each launch."""
     bases = {name: base for name, base, _ in windows}
     return [[bases.get(name, name) for name in launch.tensors] for launch in launches]
+
+
+def memory_used_by(executables: Iterable[Executable]) -> dict[str, None]:
+    """The tensors and buffers behind the launches of any of these, in order."""
+    uses = (names for each in executables for names in memory_uses(each.launches, each.workspace.windows))
+    return dict.fromkeys(name for names in uses for name in names)

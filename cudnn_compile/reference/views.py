@@ -25,7 +25,7 @@ def _transpose(op: Transpose, ports: Ports) -> dict[str, Array]:
 
 @apply.register
 def _slice(op: Slice, ports: Ports) -> dict[str, Array]:
-    return {"Y": ports.stored["X"][tuple(slice(taken.start, taken.stop, taken.step) for taken in op.ranges)]}
+    return {"Y": ports.stored["X"][tuple(slice(taken.first, taken.last + 1, taken.step) for taken in op.ranges)]}
 
 
 @apply.register

@@ -12,13 +12,17 @@ from cudnn_compile.runtime.handover import stream_to_export_for
 from cudnn_compile.runtime.preparation import ALLOCATION_ALIGNMENT, buffer_of
 from cudnn_compile.runtime.resident import Resident
 from cudnn_compile.runtime.shortcut import Shortcut
+from cudnn_compile.runtime.size_reader import SizeReader
 from cudnn_compile.runtime.view import Library, View
+from cudnn_compile.sizes.bands import Setting
 
 
 class Arguments:
     """The tensors and host scalars of one call or binding, checked against those of a plan."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], given: Mapping[str, Any], stream: Any) -> None:
+    def __init__(
+        self, tensors: Mapping[str, Tensor], given: Mapping[str, Any], stream: Any, sizes: SizeReader | None = None
+    ) -> None:
         """`given` has only names of `tensors`. `stream` is the caller's argument, and may be None."""
         fork.check()
         self._tensors = tensors
@@ -32,18 +36,20 @@ class Arguments:
             if tensors[name].role == "scalar":
                 self._scalars[name] = value
             elif library := arrays.library_of(value):
-                self._add(name, library.view_of(name, value))
+                self._views[name] = library.view_of(name, value)
                 self._library = self._library or library
             else:
                 dlpack_only[name] = value
         for name, value in dlpack_only.items():  # last, since their export takes the stream that the others decide
-            self._add(name, arrays.view_of(name, value, self._stream_to_export_for))
+            self._views[name] = arrays.view_of(name, value, self._stream_to_export_for)
+        self._setting: Setting = {}
+        if sizes:
+            self._setting = sizes.read(lambda name: self._views[name].dim)
+            self._tensors = sizes.tensors_at(self._setting)
+        for name, view in self._views.items():
+            checks.check_array(self._tensors[name], view, self._setting)
         if not self._views:
             self._library = arrays.imported_library()
-
-    def _add(self, name: str, view: View) -> None:
-        checks.check_array(self._tensors[name], view)
-        self._views[name] = view
 
     def _stream_to_export_for(self, ordinal: int) -> int | None:
         stream = arrays.stream_getter(self._library, ordinal)() if self._stream is None else self._stream
@@ -55,14 +61,16 @@ class Arguments:
             return checks.common_ordinal(self._views)
         return self._library.current_ordinal() if self._library else 0
 
-    def allocate(self, outputs: Sequence[Tensor], ordinal: int) -> dict[str, Any]:
+    def allocate(self, names: Sequence[str], ordinal: int) -> dict[str, Any]:
         """Adds outputs, which belong to the stream that will write them."""
+        outputs = [self._tensors[name] for name in names]
         if self._library is None:
             raise UsageError(f"only PyTorch and CuPy outputs can be allocated: pass `{outputs[0].name}` to `execute`")
         with driver.capture_exempt():  # the allocator may need more memory while another thread captures
             made = self._library.allocate(outputs, ordinal, self._stream)
         for tensor, array in zip(outputs, made, strict=True):
-            self._add(tensor.name, self._library.view_of(tensor.name, array))
+            view = self._views[tensor.name] = self._library.view_of(tensor.name, array)
+            checks.check_array(tensor, view)
             self._allocated[tensor.name] = array
         return self._allocated
 
@@ -77,6 +85,7 @@ class Arguments:
         checks.check_overlaps([*placed, *resident.borrowed])
         return Binding(
             resident,
+            resident.sizes_of(self._setting),
             views,
             {name: tensor for name, tensor in self._tensors.items() if tensor.role == "scalar"},
             self._scalars,
@@ -101,7 +110,9 @@ class Arguments:
             return None
         tensors, passed = zip(*given, strict=True)
         match = library.matcher(passed, tensors)
-        return Shortcut(resident, library, tensors, match, allocated) if match else None
+        return (
+            Shortcut(resident, resident.sizes_of(self._setting), library, tensors, match, allocated) if match else None
+        )
 
 
 def _workspace_of(resident: Resident) -> Tensor:

@@ -13,7 +13,7 @@ from cudnn_compile.runtime.arrays import stream_handle
 from cudnn_compile.runtime.checks import WORKSPACE, scalar_value
 from cudnn_compile.runtime.handover import Handover
 from cudnn_compile.runtime.launches import Launches
-from cudnn_compile.runtime.resident import MAX_PREPARED_STREAMS, Resident, stream_key
+from cudnn_compile.runtime.resident import MAX_PREPARED_STREAMS, CallSizes, Resident, stream_key
 from cudnn_compile.runtime.view import View
 
 
@@ -23,6 +23,7 @@ class Binding:
     def __init__(
         self,
         resident: Resident,
+        sizes: CallSizes,
         views: Mapping[str, View],
         scalars: Mapping[str, Tensor],
         defaults: Mapping[str, Any],
@@ -38,7 +39,7 @@ class Binding:
         outputs that it made itself. `for_one_call` says that the views were taken for the call that follows at once.
         """
         self._resident, self._views, self._allocated, self._for_one_call = resident, views, allocated, for_one_call
-        self._scalar_tensors = scalars
+        self._sizes, self._scalar_tensors = sizes, scalars
         self._defaults = {name: scalar_value(scalars[name], value) for name, value in defaults.items()}
         self._addresses = [views[name].address for name in resident.names]
         self._workspace = views[WORKSPACE].address if WORKSPACE in views else None
@@ -69,9 +70,11 @@ class Binding:
         current = self._current_stream()
         handle = current if stream is None else stream_handle(stream)
         if capture := driver.capture_id(handle):
-            launches: Callable[[], None] = self._resident.prepare(self._addresses, self._workspace, handle, capture)
+            launches: Callable[[], None] = self._resident.prepare(
+                self._addresses, self._workspace, handle, self._sizes, capture
+            )
         elif self._for_one_call:
-            launches = partial(self._resident.launch, self._addresses, self._workspace, handle)
+            launches = partial(self._resident.launch, self._addresses, self._workspace, handle, self._sizes)
         else:
             launches = self._ready.get(handle) or self._get_ready(handle)
         if self._has_one_library and handle == current:
@@ -93,7 +96,9 @@ class Binding:
             if len(self._called_once) + len(self._ready) >= MAX_PREPARED_STREAMS:
                 self._called_once.clear()
                 self._ready.clear()
-            launches = self._called_once[key] = self._resident.prepare(self._addresses, self._workspace, stream)
+            launches = self._called_once[key] = self._resident.prepare(
+                self._addresses, self._workspace, stream, self._sizes
+            )
             return launches
         if not self._scalar_tensors:  # a second call suggests a loop, where CUDA graphs repay their cost
             with suppress(DeviceError):  # direct launches do the same work

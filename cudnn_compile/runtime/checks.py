@@ -10,18 +10,23 @@ from cudnn_compile.diagnostics import UsageError
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Shape, Tensor, packed_strides
 from cudnn_compile.runtime.view import View
+from cudnn_compile.sizes.bands import Setting, show_setting
 
 Placed = tuple[Tensor, int]  # a tensor and its address
 WORKSPACE = ""  # the workspace's name among a call's arrays; no tensor can have it
 
 
-def check_type_and_shape(tensor: Tensor, type_name: str, dim: Shape) -> None:
+def _at(setting: Setting | None) -> str:
+    return f" at {show_setting(setting)}" if setting else ""
+
+
+def check_type_and_shape(tensor: Tensor, type_name: str, dim: Shape, setting: Setting | None = None) -> None:
     if type_name != tensor.dtype.array_name:
         raise UsageError(
             f"`{tensor.name}` has dtype {type_name}, but the plan takes {tensor.dtype} ({tensor.dtype.array_name})"
         )
     if dim != tensor.dim and not tensor.size == math.prod(dim) == 1:
-        raise UsageError(f"`{tensor.name}` has shape {list(dim)}, but the plan takes {list(tensor.dim)}")
+        raise UsageError(f"`{tensor.name}` has shape {list(dim)}, but the plan takes {list(tensor.dim)}{_at(setting)}")
 
 
 def check_writable(name: str, view: View) -> None:
@@ -40,17 +45,19 @@ def check_workspace(view: View, needed_bytes: int, ordinal: int) -> None:
         raise UsageError("`workspace` must be contiguous, and aligned to 16 bytes")
 
 
-def check_array(tensor: Tensor, view: View) -> None:
+def check_array(tensor: Tensor, view: View, setting: Setting | None = None) -> None:
     name = f"`{tensor.name}`"
     if view.ordinal is None:
         raise UsageError(f"{name} is not on a GPU device")
     if tensor.role == "output":
         check_writable(tensor.name, view)
-    check_type_and_shape(tensor, view.type_name, view.dim)
+    check_type_and_shape(tensor, view.type_name, view.dim, setting)
     if view.stride != tensor.stride and any(
         size > 1 and have != want for size, have, want in zip(tensor.dim, view.stride, tensor.stride, strict=False)
     ):
-        raise UsageError(f"{name} has strides {list(view.stride)}, but the plan takes {list(tensor.stride)}")
+        raise UsageError(
+            f"{name} has strides {list(view.stride)}, but the plan takes {list(tensor.stride)}{_at(setting)}"
+        )
     if view.address % tensor.alignment:
         raise UsageError(
             f"{name} has an alignment of {view.address & -view.address} bytes, but the plan takes {tensor.alignment}; "

@@ -24,6 +24,8 @@ def host_value(argument: calling.Argument, addresses: Mapping[str, int], scalars
     if isinstance(argument, calling.HostScalar):
         scalar = scalars[argument.tensor]
         return scalar.wide if argument.is_wide else scalar.own
+    if isinstance(argument, calling.Integer):
+        return ctypes.c_int32(argument.value)
     return ctypes.create_string_buffer(argument.bits)
 
 

@@ -1,17 +1,18 @@
-"""Launching again and again, on tensors that may lie elsewhere at each call."""
+"""Launching again and again, on tensors that may lie elsewhere, or have other sizes, at each call."""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import compress, groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from cudnn_compile.cuda import driver
 from cudnn_compile.diagnostics import DeviceError
-from cudnn_compile.plan.steps import Launch
+from cudnn_compile.plan.steps import Executable, Launch
 from cudnn_compile.runtime.launches import Prepared, as_graph
 from cudnn_compile.runtime.loaded import Loaded
 from cudnn_compile.runtime.scalars import Scalar
+from cudnn_compile.sizes import at, sizes_in
 
 Place = tuple[int | None, int]  # a position among a call's addresses and the bytes past it, or None and an address
 
@@ -19,16 +20,28 @@ _REMEMBERED = 8  # the sets of addresses that a launch stays prepared for: alloc
 _FIRST_REVIEW, _LONGEST_REVIEW = 4, 1024  # in calls
 
 
-class _Followed:
-    """One launch, which follows its tensors."""
+class CallLayout(NamedTuple):
+    """A call gives a number in each slot: the addresses of `tensors`, the workspace's, and then the `parameters`."""
 
-    def __init__(self, launch: Launch, places: Mapping[str, Place]) -> None:
+    tensors: Sequence[str]
+    parameters: Sequence[str]  # those that vary
+    fixed: Mapping[str, int]  # the addresses of any other tensors
+
+
+class _Followed:
+    """One launch, which follows its tensors and its sizes."""
+
+    def __init__(self, launch: Launch, places: Mapping[str, Place], parameter_slots: Mapping[str, int]) -> None:
         self.launch = launch
         self.places = {name: places[name] for name in launch.tensors if name in places}
-        self.slots = sorted({slot for slot, _ in self.places.values() if slot is not None})
+        sizes = sizes_in((launch, self.places)) if parameter_slots else ()
+        self.parameters = {name: parameter_slots[name] for size in sizes for name in size.polynomial.names}
+        self.slots = sorted(
+            {*(slot for slot, _ in self.places.values() if slot is not None), *self.parameters.values()}
+        )
         self.own_addresses = operator.itemgetter(*self.slots) if self.slots else lambda addresses: ()
         self.remembered: dict[Any, Prepared | None] = {}
-        self.prepared: Prepared | None = None  # None for a copy onto itself
+        self.prepared: Prepared | None = None  # None if it has nothing to do
         self.position: int | None = None  # among the launcher's calls; None if it has no call of its own
         self.has_moved = False  # since the last review
 
@@ -40,27 +53,27 @@ class _Followed:
 class Launcher:
     """An executable's launches on one stream. It is called with its context current, by one thread at a time.
 
-    Only the launches whose tensors have moved are prepared again. Now and then, consecutive kernels whose tensors have
-    stayed in place become one CUDA graph, which lasts until one of them moves.
+    Only the launches whose tensors have moved, or whose sizes have changed, are prepared again. Now and then,
+    consecutive kernels that have stayed as they were become one CUDA graph, which lasts until one of them changes.
     """
 
     def __init__(
         self,
         loaded: Loaded,
-        names: Sequence[str],
-        fixed: Mapping[str, int],
+        executable: Executable,
+        call: CallLayout,
         scalars: Mapping[str, Scalar],
         stream: int,
     ) -> None:
-        """A call gives the addresses of `names`, and then the workspace's. `fixed` has those of any other tensors."""
         self._loaded, self._scalars, self._stream = loaded, scalars, stream
-        workspace = loaded.executable.workspace
-        places: dict[str, Place] = {name: (None, address) for name, address in fixed.items()}
+        workspace, names = executable.workspace, call.tensors
+        places: dict[str, Place] = {name: (None, address) for name, address in call.fixed.items()}
         places |= {name: (slot, 0) for slot, name in enumerate(names)}
         places |= {name: (len(names), offset) for name, offset in workspace.offsets.items()}
         places |= {name: (places[base][0], places[base][1] + offset) for name, base, offset in workspace.windows}
-        self._launches = [_Followed(launch, places) for launch in loaded.executable.launches]
-        self._users: list[list[_Followed]] = [[] for _ in range(len(names) + 1)]  # by slot
+        parameter_slots = {name: slot for slot, name in enumerate(call.parameters, len(names) + 1)}
+        self._launches = [_Followed(launch, places, parameter_slots) for launch in executable.launches]
+        self._users: list[list[_Followed]] = [[] for _ in range(len(names) + 1 + len(parameter_slots))]  # by slot
         for followed in self._launches:
             for slot in followed.slots:
                 self._users[slot].append(followed)
@@ -103,11 +116,13 @@ class Launcher:
         if key not in remembered:
             if len(remembered) == _REMEMBERED:
                 del remembered[next(iter(remembered))]
+            launch, places = followed.launch, followed.places
+            if followed.parameters:
+                launch, places = at((launch, places), {n: addresses[slot] for n, slot in followed.parameters.items()})
             located = {
-                name: offset if slot is None else addresses[slot] + offset
-                for name, (slot, offset) in followed.places.items()
+                name: offset if slot is None else addresses[slot] + offset for name, (slot, offset) in places.items()
             }
-            remembered[key] = self._loaded.prepare_launch(followed.launch, located, self._scalars, self._stream)
+            remembered[key] = self._loaded.prepare_launch(launch, located, self._scalars, self._stream)
         return remembered[key]
 
     def _review(self) -> None:

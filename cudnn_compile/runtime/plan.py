@@ -4,6 +4,7 @@ import os
 import shlex
 import threading
 from collections.abc import Callable, Hashable, Mapping
+from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
@@ -14,6 +15,7 @@ from cudnn_compile.ir import Tensor
 from cudnn_compile.plan import plan_file
 from cudnn_compile.plan.plan_file import PlanFile
 from cudnn_compile.plan.steps import KernelLaunch
+from cudnn_compile.runtime.size_reader import SizeReader
 
 if TYPE_CHECKING:
     from cudnn_compile.runtime.arguments import Arguments
@@ -97,6 +99,27 @@ class Plan:
     def params(self) -> Mapping[str, int]:
         return MappingProxyType(self.content.params)
 
+    @cached_property
+    def _sizes(self) -> SizeReader | None:
+        return SizeReader(self.content.ranges, self.tensors) if self.content.ranges else None
+
+    @property
+    def ranges(self) -> Mapping[str, tuple[int, int]]:
+        """The least and the most of each parameter that a call reads from its inputs' shapes."""
+        return {
+            each.name: (each.low, each.high) for each in (self.content.ranges.ranges if self.content.ranges else ())
+        }
+
+    def tensors_at(self, **sizes: int) -> Mapping[str, Tensor]:
+        """`tensors`, at these values of the parameters in `ranges`. One that is left out has its value in `params`."""
+        for name in sizes.keys() - self.ranges.keys():
+            raise UsageError(f"`{name}` is not among the plan's ranges: it has {', '.join(self.ranges) or 'none'}")
+        if not (self._sizes and self.content.ranges):
+            return self.tensors
+        if reason := self.content.ranges.why_outside(setting := self.content.ranges.typical | sizes):
+            raise UsageError(reason)
+        return MappingProxyType(self._sizes.tensors_at(setting))
+
     @property
     def workspace_bytes(self) -> int:
         return self.content.workspace.size
@@ -124,7 +147,7 @@ class Plan:
         self._check_names({**self._outputs, **given})
         arguments = self._arguments(given, stream)
         resident = self.on_gpu(arguments.ordinal())
-        if missing := [tensor for name, tensor in self._outputs.items() if name not in given]:
+        if missing := [name for name in self._outputs if name not in given]:
             given |= arguments.allocate(missing, resident.ordinal)
         self._launch_checked(kind, arguments, resident, stream, None)
         return {name: given[name] for name in self._outputs}
@@ -173,7 +196,7 @@ class Plan:
     def _arguments(self, given: Mapping[str, Any], stream: Any) -> "Arguments":
         from cudnn_compile.runtime.arguments import Arguments  # to describe a plan needs no CUDA packages
 
-        return Arguments(self.tensors, given, stream)
+        return Arguments(self.tensors, given, stream, self._sizes)
 
     def _check_names(self, given: Mapping[str, Any]) -> None:
         if given.keys() == self.tensors.keys():
@@ -208,7 +231,7 @@ class Plan:
 
         self._make_ready(ordinal)
         try:
-            return Resident(ordinal, self.content.executable, self.content.tensors)
+            return Resident(ordinal, self.content, self.content.executables, self.content.tensors)
         except DeviceError:
             _check_driver(self.content, self._origin)  # some of cuDNN's plans hold code from NVRTC too
             raise

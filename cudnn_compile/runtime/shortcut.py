@@ -8,7 +8,7 @@ from cudnn_compile.cuda import driver, fork
 from cudnn_compile.ir import Tensor
 from cudnn_compile.runtime import checks
 from cudnn_compile.runtime.arrays import stream_handle
-from cudnn_compile.runtime.resident import Resident
+from cudnn_compile.runtime.resident import CallSizes, Resident
 from cudnn_compile.runtime.view import Library, Matcher
 
 _MOST_REMEMBERED = 256  # sets of addresses that have passed
@@ -25,6 +25,7 @@ class Shortcut:
     def __init__(
         self,
         resident: Resident,
+        sizes: CallSizes,
         library: Library,
         given: Sequence[Tensor],
         match: Matcher,
@@ -32,6 +33,7 @@ class Shortcut:
     ) -> None:
         """`given` ends with the caller's workspace, if there is one."""
         self._resident, self._library, self._given, self._match = resident, library, given, match
+        self._sizes = sizes
         self._current_stream = library.stream_getter(resident.ordinal)
         self._allocators = [library.allocator(tensor, resident.ordinal) for tensor in allocated]
         self._arrays_in = _picker([tensor.name for tensor in given if tensor.name != checks.WORKSPACE])
@@ -60,7 +62,7 @@ class Shortcut:
             arrays += made
             addresses += tuple(map(self._library.address, made))
         scratch = None if self._workspace is None else addresses[self._workspace]
-        self._resident.run(self._in_order(addresses), scratch, current, given)
+        self._resident.run(self._in_order(addresses), scratch, current, given, self._sizes)
         if self._written:
             self._library.note_writes(written(arrays))
         return {name: arrays[position] for name, position in self._outputs}

@@ -10,7 +10,8 @@ from cudnn_compile.cuda import driver
 from cudnn_compile.diagnostics import UsageError, check_weights
 from cudnn_compile.ir import Tensor
 from cudnn_compile.plan.plan_file import PlanFile
-from cudnn_compile.plan.steps import Executable, Workspace, memory_uses
+from cudnn_compile.plan.preparation import shared_preparation
+from cudnn_compile.plan.steps import Executable, Workspace, memory_used_by
 from cudnn_compile.runtime import arrays, checks
 from cudnn_compile.runtime.loaded import Loaded
 from cudnn_compile.runtime.preparation import allocate, prepare_weights, view_in
@@ -78,9 +79,8 @@ def open_source(source: object, weights: Mapping[str, Tensor], device: int | Non
 
 def resident_with_weights(content: PlanFile, weights: Mapping[str, Tensor], source: WeightSource) -> Resident:
     """The plan's calls on the source's GPU, with all that they read of the weights, ready for any stream."""
-    executable = content.executable
-    calls = executable.calls
-    read = dict.fromkeys(name for names in memory_uses(calls.launches, calls.workspace.windows) for name in names)
+    executable, calls = shared_preparation(content.executables)
+    read = memory_used_by(calls)
     with driver.context(source.ordinal) as context, driver.capture_exempt():
         context.wait_until_idle()  # any stream may still be writing the caller's arrays
         with closing(Loaded(context, Executable(executable.preparation, Workspace(0, {})))) as loaded:
@@ -95,4 +95,4 @@ def resident_with_weights(content: PlanFile, weights: Mapping[str, Tensor], sour
             )
     borrowed = [(weights[name].as_passed, view.address) for name, view in held.items() if view.array is not None]
     given = [tensor for tensor in content.tensors if not tensor.weight]
-    return Resident(source.ordinal, calls, given, held, borrowed)
+    return Resident(source.ordinal, content, calls, given, held, borrowed)

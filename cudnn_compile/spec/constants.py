@@ -7,7 +7,7 @@ from cudnn_compile.ops.base import Op, Use
 
 
 def _integer_type(value: int | float) -> DType | None:
-    if not isinstance(value, int) or not -(2**63) <= value < 2**63:
+    if isinstance(value, float) or not -(2**63) <= value < 2**63:
         return None
     return DType.INT32 if -(2**31) <= value < 2**31 else DType.INT64
 

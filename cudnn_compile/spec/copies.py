@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from cudnn_compile.codes import Code
+from cudnn_compile.sizes import varies
 from cudnn_compile.spec import limits
 from cudnn_compile.spec.blocks import Block
 from cudnn_compile.spec.declarations import BlockNode, Declarations
@@ -112,6 +113,10 @@ class _Counter:
             return False
         if len(place.path) == limits.BLOCK_NESTING:
             raise self._past_limit(node, "block", f"blocks nest past the limit of {limits.BLOCK_NESTING} levels")
+        for key in (key for key in ("repeat", "first_index") if varies(node.values.get(key))):
+            message = f"{node.subject}: `{key}` cannot vary, since a plan's steps are fixed"
+            self.faults.add(Code.CANNOT_VARY, (*node.where, key), message)
+            return False
         negative = [key for key in ("repeat", "first_index") if node.values.get(key, 0) < 0]
         for key in negative:
             message = f"{node.subject}: `{key}` is {node.values[key]}, but must be 0 or more"

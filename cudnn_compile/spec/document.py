@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from cudnn_compile.ir import Graph, Node, Tensor
+from cudnn_compile.sizes import Band, Size
 
 
 def to_document(graph: Graph) -> dict[str, Any]:
@@ -12,6 +13,7 @@ def to_document(graph: Graph) -> dict[str, Any]:
     return {
         "name": graph.name,
         **({"params": dict(graph.params)} if graph.params else {}),
+        **(_ranges(graph.band) if graph.band else {}),
         **_changed_fields(graph.options),
         "tensors": {name: _tensor(tensor) for name, tensor in graph.tensors.items()},
         "nodes": [_node(node) for node in graph.nodes],
@@ -19,7 +21,14 @@ def to_document(graph: Graph) -> dict[str, Any]:
     }
 
 
+def _ranges(band: Band) -> dict[str, Any]:
+    requires = {"requires": list(map(str, band.requires))} if band.requires else {}
+    return {"ranges": {each.name: [each.low, each.high] for each in band.ranges}, **requires}
+
+
 def _plain(value: Any) -> Any:
+    if isinstance(value, Size):
+        return repr(value)
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)  # JSON has no number for it
     return list(map(_plain, value)) if isinstance(value, tuple) else value
@@ -31,7 +40,7 @@ def _changed_fields(instance: Any, skip: tuple[str, ...] = ()) -> dict[str, Any]
 
 
 def _tensor(tensor: Tensor) -> dict[str, Any]:
-    entry = {"dim": list(tensor.dim), "stride": list(tensor.stride), "data_type": tensor.dtype.name}
+    entry = {"dim": _plain(tensor.dim), "stride": _plain(tensor.stride), "data_type": tensor.dtype.name}
     scalar = {"is_pass_by_value": True} if tensor.role == "scalar" else {}
     return entry | _changed_fields(tensor, skip=("name", "dtype", "role")) | scalar
 

@@ -8,9 +8,10 @@ import operator
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from cudnn_compile.codes import Code
+from cudnn_compile.sizes import least, varies
 from cudnn_compile.spec import limits
 from cudnn_compile.spec.faults import Refusal, describe
 
@@ -24,12 +25,20 @@ Kind = Literal["integer", "real", "number"]
 _TOKEN = re.compile(r"//|\*\*|[0-9.]+[eE][-+][0-9]+|[^\W\d]\w*\s*\(|[\w.]+|\S")
 _WHOLE = re.compile(r"[0-9]+(_[0-9]+)*|0[xX][0-9a-fA-F]+")
 _FRACTION = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+
+
+def _floor_divide(dividend: Any, divisor: Any) -> Any:
+    if varies(divisor) and (least(divisor) < 1 or least(dividend) < 0):
+        raise Refusal(Code.CANNOT_VARY, "a divisor that varies must stay positive, and its dividend at 0 or more")
+    return dividend // divisor
+
+
 _BINARY: Mapping[str, Callable[[Number, Number], Number]] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
     "/": operator.truediv,
-    "//": operator.floordiv,
+    "//": _floor_divide,
 }
 # Neither can be the name of a parameter, which `sqrt` alone can.
 _NEGATE, _SQRT = "~", "sqrt("
@@ -59,6 +68,9 @@ class Expression:
             raise self._refusal("takes the square root of a negative number") from None
         except OverflowError:
             raise self._refusal("does not fit in a DOUBLE") from None
+        except TypeError:  # a size that varies takes integer arithmetic only
+            reason = "is a real number that would vary: make the integer a tensor's `value`, and let nodes do the rest"
+            raise Refusal(Code.CANNOT_VARY, f"{describe(self.text)} {reason}") from None
         if isinstance(result, int) and result not in INT64:
             raise self._refusal("does not fit in 64 bits")
         return result

@@ -2,13 +2,17 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from cudnn_compile.codes import Code
 from cudnn_compile.diagnostics import Diagnostic, GraphError, UsageError
 from cudnn_compile.ir import Graph
+from cudnn_compile.sizes import parameters_of
+from cudnn_compile.sizes.bands import show_setting
+from cudnn_compile.sizes.samples import corners, distinct, odd_setting
 from cudnn_compile.spec import frontend, frontend_forms, limits, reader
 from cudnn_compile.spec.blocks import declare_blocks
 from cudnn_compile.spec.copies import count_copies
@@ -18,6 +22,7 @@ from cudnn_compile.spec.faults import Fault, Faults, Refusal, Where, describe, d
 from cudnn_compile.spec.flat import FlatGraph, flatten, without_repeats
 from cudnn_compile.spec.inference import Resolver
 from cudnn_compile.spec.models import GraphModel
+from cudnn_compile.spec.ranges import Bounds, as_fault_of_ranges, check_readable, usable_ranges, whole_band
 from cudnn_compile.spec.requirements import check_requirements
 from cudnn_compile.spec.source import SourceText
 from cudnn_compile.spec.values import read_fixed_integer, read_graph_name
@@ -29,8 +34,8 @@ Params = Mapping[str, int]
 class GraphFile:
     """Raises UsageError if the file cannot be read, and GraphError if it holds no document to check.
 
-    Other faults show in `check` and `resolve`. `params` holds the defaults. `node_places` says, for
-    `diagnostic`, where each node of the graphs resolved so far is written.
+    Other faults show in `check` and `resolve`. `params` holds the defaults, and `ranges` the bounds of those that vary
+    at run time. `node_places` says, for `diagnostic`, where each node of the graphs resolved so far is written.
     """
 
     def __init__(self, source: GraphSource) -> None:
@@ -55,6 +60,7 @@ class GraphFile:
         elif not faults:
             for name in sorted(self.sweep.keys() - self._used_params):
                 faults.add(Code.UNUSED_PARAMETER, ("sweep", name), f"`sweep` varies `{name}`, which no expression uses")
+        self.ranges: Bounds = self._varying_ranges(faults)
         self._faults = faults
         self._found += map(self._source.place, faults)
         self.node_places: dict[str, Where] = {}
@@ -66,31 +72,28 @@ class GraphFile:
         free = {name: values for name, values in self.sweep.items() if name not in (params or {})}
         return (base | dict(zip(free, values, strict=True)) for values in itertools.product(*free.values()))
 
-    def resolve(self, params: Params | None = None) -> Graph:
-        """The typed graph, or a GraphError with every error."""
+    def resolve(self, params: Params | None = None, *, fixed: bool = False) -> Graph:
+        """The typed graph, or a GraphError with every error. If `fixed`, it has these sizes alone, despite `ranges`."""
         setting = self._setting(params)
-        graph, faults = self._resolve(self._flat(setting), setting)
+        graph, faults = (self._resolve if fixed else self._resolve_whole)(self._flat(setting), setting)
         if errors := [each for each in (*self._found, *map(self._source.place, faults)) if each.severity == "error"]:
             raise GraphError(_in_order(errors))
         return graph
 
     def check(self, params: Params | None = None) -> list[Diagnostic]:
-        """Every error and warning, at the defaults and at each point of the sweep. A fault is reported once."""
+        """Every error and warning, at the defaults, over the ranges and at each point of the sweep. Each comes once."""
         base = self._setting(params)
         flat = self._flat(base)
         faults = Faults()
         faults += without_repeats(flat.unused(self._faults))
-        faults += self._resolve(flat, base)[1]
+        faults += self._resolve_whole(flat, base)[1]
         seen = {(fault.code, fault.where) for fault in faults}
         # `params` may raise a `repeat`, and so the size of every point.
         points = () if params and self._refuses_sweep(params, faults) else self.points(params)
         for point in points:
             if point != base:
-                at_point = self._resolve(self._flat(point), point)[1]
-                new = [fault for fault in at_point if (fault.code, fault.where) not in seen]
-                seen.update((fault.code, fault.where) for fault in new)
-                setting = ", ".join(f"{name}={point[name]}" for name in self.sweep)
-                faults += (fault._replace(message=f"{fault.message} (at {setting})") for fault in new)
+                at_point = self._resolve_whole(self._flat(point), point)[1]
+                faults += _new_at({name: point[name] for name in self.sweep}, at_point, seen)
         return _in_order([*self._found, *map(self._source.place, faults)])
 
     def diagnostic(self, code: Code, where: Where, message: str, help: str | None = None) -> Diagnostic:
@@ -112,6 +115,28 @@ class GraphFile:
         graph = Resolver(flat.graph, flat.wiring, params, faults).resolve(self.name)
         return graph, without_repeats([*flat.faults, *faults])
 
+    def _resolve_whole(self, flat: FlatGraph, params: Params) -> tuple[Graph, list[Fault]]:
+        """With `ranges`, the graph must be valid at their corners, and with expressions for its sizes."""
+        graph, faults = self._resolve(flat, params)
+        if not self.ranges or _has_errors([*self._faults, *faults]):
+            return graph, faults
+        varying_faults = Faults()
+        band = whole_band(self.ranges, self._graph.top.values.get("requires", ()), params, varying_faults)
+        varying = {**params, **parameters_of(band)}
+        flat = self._flat(varying)
+        graph = Resolver(flat.graph, flat.wiring, varying, varying_faults).resolve(self.name)
+        errors = [each for each in without_repeats([*flat.faults, *varying_faults]) if _has_errors([each])]
+        if errors:
+            return graph, [*faults, *map(as_fault_of_ranges, errors)]
+        check_readable(graph, band, unreadable := Faults())
+        faults += unreadable
+        seen = {(fault.code, fault.where) for fault in faults}
+        for setting in distinct([band.typical, *corners(band), odd_setting(band)])[1:]:
+            point = {**params, **setting}
+            at_point = self._resolve(self._flat(point), point)[1]
+            faults += _new_at(setting, [each for each in at_point if _has_errors([each])], seen)
+        return replace(graph, params=dict(params)), faults
+
     def _setting(self, params: Params | None) -> dict[str, int]:
         setting = dict(self.params)
         for name, value in (params or {}).items():
@@ -127,6 +152,9 @@ class GraphFile:
             is_fixed = not self._used_params and not self._found and name not in self.sweep
             if is_fixed and setting[name] != self.params[name]:
                 raise UsageError(f"{self.path} has fixed sizes: no expression in it uses `{name}`")
+            low, high = self.ranges.get(name, (setting[name],) * 2)
+            if not low <= setting[name] <= high:
+                raise UsageError(f"{self.path}: {name} is {setting[name]}, but its range is {low} to {high}")
         return setting
 
     def _document(self, faults: Faults) -> Mapping[Any, Any]:
@@ -173,6 +201,16 @@ class GraphFile:
                 sweep[name] = list(dict.fromkeys(values))
         return sweep
 
+    def _varying_ranges(self, faults: Faults) -> Bounds:
+        """The ranges of the parameters that are used, and have more than one value."""
+        declared = self._graph.top.values.get("ranges", {})
+        for name in declared:
+            self._check_parameter(name, ("ranges", name), "`ranges`", faults)
+        usable = usable_ranges(declared, self.params, self.sweep, faults)
+        for name in sorted(usable.keys() - self._used_params) if not _has_errors(faults) else ():
+            faults.add(Code.UNUSED_PARAMETER, ("ranges", name), f"`ranges` varies `{name}`, which no expression uses")
+        return {name: (low, high) for name, (low, high) in usable.items() if low < high and name in self._used_params}
+
     def _refuses_sweep(self, params: Params, faults: Faults) -> bool:
         """Reports a sweep that is past a limit, where `params` pins some parameters."""
         points = 1
@@ -196,6 +234,17 @@ class GraphFile:
             return itertools.repeat(written, points)
         counted = (count_copies(self._graph, self._blocks, point, Faults()) for point in self.points(params))
         return (max(written, each.nodes, each.tensors) for each in counted)
+
+
+def _has_errors(faults: Iterable[Fault]) -> bool:
+    return any(fault.code.severity == "error" for fault in faults)
+
+
+def _new_at(setting: Params, faults: Iterable[Fault], seen: set[tuple[Code, Where]]) -> list[Fault]:
+    """The faults that have not been `seen`, which gains them, each with the setting that it was met at."""
+    new = [fault for fault in faults if (fault.code, fault.where) not in seen]
+    seen.update((fault.code, fault.where) for fault in new)
+    return [fault._replace(message=f"{fault.message} (at {show_setting(setting)})") for fault in new]
 
 
 def _advice_on_models(source: object) -> str:

@@ -12,12 +12,14 @@ from cudnn_compile.ops.base import Op, Port, Result, Target, Use
 from cudnn_compile.ops.quantized import UnpackInt4
 from cudnn_compile.ops.shapes import packed_like
 from cudnn_compile.ops.views import View
+from cudnn_compile.sizes import varies
 from cudnn_compile.spec import constants, tensors
 from cudnn_compile.spec.declarations import Declarations, Entry, NodeEntry
 from cudnn_compile.spec.evaluation import evaluated
 from cudnn_compile.spec.faults import Faults, Where
 from cudnn_compile.spec.integer_types import with_exact_integers
 from cudnn_compile.spec.models import attributes
+from cudnn_compile.spec.ranges import check_what_varies
 from cudnn_compile.spec.wiring import Wiring
 
 _ABOUT_TYPES = (Code.TYPE_MISMATCH, Code.NO_TENSOR_CORES)
@@ -37,6 +39,7 @@ class Resolver:
 
     def __init__(self, graph: Declarations, wiring: Wiring, params: Mapping[str, int], faults: Faults) -> None:
         self.graph, self.wiring, self.params, self.faults = graph, wiring, params, faults
+        self.has_ranges = varies(*params.values())
         top = graph.top.values
         self.options = Options(**{key: top[key] for key in vars(Options()) if key in top})
         self.io: DType | None = top.get("io_data_type")
@@ -191,7 +194,10 @@ class Resolver:
         given: dict[str, Any] = {key: value for key, value in node.values.items() if key in known}
         op = node.op(**{key: value for key, value in given.items() if not known[key].is_shorthand})
         use = Use(node.inputs | node.outputs, given, inputs, targets, self.options, report)
-        op.check(use)
+        if self.has_ranges and len(inputs) == len(read):
+            check_what_varies(op, use)
+        if not use.failed:
+            op.check(use)
         if use.failed or len(inputs) < len(read):
             return None
         use = self._with_typed_constants(node, op, use)

@@ -36,6 +36,10 @@ class GraphModel(Model):
     params: Annotated[dict[v.ParameterName, v.FixedInteger], v.AsMapping] | None = _key(
         "Named integers for the expressions in dims, strides, values and attributes. `--set NAME=VALUE` overrides one."
     )
+    ranges: Annotated[dict[v.ParameterName, v.Bounds], v.AsMapping] | None = _key(
+        "`[least, most]` for the `params` that vary at run time. One plan serves them all, and is tuned most for the "
+        "values under `params`."
+    )
     requires: Annotated[list[v.Comparison], v.AsList] | None = _key(
         "Comparisons that `params` must satisfy, such as `T <= 512`. Any other setting is an error."
     )

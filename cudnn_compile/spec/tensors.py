@@ -8,6 +8,7 @@ from cudnn_compile.codes import Code
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Role, Shape, Tensor, packed_strides
 from cudnn_compile.ops.shapes import crowded_axis
+from cudnn_compile.sizes import varies
 from cudnn_compile.spec import limits
 from cudnn_compile.spec.declarations import Entry
 from cudnn_compile.spec.faults import Faults, did_you_mean
@@ -27,6 +28,8 @@ def check_entry(entry: Entry, faults: Faults) -> None:
     if "dim" in given and min(given["dim"], default=0) < 1:
         message = f"`dim` is {list(given['dim'])}, but needs one or more axes, each of size 1 or more"
         refuse(entry, faults, Code.INVALID_VALUE, "dim", message)
+    for key in (key for key in ("alignment", "uid") if varies(given.get(key))):
+        refuse(entry, faults, Code.CANNOT_VARY, key, f"`{key}` cannot vary")
     if "stride" in given and "layout" in given:
         refuse(entry, faults, Code.CONFLICTING_KEYS, "layout", "`stride` and `layout` both set the strides: keep one")
     if min(given.get("stride", ()), default=0) < 0:
@@ -62,7 +65,10 @@ def build(name: str, entry: Entry, role: Role, dim: Shape, stride: Shape, dtype:
         refuse(entry, faults, Code.CONFLICTING_KEYS, "weight", f"only an input can be a `weight`, but {cause}")
     optional = {key: given[key] for key in ("alignment", "uid", "alias", "weight") if key in given}
     tensor = Tensor(name, dim, stride, dtype, role, **optional)
-    if dtype is DType.INT4:
+    if (tensor.weight or dtype is DType.INT4) and role == "input" and varies(*dim, *stride):
+        kind = "a `weight`, which is loaded once" if tensor.weight else "INT4"
+        refuse(entry, faults, Code.CANNOT_VARY, "dim", f"its dims and strides cannot vary, since it is {kind}")
+    elif dtype is DType.INT4:
         tensor = _checked_int4(tensor, entry, faults)
     if max(tensor.size, tensor.span) > limits.ELEMENTS:
         message = f"dims {list(dim)} with strides {list(stride)} are over the limit of 2^60 elements"
@@ -89,6 +95,8 @@ def _checked_int4(tensor: Tensor, entry: Entry, faults: Faults) -> Tensor:
 
 def _constant(entry: Entry, dtype: DType, faults: Faults) -> int | float | None:
     value: int | float = entry.values["value"]
+    if varies(value):  # it has been checked at the bounds of its range
+        return value
     if dtype.is_float:
         largest, smallest = dtype.largest, dtype.smallest
         # Up to half a step past the largest value still rounds to it.

@@ -167,6 +167,12 @@ def _require_pair(value: Any) -> Any:
     return value
 
 
+def _require_bounds(value: Any) -> Any:
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise _expected("`[least, most]`", value)
+    return value
+
+
 def _require_mapping(value: Any) -> Any:
     if not isinstance(value, Mapping):
         raise _expected("a mapping", value)
@@ -215,6 +221,7 @@ Integers = Annotated[tuple[Integer, ...], BeforeValidator(_require_axes)]
 Ranges = Annotated[
     tuple[Annotated[tuple[Integer, ...], BeforeValidator(_require_pair)], ...], BeforeValidator(_require_axes)
 ]
+Bounds = Annotated[tuple[FixedInteger, ...], BeforeValidator(_require_bounds)]
 Real = Annotated[Any, PlainValidator(_read_real), _json("number", "string")]
 Reals = Annotated[tuple[Real, ...], BeforeValidator(_require_axes)]
 Scalar = Annotated[Any, PlainValidator(_read_scalar), _json("number", "string", "boolean")]

@@ -19,6 +19,9 @@ from cudnn_compile.passes.partition import partition
 from cudnn_compile.passes.placement import place_views
 from cudnn_compile.passes.sections import Section, Sections, needs_sections
 from cudnn_compile.plan.steps import Executable, KernelLaunch, Schedule, Workspace
+from cudnn_compile.sizes import at
+from cudnn_compile.sizes.bands import Setting, show_setting
+from cudnn_compile.sizes.samples import distinct, edges, odd_setting
 from cudnn_compile.verify.preparation import prepare_verification
 from cudnn_compile.verify.tools_source import tools_source
 from cudnn_compile.verify.verification import Verdict, Verification
@@ -98,7 +101,8 @@ class WorkerPools:
         return compose(placed, ((part, schedule(part)) for part in map(anonymize, partition(placed, ambitious=False))))
 
     def verification(self, graph: Graph) -> Verification:
-        """The graph's input data, compiled reference evaluations and tolerances."""
+        """The graph's input data, compiled reference evaluations and tolerances, at its typical sizes."""
+        graph = graph.typical
 
         def build(rounded: Graph, exact: Graph) -> tuple[Executable, Executable, bytes]:
             rounded_executable, exact_executable, tools = together(
@@ -124,6 +128,8 @@ class WorkerPools:
 
         `proven_us` has the times of the first few, if they have passed before. They are only timed again.
         """
+        if graph.band:
+            candidates, graph = at(candidates, graph.band.typical), graph.typical
         waiting = dict(enumerate(candidates))
         verdicts: dict[int, Verdict] = {}
         verification = self.verification(graph)
@@ -148,7 +154,22 @@ class WorkerPools:
         return [verdicts[number] for number in range(len(candidates))]
 
     def fault(self, graph: Graph, placed: Graph | None, plan: Executable) -> str | None:
-        """What is wrong with a whole plan, if anything. Given `placed`, a model's plan is checked in sections."""
+        """What is wrong with a whole plan, if anything. Given `placed`, a model's plan is checked in sections.
+
+        A plan whose sizes vary is checked at the edges of its band, and at odd sizes. At each, the reference is built
+        for those sizes alone.
+        """
+        if graph.band is None:
+            return self._fault(graph, placed, plan)
+
+        def fault_at(setting: Setting) -> str | None:
+            fault = self._fault(graph.at(setting), placed and placed.at(setting), at(plan, setting))
+            return fault and f"{fault}, at {show_setting(setting)}"
+
+        settings = distinct([*edges(graph.band), odd_setting(graph.band)])
+        return next(filter(None, in_parallel(fault_at, settings)), None)
+
+    def _fault(self, graph: Graph, placed: Graph | None, plan: Executable) -> str | None:
         if placed is None or not needs_sections(placed, len(plan.launches)):
             with progress.stage(graph.name, "verifying"):
                 return self.judge(graph, [plan], timed=False)[0].fault
@@ -177,5 +198,7 @@ class WorkerPools:
 
     def compare(self, graph: Graph, plans: Sequence[Executable], estimate_us: float) -> list[float]:
         """The microseconds of each of these plans of the graph, timed in turns. Their steps must have been verified."""
+        if graph.band:
+            plans, graph = at(plans, graph.band.typical), graph.typical
         verification = self._data_for_timing(graph)
         return self._bench.run(jobs.compare, self.ordinal, verification, plans, estimate_us, timeout=_RUN_SECONDS)

@@ -74,7 +74,9 @@ template <class T, class V> T atomicMin(T* at, V value) { return atomicExch(at, 
 
 // A kernel is exported as NAME_run, which unpacks the driver's array of arguments, and NAME_size, which gives the size
 // of each argument and then 0. NAME_cluster gives the blocks of a cluster.
+static void** kernel_arguments;
 template <class... A> void call_kernel(void (*kernel)(A...), void** arguments) {
+  kernel_arguments = arguments;
   struct InOrder { InOrder(void (*kernel)(A...), A... values) { kernel(values...); } };
   InOrder{kernel, same_bits<A>(*(char(*)[sizeof(A)])*arguments++)...};
 }

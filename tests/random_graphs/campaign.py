@@ -1,8 +1,9 @@
 """Compiles random graphs, runs their plans, and compares them with the NumPy reference.
 
-    python -m tests.random_graphs.campaign --count 500 [--family core] [--engine cudnn] [--failures DIR]
+    python -m tests.random_graphs.campaign --count 500 [--family core] [--engine cudnn] [--ranges] [--failures DIR]
 
-A failing graph is shrunk and written to DIR.
+A failing graph is shrunk and written to DIR. With --ranges, some of each graph's sizes vary, and its plan runs at their
+bounds and at random sizes, between guard bytes.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from itertools import count, islice
 from pathlib import Path
 
 from cudnn_compile import Error, reference, spec
@@ -21,6 +23,8 @@ from cudnn_compile.reference.accuracy import wrong_outputs
 from cudnn_compile.runtime.plan import Plan
 from cudnn_compile.tune.settings import EFFORTS, Settings
 from tests.random_graphs import FAMILIES, random_graph, random_inputs, shrink
+from tests.random_graphs.ranges import settings_to_try, with_ranges
+from tests.ranges.checking import faults_of_plan
 
 
 def run_plan(content, graph, inputs):
@@ -36,6 +40,8 @@ def check(document, seed, pools, settings):
     graph = spec.load(document)
     try:
         content = building.build(graph, pools, settings)
+        if graph.band:
+            return content, faults_of_plan(content, document, settings_to_try(graph.band, seed), seed)
         return content, run_plan(content, graph, random_inputs(graph, seed))
     except Error as error:
         return None, {error.label: str(error)}
@@ -47,6 +53,13 @@ def rejections(content):
     return [trial for trial in trials if trial.time_us is None and not trial.engine.endswith(("cudnn", "generated"))]
 
 
+def _documents(first, families, ranges):
+    for seed in count(first):
+        document = random_graph(seed, families[seed % len(families)])
+        if document := with_ranges(document, seed) if ranges else document:
+            yield seed, document
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--first", type=int, default=0)
@@ -54,14 +67,14 @@ def main():
     parser.add_argument("--family", choices=FAMILIES, action="append", help="by default, each in turn")
     parser.add_argument("--effort", choices=EFFORTS, default="default")
     parser.add_argument("--engine", action="append", default=[])
+    parser.add_argument("--ranges", action="store_true")
     parser.add_argument("--failures", type=Path)
     parser.add_argument("--rejections", action="store_true", help="list the candidates that failed to build or verify")
     options = parser.parse_args()
     settings, tally, start = Settings.of(options.effort, options.engine, ()), Counter(), time.monotonic()
-    seeds, families = range(options.first, options.first + options.count), options.family or FAMILIES
-    documents = {seed: random_graph(seed, families[seed % len(families)]) for seed in seeds}
+    documents = dict(islice(_documents(options.first, options.family or FAMILIES, options.ranges), options.count))
     with building.open_pools() as pools, ThreadPoolExecutor(32) as threads:
-        started = {threads.submit(check, documents[seed], seed, pools, settings): seed for seed in seeds}
+        started = {threads.submit(check, documents[seed], seed, pools, settings): seed for seed in documents}
         for done, outcome in enumerate(as_completed(started), 1):
             seed, (content, faults) = started[outcome], outcome.result()
             if done % 25 == 0:
@@ -74,7 +87,9 @@ def main():
                 engines = content and [step.engine for step in content.steps]
                 print(f"{documents[seed]['name']}: FAILED {faults} {engines}", flush=True)
             if faults and options.failures:
-                small = shrink(documents[seed], lambda each, seed=seed: check(each, seed, pools, settings)[1], 20)
+                small = documents[seed]
+                if not options.ranges:
+                    small = shrink(small, lambda each, seed=seed: check(each, seed, pools, settings)[1], 20)
                 options.failures.mkdir(parents=True, exist_ok=True)
                 (options.failures / f"graph_{seed}.json").write_text(json.dumps(small, indent=1))
     print(f"{dict(sorted(tally.items()))} in {time.monotonic() - start:.0f} s")

@@ -64,6 +64,8 @@ def _family(engine: cudnn.Engine) -> str:
 
 
 def _lowered(region: Graph, capability: int) -> lowering.Lowered:
+    if region.band:
+        raise lowering.Refused("its engines are built for fixed sizes")
     for node in region.nodes:
         lowering.check_capability(node.op, node, region, capability)
     for tensor in region.having("scalar"):

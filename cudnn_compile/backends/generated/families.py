@@ -38,6 +38,7 @@ class Family:
     fuses: frozenset[Fusion]
     needs: frozenset[str]
     standalone: tuple[type[Operation], ...] = ()
+    reads_sizes: bool = False
 
 
 FAMILIES: list[Family] = []
@@ -51,16 +52,19 @@ def family(
     standalone: tuple[type[Operation], ...] = (),
     fuses: tuple[Fusion, ...] = (),
     needs: tuple[str, ...] = (),
+    reads_sizes: bool = False,
 ) -> Callable[[Proposer], Proposer]:
     """Declares a function that yields the kernels which suit a region, the most promising first.
 
     It is called for regions around one of `contractions`, for those of one of the `standalone` ops or, if it names
     neither, for the other regions; and only on a device with the features that it `needs`. `slowdown` is the family's
-    usual time over the region's floor. Several functions may share a name.
+    usual time over the region's floor. Only one that `reads_sizes` at run time is given a region whose sizes vary.
+    Several functions may share a name.
     """
 
     def declare(propose: Proposer) -> Proposer:
-        FAMILIES.append(Family(name, propose, slowdown, contractions, frozenset(fuses), frozenset(needs), standalone))
+        abilities = contractions, frozenset(fuses), frozenset(needs), standalone, reads_sizes
+        FAMILIES.append(Family(name, propose, slowdown, *abilities))
         return propose
 
     return declare

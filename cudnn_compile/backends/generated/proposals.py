@@ -1,8 +1,10 @@
 """Asking each family of kernels what it has for a region."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
+from cudnn_compile.backends.generated.codegen.sizes import for_kernels
 from cudnn_compile.backends.generated.codegen.source import MOST_BLOCKS
 from cudnn_compile.backends.generated.families import FAMILIES, Family, Fusion
 from cudnn_compile.backends.generated.pointwise.families import scatter_copies
@@ -16,7 +18,8 @@ from cudnn_compile.passes.column_sums import column_sums
 from cudnn_compile.passes.product_parts import in_parts
 from cudnn_compile.passes.prologues import recomputable_prologue
 from cudnn_compile.passes.siblings import reads_through_views
-from cudnn_compile.plan.steps import Schedule, Step
+from cudnn_compile.plan.steps import KernelLaunch, Schedule, Step
+from cudnn_compile.sizes import Band, in_band, parameters_of
 
 PLAIN = "plain"
 
@@ -51,13 +54,29 @@ def _able(families: Iterable[Family], region: Graph, device: Device) -> Iterator
     for family in families:
         ops = family.contractions + family.standalone
         takes_op = isinstance(node.op, ops) if node else not ops
-        if takes_op and fusions is not None and fusions <= family.fuses and family.needs <= device.features:
+        takes_sizes = family.reads_sizes or region.band is None
+        if (
+            takes_op
+            and takes_sizes
+            and fusions is not None
+            and fusions <= family.fuses
+            and family.needs <= device.features
+        ):
             yield family
+
+
+def _given_sizes(launches: tuple[KernelLaunch, ...], band: Band | None) -> tuple[KernelLaunch, ...]:
+    """Each kernel with the parameters whose numbers it lists, and with sizes that no longer print as source."""
+    if band is None:
+        return launches
+    parameters = list(parameters_of(band).values())
+    return in_band(tuple(replace(each, sizes=tuple(parameters[n] for n in each.sizes)) for each in launches), band)
 
 
 def proposals(region: Graph, device: Device, families: Iterable[Family]) -> list[Proposal]:
     """The kernels of these families that suit the region, the most promising first."""
     found: dict[str, Proposal] = {}
+    region = for_kernels(region)
     nodes = tuple(node.name for node in region.nodes)
     work = in_parts(region) if reads_through_views(region) else region
     if work is None:
@@ -67,7 +86,7 @@ def proposals(region: Graph, device: Device, families: Iterable[Family]) -> list
     for family in _able(families, work, device):
         for kernel in family.propose(work, device):
             engine = f"{family.name} {kernel.configuration}".strip()
-            step = Step("generated", engine, nodes, (*copies, *kernel.launches))
+            step = Step("generated", engine, nodes, _given_sizes((*copies, *kernel.launches), region.band))
             schedule = Schedule(
                 (step,), {tensor.name: tensor.nbytes for tensor in kernel.buffers}, windows + kernel.windows
             )

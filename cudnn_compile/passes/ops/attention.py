@@ -13,9 +13,9 @@ from cudnn_compile.ops.attention_drafts import Draft, DraftInputs, Mend, draft_p
 from cudnn_compile.ops.attention_extents import PAGE_TABLES, SIDES, side_of
 from cudnn_compile.ops.integers import Indices, Integers, Offsets
 from cudnn_compile.ops.rng import Rng
-from cudnn_compile.ops.views import Reshape
+from cudnn_compile.ops.views import Reshape, Taken
 from cudnn_compile.passes import rules
-from cudnn_compile.passes.boxes import Box, of_operand, whole, whole_along
+from cudnn_compile.passes.boxes import Box, all_of, of_operand, whole, whole_along
 from cudnn_compile.passes.editing import Editor
 from cudnn_compile.passes.ops.attention_drafts import add_draft
 
@@ -173,9 +173,9 @@ def _narrowed(op: Sdpa, node: Node, graph: Graph, box: Box) -> rules.Narrowed | 
     if op.has_diagonal:
         if not (op.is_bottom_right or queries == keys):
             return None
-        taken = range(taken[0], queries)
-        op = _without_idle_bounds(replace(op, diagonal_alignment="BOTTOM_RIGHT"), len(taken), keys)
-    rows = (range(1), range(1), taken, range(1))
+        taken = Taken.of(taken.first, queries)
+        op = _without_idle_bounds(replace(op, diagonal_alignment="BOTTOM_RIGHT"), taken.length, keys)
+    rows = (all_of(1), all_of(1), taken, all_of(1))
     boxes = {port: whole(dims[port]) for port in "KV"} | {"Q": whole_along(rows, dims["Q"], (0, 1, 3))}
     if "Bias" in dims:
         boxes["Bias"] = of_operand(whole_along(rows, dims["Bias"], (0, 1, 3)), dims["Bias"])

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from math import gcd
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph, Node, Shape, Tensor, packed_strides
 from cudnn_compile.ops.matmul import K_AXIS, Matmul
-from cudnn_compile.passes.boxes import Box, dim_of, of_operand
+from cudnn_compile.passes.boxes import Box, all_of, dim_of, of_operand
 from cudnn_compile.passes.editing import Editor
 from cudnn_compile.passes.prologues import streams_its_weights
 from cudnn_compile.passes.rules import Narrowed, common_16bit_type, expand, narrowed, repackings, sum_length
 from cudnn_compile.rounding import round_up
+from cudnn_compile.sizes import gcd
 
 
 @sum_length.register
@@ -44,7 +44,7 @@ def _narrowed(op: Matmul, node: Node, graph: Graph, box: Box) -> Narrowed | None
     a, b = (graph.tensors[node.inputs[port]] for port in K_AXIS)
     if type(op) is not Matmul:  # block scales would have to follow
         return None
-    (*batch, rows, columns), terms = box, range(a.dim[-1])
+    (*batch, rows, columns), terms = box, all_of(a.dim[-1])
     boxes = {"A": of_operand((*batch, rows, terms), a.dim), "B": of_operand((*batch, terms, columns), b.dim)}
     if any(t.dtype is DType.INT4 and dim_of(boxes[port]) != t.dim for port, t in zip(K_AXIS, (a, b), strict=True)):
         return None  # a slice might split a byte

@@ -6,13 +6,17 @@ as it is written, drops the bounds checks that cannot fail, and picks 32 or 64 b
     thread = variable("threadIdx.x", 128)
     (8 * thread + variable("e", 8)) // 64        # threadIdx.x / 8
 
-Division and remainder round down, as Python's do. `str` gives CUDA source.
+Division and remainder round down, as Python's do. `str` gives CUDA source. A factor, a divisor or a bound may be a
+size that varies. Only what holds at every size is then simplified away.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from math import gcd, prod
+from math import prod
+
+from cudnn_compile.rounding import ceil_div
+from cudnn_compile.sizes import gcd, is_always_less, least, most, varies
 
 _INT32_LIMIT = 2**31
 
@@ -36,7 +40,10 @@ class Quotient:
 
     @property
     def high(self) -> int:
-        return self.dividend.high // self.divisor
+        if not varies(self.divisor):
+            return self.dividend.high // self.divisor
+        count, rest = divmod(self.dividend.high + 1, self.divisor)
+        return most(self.dividend.high) // max(least(self.divisor), 1) if rest else count - 1
 
     def __str__(self) -> str:
         return f"{self.dividend.as_factor()} / {self.divisor}"
@@ -89,7 +96,7 @@ class Index:
 
     @cached_property
     def low(self) -> int:
-        return self.constant + sum(atom.high * factor for atom, factor in self.terms if factor < 0)
+        return self.constant + sum(atom.high * factor for atom, factor in self.terms if factor <= 0)
 
     @cached_property
     def high(self) -> int:
@@ -97,7 +104,14 @@ class Index:
 
     @property
     def needs_64_bits(self) -> bool:
-        return self.high - self.low + abs(self.constant) >= _INT32_LIMIT
+        return most(self.high - self.low) + max(most(self.constant), -least(self.constant)) >= _INT32_LIMIT
+
+    @property
+    def may_be_negative(self) -> bool:
+        return least(self.low) < 0
+
+    def is_always_within(self, limit: int) -> bool:
+        return not self.may_be_negative and is_always_less(self.high, limit)
 
     def __add__(self, other: "Index | int") -> "Index":
         other = other if isinstance(other, Index) else Index((), other)
@@ -118,7 +132,7 @@ class Index:
 
     def __floordiv__(self, divisor: int) -> "Index":
         whole, rest = self._without_multiples_of(divisor)
-        if rest.high < divisor:
+        if is_always_less(rest.high, divisor):
             return whole
         unit, units, _ = rest._in_units_that_divide(divisor)
         if unit > 1:
@@ -129,7 +143,7 @@ class Index:
 
     def __mod__(self, divisor: int) -> "Index":
         _, rest = self._without_multiples_of(divisor)
-        if rest.high < divisor:
+        if is_always_less(rest.high, divisor):
             return rest
         unit, units, within_unit = rest._in_units_that_divide(divisor)
         if unit > 1:
@@ -145,23 +159,24 @@ class Index:
 
     def _without_multiples_of(self, divisor: int) -> tuple["Index", "Index"]:
         """`whole` and `rest`, such that this is `whole * divisor + rest` and `rest` is never negative."""
-        divided = [(atom, factor // divisor) for atom, factor in self.terms if factor < 0 or factor % divisor == 0]
-        whole = _sum(divided, self.constant // divisor)
+        parts = ((atom, factor) for atom, factor in self.terms if least(factor) < 0 or factor % divisor == 0)
+        divided = [(atom, _times_within(factor, divisor)) for atom, factor in parts]
+        whole = _sum(divided, _times_within(self.constant, divisor))
         return whole, self - whole * divisor
 
     def _in_units_that_divide(self, divisor: int) -> tuple[int, "Index", "Index"]:
         """The largest `unit` dividing `divisor`, such that this is `units * unit + rest` with `0 <= rest < unit`."""
         unit = divisor
-        for _, factor in sorted(self.terms, key=lambda term: -abs(term[1])):
+        for _, factor in sorted(self.terms, key=lambda term: -abs(most(term[1]))):
             unit = gcd(unit, factor)
             units, rest = self._without_multiples_of(unit)
-            if rest.high < unit:
+            if is_always_less(rest.high, unit):
                 return unit, units, rest
         return 1, self, ZERO
 
     def within(self, limit: int) -> "Condition":
         """Whether this lies in `range(limit)`."""
-        if self.low >= 0 and self.high < limit:
+        if self.is_always_within(limit):
             return ALWAYS
         unit, units, _ = self._in_units_that_divide(limit)
         return Condition((Within(units, limit // unit),))
@@ -179,9 +194,10 @@ class Index:
 
     def limited(self, limit: int) -> "Index":
         """The nearest position in `range(limit)`."""
-        if self.low >= 0 and self.high < limit:
+        if self.is_always_within(limit):
             return self
-        return _of(Limited(self, max(0, min(self.high, limit - 1))))
+        last = limit - 1 if varies(limit, self.high) else max(0, min(self.high, limit - 1))
+        return _of(Limited(self, last))
 
     def assuming(self, condition: "Condition") -> "Index":
         """The same where `condition` holds, without the guards that it makes needless."""
@@ -248,16 +264,25 @@ class Index:
 
         def spelled(atom: Atom, factor: int) -> str:
             source = f"(u64)({atom})" if self.needs_64_bits else str(atom)
-            return source if abs(factor) == 1 else f"{source} * {abs(factor)}"
+            return source if factor == 1 else f"{source} * {factor}"
 
         added = [spelled(atom, factor) for atom, factor in self.terms if factor > 0]
-        subtracted = [spelled(atom, factor) for atom, factor in self.terms if factor < 0]
-        if self.constant:
-            (added if self.constant > 0 else subtracted).append(str(abs(self.constant)))
+        subtracted = [spelled(atom, -factor) for atom, factor in self.terms if factor <= 0]
+        if self.constant > 0:
+            added.append(str(self.constant))
+        elif self.constant:
+            subtracted.append(str(-self.constant))
         return " - ".join([" + ".join(added) or "0", *subtracted])
 
 
 ZERO = Index()
+
+
+def _times_within(dividend: int, divisor: int) -> int:
+    """A multiple of `divisor` that is not above `dividend`: the largest, unless that takes a division at run time."""
+    if not varies(divisor) or dividend % divisor == 0:
+        return dividend // divisor
+    return 0 if least(dividend) >= 0 else -ceil_div(-least(dividend), max(least(divisor), 1))
 
 
 def _of(atom: Atom) -> Index:
@@ -287,11 +312,11 @@ class Within:
     limit: int
 
     def __str__(self) -> str:
-        if self.index.low >= 0:
+        if not self.index.may_be_negative:
             return f"{self.index} < {self.limit}"
         # A negative index wraps around to beyond the highest value that it can have.
-        unsigned, limit = "u64" if self.index.needs_64_bits else "u32", max(0, min(self.limit, self.index.high + 1))
-        return f"({unsigned})({self.index}) < {limit}"
+        limit = self.limit if varies(self.limit) else max(0, min(self.limit, most(self.index.high) + 1))
+        return f"({'u64' if self.index.needs_64_bits else 'u32'})({self.index}) < {limit}"
 
 
 @dataclass(frozen=True)

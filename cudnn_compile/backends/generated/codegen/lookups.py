@@ -24,6 +24,7 @@ from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Shape, Tensor
 from cudnn_compile.ops.indexing import AlongAxis
 from cudnn_compile.rounding import ceil_div
+from cudnn_compile.sizes import gcd, varies
 
 _LONGEST_RUN = 128  # elements that one vector's loads may span
 
@@ -57,14 +58,16 @@ def _run_of(tensor: Tensor, coordinates: Sequence[Index], varying: Index) -> _Ru
     others = [ZERO if number == axis else coordinate for number, coordinate in enumerate(coordinates)]
     moving = coordinates[axis].part_in(varying).unrolled_part()
     base = coordinates[axis] - moving
-    if tensor.stride[axis] != 1 or moving.high >= _LONGEST_RUN or any(depends_on(c, varying) for c in (*others, base)):
+    is_short = not varies(moving.high) and moving.high < _LONGEST_RUN
+    if tensor.stride[axis] != 1 or not is_short or any(depends_on(each, varying) for each in (*others, base)):
         return None
     widest = min(min(16, tensor.alignment) // tensor.dtype.size, power_of_two_from(moving.high + 1))
     alignments = (base - base.constant).alignment, Access.at(tensor, others).offset.alignment
-    width = math.gcd(widest, tensor.dim[axis], *alignments)
+    width = gcd(widest, tensor.dim[axis], *alignments)
     if tensor.dtype is DType.INT4:  # eight neighbours are its only vector
         width = 8 if width >= 8 else 1
-    skew = base.constant % width
+    if varies(skew := base.constant % width):
+        return None
     return _Run(axis, base - skew, moving + skew, width) if width > 1 else None
 
 
@@ -167,13 +170,13 @@ class Site(Vectors):
             found = Fetched("", self.source.parameter(index))
         else:
             found = self.fetch(index, at, "i64")
-        ctype, varies = "u32" if count < 2**31 else "u64", any(depends_on(each, self.element) for each in at)
-        slots = self if varies else Vectors(self.source, self.count)
+        ctype, by_element = "u32" if count < 2**31 else "u64", any(depends_on(each, self.element) for each in at)
+        slots = self if by_element else Vectors(self.source, self.count)
         declaration, name = slots.array(ctype)
-        resolving = slots.each(f"{name} = slot_of<{ctype}, {count}>({found.element});")
-        slot = variable(name if varies else name.replace("[e]", "[0]"), count + 1)
+        resolving = slots.each(f"{name} = slot_of<{ctype}>({found.element}, {count});")
+        slot = variable(name if by_element else name.replace("[e]", "[0]"), count + 1)
         coordinates = [*position[: op.axis], slot, *position[after:]]
-        return Picked(f"{found.loads}\n{declaration}\n{resolving}", coordinates, slot if varies else ZERO)
+        return Picked(f"{found.loads}\n{declaration}\n{resolving}", coordinates, slot if by_element else ZERO)
 
     def place(self, placement: Placement, values: str) -> Fetched:
         """The loads of the indices, and then the statement that stores the array `values` of the vector `u`."""

@@ -3,19 +3,21 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from math import prod
 from pathlib import Path
 from string import Template
 
 from cudnn_compile.backends.generated.codegen.index import ALWAYS, ZERO, Condition, Index
 from cudnn_compile.backends.generated.codegen.program import Program
+from cudnn_compile.backends.generated.codegen.sizes import size_functions, sizes_called
 from cudnn_compile.backends.generated.codegen.values import Random
 from cudnn_compile.devices import Device
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Tensor
 from cudnn_compile.plan.steps import KernelLaunch, TensorMap
 from cudnn_compile.rounding import ceil_div
+from cudnn_compile.sizes import most
 
 MOST_BLOCKS = 2**31 - 1  # in one launch
 MOST_CLUSTERED = 8  # blocks in a portable cluster
@@ -68,8 +70,8 @@ def cluster_attribute(blocks: int) -> str:
 
 
 def power_of_two_from(a: int) -> int:
-    """The smallest power of two that is at least `a`."""
-    return 1 << (a - 1).bit_length()
+    """The smallest power of two that is at least `a`, whatever its size."""
+    return 1 << (most(a) - 1).bit_length()
 
 
 def carveout_for(device: Device, shared_bytes: int, blocks: int) -> int | None:
@@ -126,7 +128,7 @@ class KernelSource:
         whole = access.offset // 2 if access.tensor.dtype is DType.INT4 else access.offset  # its pointers count bytes
         constant = whole.unrolled_part()
         rest = whole - constant
-        offsets = [rest, constant] if rest.low >= 0 else [whole]
+        offsets = [rest, constant] if not rest.may_be_negative else [whole]
         pointer = self.parameter(access.tensor, written=written)
         return " + ".join([pointer, *(f"({offset})" for offset in offsets if offset != ZERO)])
 
@@ -190,15 +192,18 @@ class KernelSource:
             "fp8.cuh": any(self._tensors[name].dtype.is_fp8 for name in self._written),
         }
         entry = "cudnn_compile_" + name.replace("/", "_")
+        code = partial(filled, f"{name}.cu", **settings, entry=entry, grid=grid, threads=block)
+        sizes = sizes_called(code(parameters=""))
         text = [
             '#include "types.cuh"',
+            *size_functions(sizes, entry, first_position=len(parameters)),
             *(f'#include "{header}"' for header, is_needed in type_headers.items() if is_needed),
             f"typedef {'u32' if extent < _NARROW_INDEX_LIMIT else 'u64'} Index;",
             f"constexpr bool QUICK = {int(bool(programs) and all(program.quick for program in programs))};",
             '#include "math.cuh"',
             '#include "philox.cuh"' if draws else "",
             *(f'#include "{header}"' for header in self.headers),
-            filled(f"{name}.cu", **settings, entry=entry, parameters=", ".join(parameters), grid=grid, threads=block),
+            code(parameters=", ".join([*parameters, *(f"int size{number}_value" for number in sizes)])),
         ]
         return KernelLaunch(
             entry=entry,
@@ -207,6 +212,7 @@ class KernelSource:
             pointers=tuple(t.name for t in pointers),
             writes=tuple(self._written),
             scalars=tuple(t.name for t in scalars),
+            sizes=tuple(sizes),  # their numbers, until `proposals` puts the band's parameters in their place
             maps=tuple((tensor.name, tiling) for tensor, tiling in self._maps),
             shared_bytes=shared_bytes,
             carveout=carveout,

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from math import gcd
 
 from cudnn_compile.backends.generated.codegen.index import (
     ALWAYS,
@@ -28,6 +27,7 @@ from cudnn_compile.backends.generated.codegen.values import (
 )
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Shape, Tensor, packed_strides
+from cudnn_compile.sizes import gcd
 
 Names = Mapping[Value, str]
 Position = list[tuple[Axes, Index]]  # the domain's axes in groups, each with the row-major index within the group

@@ -11,6 +11,7 @@ from typing import Literal
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Shape, Tensor
 from cudnn_compile.ops.indexing import Scatter
+from cudnn_compile.sizes import varies
 
 Axes = tuple[int, ...]
 Combiner = Literal["SUM", "PRODUCT", "LEAST", "GREATEST"]  # as in reduce/rows.cuh
@@ -123,6 +124,8 @@ class Stored(Value):
 
 def literal(number: float, ctype: str) -> str:
     """`number` in CUDA source, exactly."""
+    if varies(number):
+        return f"({ctype}){number}"
     if isinstance(number, int) and -(2**63) <= number < 2**64:
         return f"({ctype})(i64){number % 2**64}ull"
     if math.isnan(number):

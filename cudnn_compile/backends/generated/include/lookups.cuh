@@ -17,10 +17,10 @@ template <int V, class T> INLINE Pack<T, V> load_or(bool inside, const T* from, 
   return pack;
 }
 
-// The position that an index names in an axis of COUNT elements, or COUNT if it names none.
-template <class Slot, i64 COUNT> INLINE Slot slot_of(i64 index) {
-  const u64 from_start = index < 0 ? index + COUNT : index;
-  return from_start < (u64)COUNT ? from_start : COUNT;
+// The position that an index names in an axis of `count` elements, or `count` if it names none.
+template <class Slot> INLINE Slot slot_of(i64 index, i64 count) {
+  const u64 from_start = index < 0 ? index + count : index;
+  return from_start < (u64)count ? from_start : count;
 }
 
 template <class R> INLINE R clamp_to(R value, R last) { return value < 0 ? 0 : value > last ? last : value; }

@@ -11,7 +11,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
 
   UNROLL for (int phase = $first_phase; phase <= $last_phase; ++phase) {
     for (u32 position = blockIdx.x % BLOCKS * THREADS + threadIdx.x; position < LENGTH; position += BLOCKS * THREADS) {
-      const u32 slot = slot_of<u32, COUNT>($index_at);
+      const u32 slot = slot_of<u32>($index_at, COUNT);
       if (phase == 0 && slot < COUNT) owners[slot] = 0;
       if (phase == 1 && slot < COUNT) atomicMax(owners + slot, (int)position);
       if (phase == 2) *($result_at) = slot < COUNT && ((volatile int*)owners)[slot] == (int)position ? slot : COUNT;

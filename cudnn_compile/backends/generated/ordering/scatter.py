@@ -121,7 +121,7 @@ class _SortedSums:
         def key_at(source: KernelSource) -> str:
             source.headers["lookups.cuh"] = None
             index = source.read(Access.at(self.index, _index_at(self.index, self.op.batch_dims, "row")))
-            return f"Keys::make(slot_of<u32, {self.y.dim[self.op.axis]}>({index}), position)"
+            return f"Keys::make(slot_of<u32>({index}, {self.y.dim[self.op.axis]}), position)"
 
         place = variable("row", self.batches) * self.length + variable("rank", self.length)
         return sort(LONG_KEYS, self.batches, self.length, self.length, key_at, storing(self.keys, place))

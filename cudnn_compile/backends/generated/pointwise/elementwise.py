@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from math import gcd, prod
+from math import prod
 from typing import NamedTuple
 
 from cudnn_compile.backends.generated.codegen.index import variable
@@ -12,6 +12,7 @@ from cudnn_compile.backends.generated.codegen.tile import ThreadTile, is_vector,
 from cudnn_compile.backends.generated.codegen.values import Axes, Random
 from cudnn_compile.plan.steps import KernelLaunch
 from cudnn_compile.rounding import ceil_div
+from cudnn_compile.sizes import gcd, least
 
 TRANSPOSING_THREADS = 256
 
@@ -33,7 +34,7 @@ def widest_vector(program: Program, axes: Axes, *, whole: bool = True) -> int:
     if program.looked_up:  # a vector can be looked up as one only if it stays on one axis
         width = gcd(width, program.size(axes[-1:]))
     while width > 1 and (
-        program.size(axes) < width
+        least(program.size(axes)) < width
         or (whole and program.size(axes) % width)
         or not any(is_vector(t, program.domain, axes, width) for t in large)
     ):
@@ -81,7 +82,7 @@ def linear_blocks(source: KernelSource, program: Program, width: int, count: int
     position = [(program.axes, vector.clamped(vectors) * width)]
     code = ThreadTile(source, program.domain, position, count, width, vector.within(vectors)).run(program.stores)
     if rest:
-        tail = ThreadTile(source, program.domain, [(program.axes, total - rest + variable("threadIdx.x", rest))])
+        tail = ThreadTile(source, program.domain, [(program.axes, vectors * width + variable("threadIdx.x", rest))])
         code += f"\nif (block == 0 && threadIdx.x < {rest}) {{\n{tail.run(program.stores)}\n}}"
     return Blocks(program, blocks, code)
 

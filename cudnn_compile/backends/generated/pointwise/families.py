@@ -131,7 +131,7 @@ def _transposes(region: Graph, device: Device) -> Iterator[Generated]:
         yield from (after_copies(region, kernel) for kernel in transposing_maps(programs[0]))
 
 
-@family("map", slowdown=1.05)
+@family("map", slowdown=1.05, reads_sizes=True)
 def _maps(region: Graph, device: Device) -> Iterator[Generated]:
     programs = _by_shape(region)
     if len(programs) == 1:
@@ -140,7 +140,7 @@ def _maps(region: Graph, device: Device) -> Iterator[Generated]:
         yield after_copies(region, _side_by_side(programs))
 
 
-@family("plain", slowdown=3)
+@family("plain", slowdown=3, reads_sizes=True)
 def _plain(region: Graph, device: Device) -> Iterator[Generated]:
     if programs := _by_shape(region, literal_types=True):
         source = KernelSource()

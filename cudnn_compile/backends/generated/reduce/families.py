@@ -97,7 +97,7 @@ def _in_turn(parts: Sequence[Generated]) -> Generated:
     return Generated(configuration, launches, buffers, max(part.slowdown or 0 for part in parts) or None)
 
 
-@family("plain", slowdown=3)
+@family("plain", slowdown=3, reads_sizes=True)
 def _plain(region: Graph, device: Device) -> Iterator[Generated]:
     program = build_program(region, literal_types=True)
     if program.sums:

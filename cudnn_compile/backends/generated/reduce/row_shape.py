@@ -8,6 +8,7 @@ from cudnn_compile.backends.generated.codegen.values import Axes
 from cudnn_compile.backends.generated.pointwise.elementwise import widest_vector
 from cudnn_compile.devices import Device
 from cudnn_compile.rounding import ceil_div, round_up
+from cudnn_compile.sizes import most
 
 _MOST_HELD = 32  # elements of a row that a thread keeps in registers
 
@@ -60,7 +61,7 @@ def row_shape(
     Rows that interleave in memory are read in vectors only with `abreast`.
     """
     outer, inner = split_axes(program, summed)
-    rows, columns = program.size(outer), program.size(inner)
+    rows, columns = most(program.size(outer)), most(program.size(inner))
     if outer and program.axes[-1] == outer[-1]:
         width = widest_vector(program, outer) if abreast else 1
         rows //= width
@@ -83,7 +84,7 @@ def row_shape(
 
 def holding(shape: RowShape, columns: int) -> RowShape:
     """`shape` with the count that holds a whole row in registers, if they have room for it."""
-    needed = ceil_div(columns, shape.width * shape.parts)
+    needed = ceil_div(most(columns), shape.width * shape.parts)
     return replace(shape, count=needed) if needed * shape.width <= _MOST_HELD else shape
 
 

@@ -2,7 +2,7 @@
 // With ACROSS, neighbouring threads take neighbouring rows, as suits rows that interleave in memory.
 constexpr int PARTS = $parts, GROUP = $group;
 constexpr bool ACROSS = $across;
-constexpr Index ROWS = $rows;
+#define ROWS ((Index)$rows)  // it may vary
 
 enum Combiner { SUM, PRODUCT, LEAST, GREATEST };
 

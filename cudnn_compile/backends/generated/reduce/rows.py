@@ -96,7 +96,7 @@ class RowWriter:
         self.rows, self.columns = program.size(self.outer) // shape.abreast, program.size(self.inner)
         at_once = round_up(1 if alone else self.rows, shape.group)
         self.slots = next((tensor.size // self.columns for tensor in partials.values()), at_once)
-        self.passes = ceil_div(self.rows, self.slots)
+        self.passes = ceil_div(self.rows, self.slots) if partials or alone else 1
         self.fits_in_registers = shape.reach >= self.columns
 
         self.row, self.part = variable("row", self.rows), variable("part", shape.parts)

@@ -9,6 +9,7 @@ from cudnn_compile.backends.generated.codegen.program import Operands, express
 from cudnn_compile.backends.generated.codegen.values import Axes, Sum, Value, apply, literal
 from cudnn_compile.ops.norm import Norm, NormBackward, NormForward
 from cudnn_compile.ops.shapes import collapsed_axes
+from cudnn_compile.sizes import varies
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Row:
         return apply(total.ctype, f"{{0}} / {literal(self.count, total.ctype)}", total)
 
     def quick_mean(self, total: Value) -> Value:
+        if varies(self.count):
+            return self.mean(total)
         return apply(total.ctype, f"{{0}} * {literal(1 / self.count, total.ctype)}", total)
 
 

@@ -1,4 +1,4 @@
-"""Integer polynomials over a model's named dimensions, and over quotients of such polynomials."""
+"""Integer polynomials over named dimensions, and over quotients of such polynomials."""
 
 import functools
 import math
@@ -48,6 +48,13 @@ class Polynomial:
     @property
     def is_number(self) -> bool:
         return not any(monomial for monomial, _ in self.terms)
+
+    @property
+    def names(self) -> set[str]:
+        """The dimensions that it depends on."""
+        factors = {factor for monomial, _ in self.terms for factor in monomial}
+        inner = (side.names for factor in factors for side in factor.quotient or ())
+        return {factor.text for factor in factors if factor.quotient is None}.union(*inner)
 
     def __add__(self, other: "Polynomial") -> "Polynomial":
         return Polynomial.of([*self.terms, *other.terms])

@@ -1,0 +1,8 @@
+// Defines `name()`, which gives the int parameter at that position of the kernel `entry`. Every device function is
+// inlined into the kernel, so each can read a size by its PTX name, as cheaply as the kernel itself does.
+#define SIZE_PARAMETER(name, entry, position)                               \
+  INLINE int name() {                                                       \
+    int size;                                                               \
+    asm("ld.param.s32 %0, [" #entry "_param_" #position "];" : "=r"(size)); \
+    return size;                                                            \
+  }

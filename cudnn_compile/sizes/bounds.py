@@ -1,0 +1,74 @@
+"""Bounds on a polynomial within a band. They always hold, and are tight for the sums and quotients that shapes have.
+
+No factor is ever negative: parameters are not, and a quotient keeps its negative terms outside.
+"""
+
+from collections import Counter
+from functools import lru_cache
+from math import prod
+
+from cudnn_compile.rounding import ceil_div
+from cudnn_compile.sizes.bands import Band
+from cudnn_compile.sizes.polynomials import Factor, Monomial, Polynomial
+
+
+def upper_bound(polynomial: Polynomial, band: Band) -> int:
+    return -lower_bound(-polynomial, band)
+
+
+@lru_cache(1 << 14)
+def lower_bound(polynomial: Polynomial, band: Band) -> int:
+    """Where terms of both signs rise together, as in `B * T - T` or `T - T // 8 * 8`, each one's own bound is loose."""
+    bounds = [sum(scale * _monomial_bounds(monomial, band)[scale < 0] for monomial, scale in polynomial.terms)]
+    if len({scale > 0 for monomial, scale in polynomial.terms if monomial}) > 1:
+        bounds.append(_from_lowest_corner(polynomial, band))
+        if (bound := _without_a_quotient(polynomial, band)) is not None:
+            bounds.append(bound)
+    return max(bounds)
+
+
+def _factor_bounds(factor: Factor, band: Band) -> tuple[int, int]:
+    if factor.quotient is None:
+        return next((each.low, each.high) for each in band.ranges if each.name == factor.text)
+    numerator, divisor = factor.quotient
+    low = lower_bound(numerator, band) // max(upper_bound(divisor, band), 1)
+    return max(low, 0), upper_bound(numerator, band) // max(lower_bound(divisor, band), 1)
+
+
+def _monomial_bounds(monomial: Monomial, band: Band) -> tuple[int, int]:
+    bounds = [_factor_bounds(factor, band) for factor in monomial]
+    low, high = prod(low for low, _ in bounds), prod(high for _, high in bounds)
+    measure = Counter(map(Factor, band.measure))
+    if len(measure) < 2 or measure - Counter(monomial):
+        return low, high
+    rest_low, rest_high = _monomial_bounds(tuple((Counter(monomial) - measure).elements()), band)
+    return max(low, band.least_measure * rest_low), min(high, band.most_measure * rest_high)
+
+
+def _from_lowest_corner(polynomial: Polynomial, band: Band) -> int:
+    """Writes the polynomial over each factor's distance from its own lower bound, where rising terms cancel."""
+    moved = Polynomial(())
+    for monomial, scale in polynomial.terms:
+        term = Polynomial.number(scale)
+        for factor in monomial:
+            term *= Polynomial.factor(factor) + Polynomial.number(_factor_bounds(factor, band)[0])
+        moved += term
+    total = moved.offset
+    for monomial, scale in moved.terms:
+        if monomial and scale < 0:
+            bounds = (_factor_bounds(factor, band) for factor in monomial)
+            total += scale * prod(high - low for low, high in bounds)
+    return total
+
+
+def _without_a_quotient(polynomial: Polynomial, band: Band) -> int | None:
+    """Uses that `d * (n // d)` lies from `n - d + 1` to `n`, for the first such quotient by a number."""
+    for monomial, scale in polynomial.terms:
+        for position, factor in enumerate(monomial):
+            if factor.quotient and factor.quotient[1].is_number:
+                numerator, divisor = factor.quotient
+                cofactor = Polynomial.of([(monomial[:position] + monomial[position + 1 :], scale)])
+                lost = Polynomial.number(divisor.offset - 1 if scale > 0 else 0)
+                others = polynomial - Polynomial.of([(monomial, scale)])
+                return ceil_div(lower_bound(others * divisor + cofactor * (numerator - lost), band), divisor.offset)
+    return None

@@ -1,0 +1,163 @@
+"""An integer that is known only at run time.
+
+A `Size` stands wherever a dim, a stride or a count does, so that one body of code compiles fixed and varying shapes.
+What that code asks of it is answered in the way that is safe most often:
+
+| Question | Answer |
+|---|---|
+| `a == b`, `a % 8 == 0`, `not a` | True only if it is so at every setting |
+| `a < 64`, `min(a, b)`, `sorted` | As at the largest sizes, so a limit that holds there holds everywhere |
+| `range(a)`, `a / b`, `float(a)`, `math.gcd` | A TypeError: no number would be right |
+
+Code that is right only from some size up must ask `least` or `is_always_less`. An estimate asks `typical`.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from cudnn_compile.sizes.bands import Band
+from cudnn_compile.sizes.bounds import lower_bound, upper_bound
+from cudnn_compile.sizes.polynomials import Factor, Polynomial
+
+# To the type checker it is an int. If it were one, `range` and `math` would take some value of it without a word.
+if TYPE_CHECKING:
+    _Integer = int
+else:
+    _Integer = object
+
+_Operator = Callable[[Polynomial, Polynomial, Band], Polynomial]
+
+
+def _quotient(dividend: Polynomial, divisor: Polynomial, band: Band) -> Polynomial:
+    is_smaller = (
+        not divisor.is_number and min(lower_bound(divisor - dividend, band) - 1, lower_bound(dividend, band)) >= 0
+    )
+    return Polynomial(()) if is_smaller else dividend // divisor
+
+
+def _remainder(dividend: Polynomial, divisor: Polynomial, band: Band) -> Polynomial:
+    return dividend - _quotient(dividend, divisor, band) * divisor
+
+
+def _arithmetic(combine: _Operator) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The method for an operator, and its reflected twin."""
+
+    def forward(self: "Size", other: object) -> Any:
+        return _combined(combine, self, other) if isinstance(other, int | Size) else NotImplemented
+
+    def reflected(self: "Size", other: object) -> Any:
+        return _combined(combine, other, self) if isinstance(other, int) else NotImplemented
+
+    return forward, reflected
+
+
+@lru_cache(1 << 16, typed=True)
+def _combined(combine: _Operator, left: int, right: int) -> int:
+    size = left if isinstance(left, Size) else right
+    assert isinstance(size, Size)
+    return size.of(combine(polynomial_of(left), polynomial_of(right), size.band), size.band)
+
+
+def _comparison(holds: Callable[[Any, Any], bool]) -> Callable[..., Any]:
+    def compare(self: "Size", other: object) -> Any:
+        if not isinstance(other, Size):
+            return holds(self.most, other) if isinstance(other, int | float) else NotImplemented
+        difference = self - other
+        if least(difference) >= 0:  # `B * T` is above `T`, though they are equal where B is 1
+            return holds(most(difference), 0)
+        return holds(least(difference), 0) if most(difference) <= 0 else holds(self.most, other.most)
+
+    return compare
+
+
+class Size(_Integer):
+    """A polynomial over the parameters of `band`, which takes more than one value there: from `least` to `most`."""
+
+    def __init__(self, polynomial: Polynomial, band: Band) -> None:
+        self.polynomial, self.band = polynomial, band
+        self.least, self.most = lower_bound(polynomial, band), upper_bound(polynomial, band)
+        self._hash = hash(polynomial)
+
+    @classmethod
+    def of(cls, polynomial: Polynomial, band: Band) -> int:
+        """An int, if the polynomial has one value in the band."""
+        size = cls(polynomial, band)
+        return size.most if size.least == size.most else size
+
+    __add__, __radd__ = _arithmetic(lambda left, right, _: left + right)
+    __sub__, __rsub__ = _arithmetic(lambda left, right, _: left - right)
+    __mul__, __rmul__ = _arithmetic(lambda left, right, _: left * right)
+    __floordiv__, __rfloordiv__ = _arithmetic(_quotient)
+    __mod__, __rmod__ = _arithmetic(_remainder)
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
+
+    def __divmod__(self, divisor: int) -> tuple[int, int]:
+        return self // divisor, self % divisor
+
+    def __rdivmod__(self, dividend: int) -> tuple[int, int]:
+        return dividend // self, dividend % self
+
+    def __neg__(self) -> int:
+        return self.of(-self.polynomial, self.band)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Size):
+            return False
+        return self is other or (self.polynomial == other.polynomial and self.band == other.band)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.polynomial, self.band)  # the hash of a name differs between processes
+
+    def __deepcopy__(self, memo: object) -> "Size":
+        return self
+
+    def __repr__(self) -> str:
+        """As a graph file's expression."""
+        return str(self.polynomial)
+
+
+def polynomial_of(size: int) -> Polynomial:
+    return size.polynomial if isinstance(size, Size) else Polynomial.number(int(size))
+
+
+def parameters_of(band: Band) -> dict[str, int]:
+    """Each parameter as a size; or as a number, if the band has one value of it."""
+    return {each.name: Size.of(Polynomial.factor(Factor(each.name)), band) for each in band.ranges}
+
+
+def varies(*sizes: object) -> bool:
+    return any(isinstance(size, Size) for size in sizes)
+
+
+def least(size: int) -> int:
+    """A number that it is never below."""
+    return size.least if isinstance(size, Size) else size
+
+
+def most(size: int) -> int:
+    """A number that it is never above."""
+    return size.most if isinstance(size, Size) else size
+
+
+def typical(size: int) -> int:
+    """Its value where kernels are timed."""
+    return size.polynomial.evaluate(size.band.typical) if isinstance(size, Size) else size
+
+
+def is_always_less(a: int, b: int) -> bool:
+    return least(b - a) > 0
+
+
+def gcd(*sizes: int) -> int:
+    """The largest number that is known to divide them all."""
+    try:
+        return math.gcd(*sizes)
+    except TypeError:
+        return math.gcd(*(scale for size in sizes for _, scale in polynomial_of(size).terms))

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from cudnn_compile import spec
+from cudnn_compile import sizes, spec
 from cudnn_compile.ops.modes import FLOAT_MODES, MODES
 
 SUITE = Path(__file__).parents[2] / "graphs"
@@ -13,11 +13,19 @@ LOWERED_MODES = sorted(
 
 
 def graph(tensors, *nodes, outputs=("y",), io="FLOAT", **options):
-    """A tensor may be given as just its dims."""
+    """A tensor may be given as just its dims. Any size may be one from `varying`."""
     tensors = {name: entry if isinstance(entry, dict) else {"dim": list(entry)} for name, entry in tensors.items()}
-    return spec.load(
-        {"io_data_type": io, "tensors": tensors, "nodes": list(nodes), "outputs": list(outputs), **options}
-    )
+    document = {"io_data_type": io, "tensors": tensors, "nodes": list(nodes), "outputs": list(outputs), **options}
+    if band := sizes.band_of(document):
+        ranges = {each.name: [each.low, each.high] for each in band.ranges}
+        document = {**sizes.with_each_size(document, repr), "params": band.typical, "ranges": ranges}
+    return spec.load(document)
+
+
+def varying(**ranges):
+    """The sizes of parameters that are each given as their low, high and typical values."""
+    band = sizes.Band(tuple(sizes.Range(name, *values) for name, values in ranges.items()))
+    return tuple(sizes.parameters_of(band).values())
 
 
 def pointwise(mode, operands, result="y", **attributes):

@@ -11,7 +11,6 @@ constexpr bool GATHERED = $gathered;
 constexpr int LOADERS = GATHERED ? 128 : 32, TMA_BYTES = STAGE_BYTES - (GATHERED ? 128 * TILE_ROWS : 0);
 constexpr u32 ROWS = $rows, CLUSTER = 1, rank = 0;
 $declarations
-typedef $scheduler Scheduler;
 typedef TmaPipeline<STAGES, STAGE_BYTES, CLUSTER> Pipeline;
 typedef $main_loop MainLoop;
 
@@ -31,14 +30,15 @@ extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1) $entry($p
   __syncthreads();
   launch_dependents();
   grid_dependency_wait();
+  const auto scheduler = $scheduler;
   $routes
 
   if (warpgroup == 0) {
     if constexpr (CONSUMERS == 2) setmaxnreg_dec<56>();
     if (threadIdx.x >= LOADERS) return;
     const bool issues_tma = __shfl_sync(~0u, warp_in_group, 0) == 0;
-    for (u32 number = blockIdx.x; number < Scheduler::COUNT; number += $grid) {
-      const Tile tile = Scheduler::at(number);
+    for (u32 number = blockIdx.x; number < scheduler.count(); number += $grid) {
+      const Tile tile = scheduler.at(number);
       const Rows rows = groups.tile(tile.batch);
       if (rows.count == 0) break;
       // Eight threads copy a row's 128 bytes. Rows past the group's end feed sums that nobody reads.
@@ -71,8 +71,8 @@ extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1) $entry($p
     if constexpr (CONSUMERS == 2) setmaxnreg_inc<224>();
     const int first_slab = warpgroup - 1;
     MainLoop loop;
-    for (u32 number = blockIdx.x; number < Scheduler::COUNT; number += $grid) {
-      const Tile tile = Scheduler::at(number);
+    for (u32 number = blockIdx.x; number < scheduler.count(); number += $grid) {
+      const Tile tile = scheduler.at(number);
       const Rows rows = groups.tile(tile.batch);
       if (rows.count == 0) break;
       if (rows.count <= 64 * first_slab) {  // the other warpgroup has all the rows, and so the tensor cores to itself

@@ -41,7 +41,7 @@ class _WgradKernel(HopperKernel):
     def further_settings(self, source: KernelSource) -> dict[str, Any]:
         """An empty group takes a step of zeros."""
         steps = f"tile.steps = max(1, (end_row - first_row + {_TERMS - 1}) / {_TERMS});"
-        return {"tile": f"[&](Tile tile) {{ {self._rows(source)} {steps} return tile; }}(Scheduler::at(number, rank))"}
+        return {"tile": f"[&](Tile tile) {{ {self._rows(source)} {steps} return tile; }}(scheduler.at(number, rank))"}
 
 
 def _windows(tensor: Tensor) -> TmaOperand | None:

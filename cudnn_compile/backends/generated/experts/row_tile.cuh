@@ -1,5 +1,5 @@
 // A batch of this product is one tile of one group's rows. There are batches for as many tiles as there can be.
-const Tile tile = $scheduler::at(blockIdx.x);
+const Tile tile = $scheduler.at(blockIdx.x);
 grid_dependency_wait();
 $routes
 const Rows rows = groups.tile(tile.batch);

@@ -8,7 +8,6 @@
 constexpr int CONSUMERS = $consumers, SUMMING_THREADS = 128 * CONSUMERS, SLABS = 1, STAGES = $stages, SLICES = $slices;
 constexpr int BN = $bn, PITCH = BN + 8;  // of the sums, in floats
 $declarations
-typedef $scheduler Scheduler;
 typedef TmaPipeline<STAGES, $stage_bytes, 1> Pipeline;
 typedef $main_loop MainLoop;
 
@@ -26,9 +25,9 @@ extern "C" __global__ void $cluster_attribute __launch_bounds__($threads, 2) $en
   DYNAMIC_SHARED(memory);
   const u32 start = (u32)__cvta_generic_to_shared(memory) + 1023 & ~1023u;  // of the stages, and later of the sums
   Pipeline pipeline{start, start + $barriers_offset};
-  constexpr u32 TILES = $tiles;  // of a batch
+  const u32 TILES = $tiles;  // of a batch
   const u32 own_tile = blockIdx.x / SLICES, own_slice = blockIdx.x % SLICES;
-  const Tile tile = Scheduler::at((own_tile / TILES * SLICES + own_slice) * TILES + own_tile % TILES);
+  const Tile tile = $scheduler.at((own_tile / TILES * SLICES + own_slice) * TILES + own_tile % TILES);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   const bool is_producer = warp == 4 * CONSUMERS;
 

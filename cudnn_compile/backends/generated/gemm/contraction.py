@@ -25,6 +25,9 @@ from cudnn_compile.passes.rules import common_16bit_type
 from cudnn_compile.passes.siblings import branches_of
 from cudnn_compile.plan.steps import KernelLaunch
 from cudnn_compile.rounding import ceil_div
+from cudnn_compile.sizes import least, most, varies
+
+_MOST_PARTIAL_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,7 @@ class Contraction:
 
     def longest_chain(self, k: int) -> int:
         """How many of `k` terms 16-bit tensor cores may add up. Their error then stays under that of a FLOAT sum."""
-        return 64 * max(8, 2 * isqrt(ceil_div(k, 64))) if needs_short_chains(self.node, self.region) else k
+        return 64 * max(8, 2 * isqrt(ceil_div(least(k), 64))) if needs_short_chains(self.node, self.region) else k
 
     def epilogue(self, sums: Sequence[Value] = ()) -> Epilogue:
         """That of a region with one branch. The sums are by default new values."""
@@ -112,7 +115,7 @@ class Contraction:
 
     def declare_tile(self, source: KernelSource, scheduler: Scheduler, terms: int) -> str:
         """The code with which a block finds its `tile`. A step has so many `terms`."""
-        return f"const Tile tile = {scheduler}::at(blockIdx.x);"
+        return f"const Tile tile = {scheduler}.at(blockIdx.x);"
 
     @property
     def static_shared_bytes(self) -> int:
@@ -134,7 +137,10 @@ class Contraction:
     def affordable(self, slices: int) -> int:
         """`slices` for split-K, or as many as `max_workspace` has room for. Siblings are not split."""
         limit = 0 if self.has_siblings else self.region.options.max_workspace
-        return slices if limit is None else max(1, min(slices, limit // (self.result.size * self.node.compute.size)))
+        if varies(self.result.size):  # they are chosen for a typical result, which may be far below the largest
+            limit = _MOST_PARTIAL_BYTES if limit is None else min(limit, _MOST_PARTIAL_BYTES)
+        slice_bytes = most(self.result.size) * self.node.compute.size
+        return slices if limit is None else max(1, min(slices, limit // slice_bytes))
 
     def from_partial_sums(
         self, configuration: str, slices: int, order: Sequence[int], kernel: Callable[[Tensor], KernelLaunch]

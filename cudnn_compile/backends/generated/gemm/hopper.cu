@@ -8,7 +8,6 @@
 constexpr int SLABS = $slabs, CONSUMERS = $consumers, STAGES = $stages, CLUSTER = $cluster;
 constexpr bool PING_PONG = $ping_pong;
 $declarations
-typedef $scheduler Scheduler;
 typedef TmaPipeline<STAGES, $stage_bytes, CLUSTER> Pipeline;
 typedef $main_loop MainLoop;
 
@@ -18,7 +17,9 @@ extern "C" __global__ void $cluster_attribute __launch_bounds__(128 * (CONSUMERS
   Pipeline pipeline{(u32)__cvta_generic_to_shared(memory) + 1023 & ~1023u, (u32)__cvta_generic_to_shared(barriers)};
   const u32 turns = pipeline.barriers + 8 * Pipeline::BARRIERS;  // an mbarrier for each consumer, in PING_PONG
   const u32 rank = CLUSTER > 1 ? rank_in_cluster() : 0, first_tile = blockIdx.x / CLUSTER;
-  constexpr u32 CLUSTERS = $grid / CLUSTER;
+  const u32 CLUSTERS = $grid / CLUSTER;
+  const auto scheduler = $scheduler;
+  if ($may_idle && first_tile >= scheduler.count()) return;
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warpgroup = warp / 4;
 
   // The loaders call `visit(map, offset in the stage, x, y, z, w)` for each box that this block loads at a step.
@@ -44,12 +45,12 @@ extern "C" __global__ void $cluster_attribute __launch_bounds__(128 * (CONSUMERS
     if constexpr (CONSUMERS == 2) setmaxnreg_dec<40>();
     if (warp == 0 && elect_one()) {
       // L2 is coherent, so the weights can start on their way there while the kernel before this one ends.
-      const Tile first = Scheduler::at(first_tile, rank);
+      const Tile first = scheduler.at(first_tile, rank);
       const auto to_l2 = [&](const TensorMap& map, int, int x, int y, int z, int w) { tma_prefetch(map, x, y, z, w); };
       _Pragma("unroll 1") for (int step = 0; step < $prefetched_steps && step < first.steps; ++step)
         each_box_of_$weights(first, first.first_step + step, to_l2);
       grid_dependency_wait();
-      for (u32 number = first_tile; number < Scheduler::COUNT; number += CLUSTERS) {
+      for (u32 number = first_tile; number < scheduler.count(); number += CLUSTERS) {
         const Tile tile = $tile;
         _Pragma("unroll 1") for (int step = 0; step < tile.steps; ++step, pipeline.advance()) {
           const u32 stage = pipeline.address(), barrier = pipeline.producer_acquire();
@@ -70,7 +71,7 @@ extern "C" __global__ void $cluster_attribute __launch_bounds__(128 * (CONSUMERS
     grid_dependency_wait();
     MainLoop loop;
     u32 turn_parity = consumer == 0;
-    for (u32 number = first_tile, order = 0; number < Scheduler::COUNT; number += CLUSTERS, ++order) {
+    for (u32 number = first_tile, order = 0; number < scheduler.count(); number += CLUSTERS, ++order) {
       const Tile tile = $tile;
       if constexpr (PING_PONG) {
         if (order % 2 != consumer) {

@@ -25,6 +25,7 @@ from cudnn_compile.ops.convolution import Convolution
 from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.plan.steps import KernelLaunch
 from cudnn_compile.rounding import ceil_div, round_up
+from cudnn_compile.sizes import least
 
 ALIGNMENT = 1024  # of a stage, for the swizzle
 _BAND_ROWS = 2048
@@ -165,7 +166,7 @@ class HopperKernel:
 
     def further_settings(self, source: KernelSource) -> dict[str, Any]:
         """Those that a subclass, or its template, has otherwise."""
-        return {"tile": "Scheduler::at(number, rank)"}
+        return {"tile": "scheduler.at(number, rank)"}
 
     def _launch(self, epilogues: list[Epilogue]) -> KernelLaunch:
         source, first, tiling, scheduler = KernelSource(), self._first, self.tiling, self._scheduler
@@ -175,16 +176,18 @@ class HopperKernel:
         pipeline = self._pipeline_settings(source)
         endings = [(self._accumulators(branch), epilogue) for branch, epilogue in enumerate(epilogues)]
         scales = endings[0][0].scales(source, first.a.scale, first.b.scale, scheduler.step * first.terms)
+        clusters = min(scheduler.count, self.work.device.multiprocessors // tiling.cluster)
         return source.launch(
             self.template,
             [epilogue.program for epilogue in epilogues],
-            grid=min(scheduler.count, self.work.device.multiprocessors // tiling.cluster) * tiling.cluster,
+            grid=clusters * tiling.cluster,
             block=128 * (tiling.consumers + 1),
             shared_bytes=stages * self._stage_bytes + spare_bytes,
             in_place=self.work.in_place(epilogues),
             **vars(tiling),
             **self.further_settings(source),
             cluster_attribute=cluster_attribute(tiling.cluster),
+            may_idle=least(scheduler.count - clusters) < 0,
             stages=stages,
             **pipeline,
             weights="a" if first.widens_a else "b",

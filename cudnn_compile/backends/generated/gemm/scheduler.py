@@ -7,6 +7,13 @@ from cudnn_compile.backends.generated.codegen.index import Index, variable
 from cudnn_compile.backends.generated.codegen.source import (
     in_ranges,
 )
+from cudnn_compile.rounding import even_share
+from cudnn_compile.sizes import least, most, varies
+
+
+def usable_slices(steps: int, wanted: int) -> int:
+    """As many slices of K as are wanted, or fewer, so that none is ever empty."""
+    return min(wanted, least(steps)) if varies(steps) else even_share(steps, wanted)
 
 
 @dataclass(frozen=True)
@@ -49,5 +56,8 @@ class Scheduler:
         return in_ranges("tile.n", "tile_n", list(zip(self.tiles_n, codes, strict=True)))
 
     def __str__(self) -> str:
-        settings = self.tiles_m, sum(self.tiles_n), self.batches, self.steps, self.slices, self.band, self.cluster
-        return f"TileScheduler<{', '.join(map(str, settings))}>"
+        """An expression for it."""
+        assert self.slices == usable_slices(self.steps, self.slices)
+        settings = self.slices, min(most(self.band), most(self.tiles_m)), self.cluster, int(varies(self.steps))
+        counts = self.tiles_m, sum(self.tiles_n), self.batches, self.steps
+        return f"TileScheduler<{', '.join(map(str, settings))}>({', '.join(map(str, counts))})"

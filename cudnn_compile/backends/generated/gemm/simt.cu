@@ -4,7 +4,6 @@
 
 typedef $sum_type Sum;
 constexpr int TM = $tm, TN = $tn, BM = 16 * TM, BN = 16 * TN, BK = $bk, THREADS = $threads;
-constexpr Index M = $m, N = $n, K = $k;
 
 // A thread's rows and columns come in runs of up to four, so that shared memory is read without bank conflicts.
 template <int T> INLINE int place(int thread, int i) {
@@ -19,6 +18,7 @@ template <int SIZE, bool ALONG_K> struct Panel {
   INLINE int depth(int i) const { return ALONG_K ? threadIdx.x % BK : threadIdx.x / SIZE + i * (THREADS / SIZE); }
   INLINE int line(int i) const { return ALONG_K ? threadIdx.x / BK + i * (THREADS / BK) : threadIdx.x % SIZE; }
   template <class At> INLINE void fetch(At at, Index first, Index limit, Index k) {
+    const Index K = $k;
     FOR(i, COUNT) {
       const Index wanted = first + line(i);
       held[i] = K % BK == 0 || k + depth(i) < K ? at(wanted < limit ? wanted : 0, k + depth(i)) : (Sum)0;
@@ -30,6 +30,7 @@ template <int SIZE, bool ALONG_K> struct Panel {
 extern "C" __global__ void __launch_bounds__(THREADS, 2) $entry($parameters) {
   __shared__ __align__(16) Sum a_tile[2][BK][BM + 4];
   __shared__ __align__(16) Sum b_tile[2][BK][BN + 4];
+  const Index M = $m, N = $n;
   $tile
   const Index first_m = (Index)tile.m * BM, first_n = (Index)tile.n * BN, batch = tile.batch;
   const int down = threadIdx.x / 16, across = threadIdx.x % 16;

@@ -12,14 +12,15 @@ from cudnn_compile.backends.generated.codegen.source import (
 from cudnn_compile.backends.generated.families import Generated, family
 from cudnn_compile.backends.generated.gemm.contraction import Contraction, Epilogue
 from cudnn_compile.backends.generated.gemm.product import Product, product_of
-from cudnn_compile.backends.generated.gemm.scheduler import Scheduler
+from cudnn_compile.backends.generated.gemm.scheduler import Scheduler, usable_slices
 from cudnn_compile.backends.generated.gemm.tiny import tiny_gemm
 from cudnn_compile.devices import Device
 from cudnn_compile.ir import Graph
 from cudnn_compile.ops.convolution import Convolution
 from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.plan.steps import KernelLaunch
-from cudnn_compile.rounding import ceil_div, even_share
+from cudnn_compile.rounding import ceil_div
+from cudnn_compile.sizes import typical
 
 _BK = 16
 _THREADS_A_SIDE = 16
@@ -31,8 +32,9 @@ def simt_gemm(work: Contraction, product: Product, most: int, *, names_tile: boo
     tm, tn = (min(most, power_of_two_from(ceil_div(size, _THREADS_A_SIDE))) for size in (m, n))
     tiles_m, tiles_n = ceil_div(m, _THREADS_A_SIDE * tm), ceil_div(n, _THREADS_A_SIDE * tn)
     wanted = (2 if tm * tn > 16 else 6) * work.device.multiprocessors
-    slices = work.affordable(max(1, min(wanted // (tiles_m * tiles_n * product.batches), product.k // 128)))
-    scheduler = Scheduler(tiles_m, (tiles_n,), product.batches, steps, even_share(steps, slices), band=tiles_m)
+    tiles = typical(tiles_m * tiles_n * product.batches)
+    slices = work.affordable(max(1, min(wanted // tiles, typical(product.k) // 128)))
+    scheduler = Scheduler(tiles_m, (tiles_n,), product.batches, steps, usable_slices(steps, slices), band=tiles_m)
     width = min(4, tn) if n % min(4, tn) == 0 else 1
     position = product.position(scheduler.batch, variable("m", m), variable("n", n))
 
@@ -67,7 +69,7 @@ def simt_gemm(work: Contraction, product: Product, most: int, *, names_tile: boo
     return work.generate(configuration, scheduler.slices, position, kernel)
 
 
-@family("plain", slowdown=40, contractions=(Matmul, Convolution))
+@family("plain", slowdown=40, contractions=(Matmul, Convolution), reads_sizes=True)
 def _plain(region: Graph, device: Device) -> Iterator[Generated]:
     work = Contraction.of(region, device, literal_types=True)
     product = product_of(work)
@@ -77,7 +79,7 @@ def _plain(region: Graph, device: Device) -> Iterator[Generated]:
         yield simt_gemm(work, product, 4, names_tile=False)
 
 
-@family("gemm", slowdown=3, contractions=(Matmul, Convolution))
+@family("gemm", slowdown=3, contractions=(Matmul, Convolution), reads_sizes=True)
 def _fast(region: Graph, device: Device) -> Iterator[Generated]:
     work = Contraction.of(region, device)
     product = product_of(work)

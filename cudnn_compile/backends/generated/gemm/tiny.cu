@@ -1,9 +1,9 @@
 // Many products, each too small to occupy a block. A thread sums one element of the result.
 typedef $sum_type Sum;
 constexpr int THREADS = $threads;
-constexpr Index M = $m, N = $n, K = $k, BATCHES = $batches;
 
 extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
+  const Index M = $m, N = $n, K = $k, BATCHES = $batches;
   const Index thread = (Index)blockIdx.x * THREADS + threadIdx.x;
   const Index batch = thread / (M * N), m = thread / N % M, n = thread % N;
   launch_dependents();

@@ -13,6 +13,7 @@ from cudnn_compile.devices import Device
 from cudnn_compile.ir import Graph
 from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.rounding import ceil_div
+from cudnn_compile.sizes import typical
 
 _THREADS = 256
 _MOST_RESULTS = 64  # a quarter of the smallest tile
@@ -41,10 +42,10 @@ def tiny_gemm(work: Contraction, product: Product) -> Generated:
     return Generated("", (launch,))
 
 
-@family("tiny", slowdown=1.04, contractions=(Matmul,))
+@family("tiny", slowdown=1.04, contractions=(Matmul,), reads_sizes=True)
 def _tiny(region: Graph, device: Device) -> Iterator[Generated]:
     work = Contraction.of(region, device)
     product = product_of(work)
     is_small = product.a.lines * product.b.lines <= _MOST_RESULTS and product.k <= _MOST_TERMS
-    if is_small and product.batches >= _LEAST_BATCHES:
+    if is_small and typical(product.batches) >= _LEAST_BATCHES:
         yield tiny_gemm(work, product)

@@ -6,25 +6,35 @@ struct Tile {
   int first_step, steps;
 };
 
-// A band of tiles along M are finished across all of N together, so that their operands stay in L2. The blocks of a cluster
-// take neighbouring tiles along M, and TILES_M counts those as one.
-template <u32 TILES_M, u32 TILES_N, u32 BATCHES, int STEPS, int SLICES, u32 MOST_BAND, int CLUSTER>
-struct TileScheduler {
-  static constexpr u32 COUNT = TILES_M * TILES_N * SLICES * BATCHES;
-  static constexpr int MOST_STEPS = (STEPS - 1) / SLICES + 1;
-  static_assert((SLICES - 1ll) * MOST_STEPS < STEPS, "no slice may be empty");
+// BAND tiles along M are finished across all of N together, so that their operands stay in L2. The blocks of a cluster
+// take neighbouring tiles along M, and `tiles_m` counts those as one.
+//
+// No slice may be empty. The last is the only short one; or, if the STEPS_VARY, no two differ by more than a step.
+template <int SLICES, u32 BAND, int CLUSTER, bool STEPS_VARY> struct TileScheduler {
+  const u32 tiles_m, tiles_n, batches;
+  const int steps;
 
-  static INLINE Tile at(u32 number, u32 rank = 0) {
-    constexpr u32 BAND = MOST_BAND < TILES_M ? MOST_BAND : TILES_M;
-    const u32 rest = number / (TILES_M * TILES_N), within = number % (TILES_M * TILES_N);
-    const u32 band = within / (BAND * TILES_N), inside = within % (BAND * TILES_N);
-    const u32 height = TILES_M % BAND && band == TILES_M / BAND ? TILES_M % BAND : BAND;
+  INLINE TileScheduler(u32 tiles_m, u32 tiles_n, u32 batches, int steps)
+      : tiles_m(tiles_m), tiles_n(tiles_n), batches(batches), steps(steps) {}
+  INLINE u32 count() const { return tiles_m * tiles_n * SLICES * batches; }
+
+  INLINE Tile at(u32 number, u32 rank = 0) const {
+    const u32 rest = number / (tiles_m * tiles_n), within = number % (tiles_m * tiles_n);
+    const u32 band = within / (BAND * tiles_n), inside = within % (BAND * tiles_n);
+    const u32 height = tiles_m % BAND && band == tiles_m / BAND ? tiles_m % BAND : BAND;
     Tile tile;
     tile.m = (band * BAND + inside % height) * CLUSTER + rank;
-    tile.n = band % 2 ? TILES_N - 1 - inside / height : inside / height;
+    tile.n = band % 2 ? tiles_n - 1 - inside / height : inside / height;
     tile.slice = rest % SLICES, tile.batch = rest / SLICES;
-    tile.first_step = tile.slice * MOST_STEPS;
-    tile.steps = STEPS % MOST_STEPS && tile.slice == SLICES - 1 ? STEPS % MOST_STEPS : MOST_STEPS;
+    if constexpr (STEPS_VARY) {
+      const u32 fewest = (u32)steps / SLICES, longer_slices = (u32)steps % SLICES;
+      tile.first_step = tile.slice * fewest + min(tile.slice, longer_slices);
+      tile.steps = fewest + (tile.slice < longer_slices);
+    } else {
+      const int most = (steps - 1) / SLICES + 1;
+      tile.first_step = tile.slice * most;
+      tile.steps = steps % most && tile.slice == SLICES - 1 ? steps % most : most;
+    }
     return tile;
   }
 };

@@ -123,6 +123,14 @@ class Entry:
         return Machine(self.header["device"], self.header["cudnn_version"])
 
     @property
+    def ranges(self) -> Mapping[str, Sequence[int]]:
+        return dict(self.header["graph"].get("ranges", {}))
+
+    @property
+    def tuned_for(self) -> dict[str, int]:
+        return {name: self.header["params"][name] for name in self.ranges}
+
+    @property
     def is_region(self) -> bool:
         return self.path.suffix == ".region"
 

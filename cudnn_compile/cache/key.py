@@ -8,11 +8,13 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cache, cached_property
+from math import prod
 from typing import Any, NamedTuple, Self
 
 from cudnn_compile.cuda import cudnn
 from cudnn_compile.devices import Device
 from cudnn_compile.ir import Graph, Role, Tensor
+from cudnn_compile.sizes import varies
 from cudnn_compile.tune.settings import Settings
 
 BOUND: tuple[Role, ...] = ("input", "scalar", "output")  # the roles of the tensors that a caller names
@@ -84,23 +86,32 @@ def _order_counts(graph: Graph) -> bool:
     return any(node.op.tag == "SCATTER" for node in graph.nodes) and any(t.alias for t in graph.having("output"))
 
 
+def _range_texts(graph: Graph) -> list[str]:
+    if graph.band is None:
+        return []
+    bounds = (f"range {name} {low} {high}" for name, low, high, _ in graph.band.ranges)
+    return sorted({*bounds, *(f"requires {each}" for each in graph.band.requires)})
+
+
 @dataclass(frozen=True)
 class Fingerprint:
     """All that a graph gives to the key and the place of its plan."""
 
     family: str  # a digest of the nodes' tags alone, which all points of a sweep share; it names the plan's folder
-    size: int  # the number of elements in the inputs and outputs; a family's plans are ordered by it
-    text: str  # its nodes and the tensors that the caller gives
+    size: int  # the elements in the inputs and outputs, but for axes that vary; a family's plans are ordered by it
+    text: str  # its nodes, the tensors that the caller gives, and its ranges
     options: Mapping[str, Any]  # those that differ from their defaults
+    tuned_for: Mapping[str, int]  # the values under `params` of the parameters that have ranges
 
     @classmethod
     def of(cls, graph: Graph) -> Self:
         nodes, given = _digests(graph)
         return cls(
             family=digest(" ".join(sorted(node.op.tag for node in graph.nodes)))[:8],
-            size=sum(tensor.size for tensor in graph.having(*BOUND)),
-            text="\n".join([*(nodes if _order_counts(graph) else sorted(nodes)), *sorted(given)]),
+            size=sum(prod(size for size in tensor.dim if not varies(size)) for tensor in graph.having(*BOUND)),
+            text="\n".join([*(nodes if _order_counts(graph) else sorted(nodes)), *sorted(given), *_range_texts(graph)]),
             options=changed_fields(graph.options),
+            tuned_for=graph.band.typical if graph.band else {},
         )
 
 
@@ -120,6 +131,8 @@ class Query:
     def key(self) -> str:
         options = {**self.fingerprint.options, **changed_fields(self.settings)}
         options.pop("effort", None)  # it says how good a plan is, not what it is for
+        if tuned_for := self.fingerprint.tuned_for:
+            options["tuned_for"] = sorted(tuned_for.items())
         return digest(f"{self.fingerprint.text}\n{(options, *self.machine)!a}")
 
     @property
@@ -129,6 +142,12 @@ class Query:
     @property
     def size(self) -> int:
         return self.fingerprint.size
+
+    def tuned_for(self, params: Mapping[str, int]) -> "Query":
+        """For the plan that has the same ranges, and these values in them under `params`."""
+        own = self.fingerprint
+        values = {name: params.get(name, value) for name, value in own.tuned_for.items()}
+        return Query(replace(own, tuned_for=values), self.settings, self.machine)
 
     def with_cudnn(self, version: str) -> Self:
         return replace(self, machine=self.machine._replace(cudnn_version=version))

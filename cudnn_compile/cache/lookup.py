@@ -4,9 +4,10 @@ import math
 import os
 import shlex
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -63,6 +64,8 @@ class PlanCache:
         Parameters go as keywords or in `params`. The one that `round_up` names is raised to the least value that has a
         plan, which `plan.params` then gives. The other options are those that the plan was built with.
 
+        A parameter with a range may have any value in it. The plan's `params` give the value that it is tuned most for.
+
         A plan that no GPU has verified never runs from here, since verifying it would compile. It is a miss, unless
         `target` asks for it, to describe or save it.
         """
@@ -79,83 +82,121 @@ class PlanCache:
         settings = settings_in(options).to_json()
         options |= {name: settings[name] for name in options.keys() & settings}  # an iterator can be read only once
         params = {**(params or {}), **named}
+        lookup = _Lookup(self._store.for_one_lookup(), self._records, params, round_up, target, device, options)
         if isinstance(graph, str | os.PathLike):
             with suppress(PlanError):  # the other way reports it
-                if plan := self._by_record(Path(graph), params, round_up, target, device, options):
+                if plan := lookup.by_record(Path(graph)):
                     return plan
-        return self._by_reading(graph, params, round_up, target, device, options)
+        return lookup.by_reading(graph)
 
-    def _by_record(
-        self,
-        path: Path,
-        params: Mapping[str, int],
-        round_up: str | None,
-        target: Target | None,
-        device: int | None,
-        options: Mapping[str, Any],
-    ) -> Plan | None:
-        """What `_by_reading` would return, if a record leads to a plan that needs no renaming."""
-        point = self._records.find(path, params, overrides_in(options))
-        if not point or round_up not in (None, *point.title.get("params", ())):
+
+@dataclass(frozen=True)
+class _Lookup:
+    """One call of `get`."""
+
+    store: Store
+    records: Records
+    params: Mapping[str, int]
+    round_up: str | None
+    target: Target | None
+    device: int | None
+    options: Mapping[str, Any]
+
+    @cached_property
+    def _machine(self) -> Machine:
+        return Machine.of(find_device(self.target, self.device)[0])
+
+    def by_record(self, path: Path) -> Plan | None:
+        """What `by_reading` would return, if a record leads to a plan that needs no renaming."""
+        if not (point := self.records.find(path, self.params, overrides_in(self.options))):
             return None
-        query = Query(point.fingerprint, settings_in(options), Machine.of(find_device(target, device)[0]))
-        entry = self._usable(query, on_gpu=target is None)
+        asked = point.fingerprint.tuned_for
+        if self.round_up not in (None, *(name for name in point.title.get("params", ()) if name not in asked)):
+            return None
+        query = Query(point.fingerprint, settings_in(self.options), self._machine)
+        entry = self._covering(query)
         if not entry or body_digest(entry.header["graph"]) != point.body:
             return None
         document = {**point.title, **untitled(entry.header["graph"])}
-        return Plan(as_asked(entry.plan(), document, query), str(entry.path), _refuse)
+        if asked:
+            document["params"] = {**document["params"], **entry.tuned_for}
+        content = as_asked(entry.plan(), document, query)
+        if content.ranges and asked not in content.ranges:
+            return None
+        return Plan(content, str(entry.path), _refuse)
 
-    def _by_reading(
-        self,
-        graph: "GraphSource",
-        params: Mapping[str, int],
-        round_up: str | None,
-        target: Target | None,
-        device: int | None,
-        options: Mapping[str, Any],
-    ) -> Plan:
+    def by_reading(self, graph: "GraphSource") -> Plan:
         from cudnn_compile.cache.nearest import explain
         from cudnn_compile.pipeline.building import CompileInput
 
-        source = CompileInput(graph, **options)
-        resolved = source.resolve(params)
-        self._records.remember(source, resolved)
+        source, round_up, folder = CompileInput(graph, **self.options), self.round_up, self.store.folder
+        resolved = source.resolve(self.params)
+        self.records.remember(source, resolved)
         if round_up is not None and not (isinstance(round_up, str) and round_up in resolved.params):
             raise UsageError(f"round_up is {round_up!r}, but must name one of the parameters of {source.file.path}")
-        request = Request(resolved, source.settings, Machine.of(find_device(target, device)[0]))
-        reason, found, on_gpu = None, None, target is None
+        if round_up in source.file.ranges:
+            raise UsageError(f"`{round_up}` has a range, so the plan takes it as it is: leave out round_up")
+        request = Request(resolved, source.settings, self._machine)
+        reason, found = None, None
         try:
-            if entry := self._usable(request, on_gpu):
-                found = entry, request
+            found = self._found(source, request)
         except PlanError as error:
             reason = str(error)
         if not found and round_up:
-            found = self._rounded(source, request, round_up, on_gpu)
+            found = self._rounded(source, request, round_up)
         if not found:
             larger = f" or a larger {round_up}" if round_up else ""
             raise CacheMissError(
-                f"{self.folder} has no plan for {request}{larger} on {request.machine}: "
-                f"{reason or explain(self._store, request)}. "
+                f"{folder} has no plan for {request}{larger} on {request.machine}: "
+                f"{reason or explain(self.store, request)}. "
                 f"Build it on that GPU: cudnn-compile cache build {shlex.quote(source.file.path)} "
-                f"--cache-dir {shlex.quote(str(self.folder))}, with these options and the parameters in its sweep"
+                f"--cache-dir {shlex.quote(str(folder))}, with these options and the parameters in its sweep"
             )
         return Plan(found[0].plan_for(found[1]), str(found[0].path), _refuse)
 
-    def _usable(self, query: Query, on_gpu: bool) -> Entry | None:
+    def _found(self, source: "CompileInput", request: Request) -> tuple[Entry, Request] | None:
+        """An entry that serves the request, and the request that has that entry's key."""
+        if not (entry := self._covering(request)):
+            return None
+        if entry.tuned_for != request.fingerprint.tuned_for:
+            request = replace(request, graph=source.resolve({**request.graph.params, **entry.tuned_for}))
+        return entry, request
+
+    def _covering(self, query: Query) -> Entry | None:
+        """The query's own entry or, of those with the same ranges, the one that is tuned for the nearest sizes."""
+        errors = []
+        for each in self._alternatives(query):
+            try:
+                if entry := self._usable(each):
+                    return entry
+            except PlanError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+        return None
+
+    def _alternatives(self, query: Query) -> Iterator[Query]:
+        def distance(other: Query) -> float:
+            return sum(abs(math.log1p(other.fingerprint.tuned_for[name]) - math.log1p(asked[name])) for name in asked)
+
+        yield query
+        if (asked := query.fingerprint.tuned_for) and min(asked.values()) >= 0:
+            others = (query.tuned_for(label.tuned_for) for label in self.store.labels_beside(query))
+            yield from sorted({other.key: other for other in others}.values(), key=distance)
+
+    def _usable(self, query: Query) -> Entry | None:
         """Raises PlanError if there is an entry, but one that cannot serve."""
-        if not (entry := self._store.find(query)):
+        if not (entry := self.store.find(query)):
             return None
         if entry.merit.level == OBSOLETE:
             raise PlanError(f"its entry is obsolete: {entry.plan().obsolete}")
-        if entry.merit.level < (VERIFIED if on_gpu else UNVERIFIED):
+        if entry.merit.level < (VERIFIED if self.target is None else UNVERIFIED):
             raise PlanError(f"its entry was built without a GPU and is {entry.merit}; {_REMEDY}")
-        if on_gpu and (mismatch := _driver_mismatch(entry)):
+        if self.target is None and (mismatch := _driver_mismatch(entry)):
             raise PlanError(f"its entry is too new for the driver: {mismatch}")
         return entry
 
-    def _rounded(
-        self, source: "CompileInput", request: Request, name: str, on_gpu: bool
-    ) -> tuple[Entry, Request] | None:
+    def _rounded(self, source: "CompileInput", request: Request, name: str) -> tuple[Entry, Request] | None:
         """The entry for the least larger value of the parameter `name`.
 
         The sweep's values are tried first. Then entries of sizes in between are read, for values that no sweep lists.
@@ -164,9 +205,7 @@ class PlanCache:
         def at(value: int) -> tuple[Entry, Request] | None:
             with suppress(GraphError, PlanError):
                 graph = source.resolve({**request.graph.params, name: value})
-                larger = replace(request, graph=graph)
-                if entry := self._usable(larger, on_gpu):
-                    return entry, larger
+                return self._found(source, replace(request, graph=graph))
             return None
 
         least, low = request.graph.params[name], request.size
@@ -175,9 +214,9 @@ class PlanCache:
         high = found[1].size if found else math.inf
         most = found[1].graph.params[name] if found else math.inf
         family, tried = request.family, set(swept)
-        sizes = self._store.sizes(family)
+        sizes = self.store.sizes(family)
         for index in range(bisect_left(sizes, (low + 1,)), bisect_left(sizes, (high,))):
-            entry = self._store.peek(family, sizes[index][1])
+            entry = self.store.peek(family, sizes[index][1])
             value = entry.header["params"].get(name, least) if entry else least
             if least < value < most and value not in tried:
                 tried.add(value)

@@ -28,7 +28,8 @@ def _unequal(subject: str, held: Mapping[str, Any], asked: Mapping[str, Any]) ->
 def _context(request: Request) -> dict[str, Any]:
     settings = {name: value for name, value in request.settings.to_json().items() if name != "effort"}
     machine = {"GPU": request.machine.gpu, "cuDNN version": request.machine.cudnn_version}
-    return {**machine, **asdict(request.graph.options), **settings}
+    requires = sorted(map(str, request.graph.band.requires)) if request.graph.band else []
+    return {**machine, "`requires`": requires, **asdict(request.graph.options), **settings}
 
 
 def _facts(tensor: Tensor) -> dict[str, Any]:
@@ -41,9 +42,9 @@ def _tensors(held: Graph, asked: Graph) -> Iterator[str]:
     for name, tensor in asked.tensors.items():
         if name in held.tensors:
             old, new = _facts(held.tensors[name]), _facts(tensor)
-            if old["dim"] != new["dim"]:
+            if repr(old["dim"]) != repr(new["dim"]):
                 del old["stride"]  # other dims explain other strides
-            elif old["stride"] != new["stride"]:
+            elif repr(old["stride"]) != repr(new["stride"]):
                 old["stride"], new["stride"] = held.tensors[name].stride, tensor.stride
             yield from _unequal(f"`{name}`'s ", old, new)
         elif tensor.role in BOUND:
@@ -58,12 +59,20 @@ def _nodes(graph: Graph) -> Counter[str]:
     return Counter(describe(n.op.tag, {**changed_fields(n.op), "compute_data_type": n.compute}) for n in graph.nodes)
 
 
+def _params(graph: Graph) -> dict[str, Any]:
+    """A parameter that varies stands for its range, whichever value the plan is tuned for."""
+    ranges = graph.band.ranges if graph.band else ()
+    return {**graph.params, **{name: f"{low} to {high}" for name, low, high, _ in ranges}}
+
+
 def differences(held: Request, asked: Request) -> list[str]:
     """How `held` differs. Where parameters differ, they are listed in place of the dims that follow from them."""
     tensors = list(_tensors(held.graph, asked.graph))
-    if params := list(_unequal("", held.graph.params, asked.graph.params)):
+    old_params, new_params = _params(held.graph), _params(asked.graph)
+    if params := list(_unequal("", old_params, new_params)):
         others = [text for text in tensors if "`'s dim is " not in text]
-        tensors = params + others if len(others) < len(tensors) else tensors
+        has_ranges = held.graph.band or asked.graph.band
+        tensors = params + others if has_ranges or len(others) < len(tensors) else tensors
     old, new = _nodes(held.graph), _nodes(asked.graph)
     return [
         *_unequal("its ", _context(held), _context(asked)),

@@ -7,7 +7,7 @@ damaged costs only time.
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -31,7 +31,7 @@ _MOST_REMEMBERED = 256
 _PACKAGE = Path(__file__).parents[1]
 # The code between a file's text and its fingerprint. Two checkouts of one release may differ in it.
 READER_CODE = (
-    *("spec/*.py", "ops/*.py", "ir/*.py", "discovery.py", "dtypes.py", "rounding.py"),
+    *("spec/*.py", "ops/*.py", "ir/*.py", "sizes/*.py", "discovery.py", "dtypes.py", "rounding.py"),
     *("pipeline/building.py", "cache/key.py", "cache/records.py"),
 )
 
@@ -49,8 +49,10 @@ def _source_digest(path: str | os.PathLike[str], text: str) -> str:
     return digest(f"{_READER} {Path(path).name!a} {text}")
 
 
-def _point_name(params: Mapping[str, int], overrides: Mapping[str, Any]) -> str:
-    return f"{digest(ascii((params, overrides)))}.record"
+def _point_name(params: Mapping[str, int], ranged: Container[str], overrides: Mapping[str, Any]) -> str:
+    """One record serves every value of the parameters that have ranges."""
+    fixed = {name: value for name, value in params.items() if name not in ranged}
+    return f"{digest(ascii((fixed, overrides)))}.record"
 
 
 def untitled(document: Mapping[str, Any]) -> dict[str, Any]:
@@ -116,9 +118,12 @@ class Records:
             return None
         if not (outline := self._read(folder / OUTLINE)) or any(type(value) is not int for value in params.values()):
             return None
-        if not (found := self._read(folder / _point_name({**outline["params"], **params}, overrides))):
+        params = {**outline["params"], **params}
+        if not (found := self._read(folder / _point_name(params, outline["ranged"], overrides))):
             return None
-        return Point(Fingerprint(**found["fingerprint"]), found["title"], found["body"])
+        tuned_for = {name: params[name] for name in outline["ranged"]}
+        fingerprint = Fingerprint(**{**found["fingerprint"], "tuned_for": tuned_for})
+        return Point(fingerprint, found["title"], found["body"])
 
     def add(self, source: "CompileInput", graph: Graph) -> None:
         """Records that `source` resolved to `graph`, unless the cache has that or cannot be written."""
@@ -142,7 +147,8 @@ class Records:
         if not source.file.text:
             return  # a dict, or the graph inside a plan
         folder = self._folder(source.file.path, source.file.text)  # the text that was parsed: the file may have changed
+        ranged = list(source.file.ranges)
         if not self._read(folder / OUTLINE):
-            yield folder / OUTLINE, {"release": __version__, "params": dict(source.file.params)}
-        if not self._read(path := folder / _point_name(dict(graph.params), source.overrides)):
+            yield folder / OUTLINE, {"release": __version__, "params": dict(source.file.params), "ranged": ranged}
+        if not self._read(path := folder / _point_name(graph.params, ranged, source.overrides)):
             yield path, {"release": __version__, **asdict(Point.of(graph))}

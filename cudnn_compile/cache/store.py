@@ -3,15 +3,18 @@
 Each file's name follows from what it holds, so there is no index to fall out of step.
 """
 
+import copy
 import fcntl
 import os
 import re
 import time
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from cudnn_compile.cache.entries import VERIFIED, Entry, Merit
 from cudnn_compile.cache.key import Query
@@ -24,6 +27,7 @@ from cudnn_compile.plan.plan_file import NewerFormatError, PlanFile
 
 PLANS, REGIONS, RECORDS = "plans", "regions", "records"
 SETTLED_SECONDS = 2  # until then, a further change to a folder might get the same timestamp
+_ENTRIES_KEPT = 8
 _FOLDERS = {
     PLANS: re.compile(r"[0-9a-f]{8}"),
     REGIONS: re.compile(r"[0-9a-f]{2}"),
@@ -34,6 +38,13 @@ _FILES = {
     REGIONS: re.compile(r"[0-9a-f]{40}\.region"),
     RECORDS: re.compile(r"([0-9a-f]{40}|file)\.record"),
 }
+
+
+class Label(NamedTuple):
+    """What a plan's key hides, and a lookup may take another value of."""
+
+    cudnn_version: str
+    tuned_for: Mapping[str, int]
 
 
 def names_in(folder: Path, pattern: re.Pattern[str]) -> list[str]:
@@ -55,7 +66,14 @@ class Store:
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
         self.folder = user_folder() if folder is None else Path(folder)
         self._listings: dict[str, tuple[float, list[tuple[int, str]]]] = {}
-        self._cudnn_versions: dict[str, str] = {}  # by a plan's file name, whose key fixes the version for good
+        self._labels: dict[str, Label] = {}  # by a plan's file name, whose key fixes them for good
+        self._read: Callable[[Path], Entry | None] = Entry.read
+
+    def for_one_lookup(self) -> "Store":
+        """The same store, but one that does not read again the last few entries that it read."""
+        same = copy.copy(self)
+        same._read = lru_cache(_ENTRIES_KEPT)(Entry.read)
+        return same
 
     def plan_path(self, request: Query) -> Path:
         return self.folder.joinpath(f"{PLANS}/{request.family}/{_plan_name(request)}")
@@ -68,7 +86,7 @@ class Store:
 
         Raises PlanError if its own entry is damaged.
         """
-        own = Entry.read(self.plan_path(request))
+        own = self._read(self.plan_path(request))
         if own and own.merit.level >= VERIFIED:
             return own
         entries = [own] if own else []
@@ -78,18 +96,21 @@ class Store:
                 entries.append(entry)
         return max(entries, key=lambda entry: entry.merit, default=None)
 
-    def _other_cudnn_versions(self, request: Query) -> list[str]:
-        """The versions, newest first, under which the request may be filed too.
+    def labels_beside(self, request: Query) -> list[Label]:
+        """Those under which the request may be filed too.
 
-        A key hides its version, but the same graph has the same family and size under each. So only those plans are
-        read, and each only once.
+        The same graph has the same family and size under each. So only those plans are read, and each only once.
         """
         family, own_name = request.family, _plan_name(request)
         names = [name for name in self.names_of_size(family, request.size) if name != own_name]
         for name in names:
-            if name not in self._cudnn_versions and (entry := self.peek(family, name)):
-                self._cudnn_versions[name] = entry.machine.cudnn_version
-        versions = {self._cudnn_versions[name] for name in names if name in self._cudnn_versions}
+            if name not in self._labels and (entry := self.peek(family, name)):
+                self._labels[name] = Label(entry.machine.cudnn_version, entry.tuned_for)
+        return [self._labels[name] for name in names if name in self._labels]
+
+    def _other_cudnn_versions(self, request: Query) -> list[str]:
+        """Newest first."""
+        versions = {label.cudnn_version for label in self.labels_beside(request)}
         return sorted(versions - {request.machine.cudnn_version}, key=release_numbers, reverse=True)
 
     def add(self, request: Query, plan: PlanFile) -> None:
@@ -157,6 +178,6 @@ class Store:
     def peek(self, family: str, name: str) -> Entry | None:
         """The plan with this file name, or None if it is damaged or absent."""
         try:
-            return Entry.read(self.folder / PLANS / family / name)
+            return self._read(self.folder / PLANS / family / name)
         except PlanError:
             return None

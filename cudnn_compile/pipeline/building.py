@@ -15,6 +15,7 @@ from cudnn_compile.diagnostics import (
     GraphError,
     PlanError,
     UnsupportedError,
+    UsageError,
 )
 from cudnn_compile.ir import Graph, Node
 from cudnn_compile.ops.convolution import Convolution
@@ -45,10 +46,12 @@ class CompileInput:
     def __init__(self, source: spec.GraphSource, **options: Any) -> None:
         given = given_in(options)
         self.overrides = overrides_in(given)
+        self._frozen: Mapping[str, int] = {}  # a plan's graph has numbers in place of these parameters
         if isinstance(source, str | os.PathLike) and plan_file.is_plan(Path(source)):
             plan = plan_file.read(source)
             self.file, given = spec.GraphFile(plan.graph), {**plan.settings, **given}
             self.file.path = os.fspath(source)
+            self._frozen = {name: value for name, value in self.file.params.items() if name not in self.file.ranges}
             if reason := changed_types(plan.libraries["cudnn_compile"], plan.graph):
                 message = "%s holds its graph with the types of an earlier release, which stay: %s; %s"
                 _log.warning(message, source, reason, "compile its graph file to get this release's")
@@ -58,6 +61,8 @@ class CompileInput:
 
     def resolve(self, params: Mapping[str, int] | None = None) -> Graph:
         graph = self.file.resolve(params)
+        for name in (name for name, value in self._frozen.items() if graph.params[name] != value):
+            raise UsageError(f"{self.file.path} has `{name}` fixed at {self._frozen[name]}; compile its graph file")
         if self.overrides.get("allow_tf32") is False:  # it overrides the nodes' attributes too
             graph = replace(graph, nodes=tuple(map(_without_tf32, graph.nodes)))
         return replace(graph, options=replace(graph.options, **self.overrides)) if self.overrides else graph

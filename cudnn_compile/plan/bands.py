@@ -50,6 +50,9 @@ class SizeTable:
         self._bands: dict[Band, int] = {}
         self._sizes: dict[Size, int] = {}
 
+    def __bool__(self) -> bool:
+        return bool(self._bands)
+
     def reference(self, value: Band | Size) -> dict[str, int]:
         if isinstance(value, Band):
             return {"\tband": self._bands.setdefault(value, len(self._bands))}

@@ -24,7 +24,7 @@ from cudnn_compile.sizes import Band, Size
 
 MAGIC = b"\x89CUDNNPLAN\r\n"
 _PREFIX = struct.Struct(f"<{len(MAGIC)}sIQQ32s")  # magic, version, header bytes, blob bytes, SHA-256 of both
-_KEYS_WITH_SIZES = ("tensors", "steps", "ranges", "bands", "band")
+_KEYS_WITH_SIZES = ("settings", "tensors", "steps", "ranges", "bands", "band")
 _REBUILD = "compile its graph again: cudnn-compile compile GRAPH -o DIR"
 
 
@@ -123,7 +123,7 @@ def encode(plan: PlanFile) -> bytes:
         raise TypeError(type(value))
 
     content = json.loads(json.dumps(plan, default=plain))
-    if plan.ranges or plan.band:
+    if size_table:
         content["size_table"] = size_table.encoded()
     content["format_version"] = FORMAT_VERSION  # as in the prefix, which the checksum does not cover
     header = json.dumps({**content, "blobs": [len(blob) for blob in blobs]}, separators=(",", ":")).encode()

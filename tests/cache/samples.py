@@ -11,6 +11,7 @@ from cudnn_compile.cache.key import Machine, Request
 from cudnn_compile.cli import main
 from cudnn_compile.devices import load_target
 from cudnn_compile.pipeline.building import CompileInput
+from cudnn_compile.plan.bands import BandPlan
 from cudnn_compile.plan.plan_file import PlanFile
 from cudnn_compile.plan.steps import CudnnLaunch, Step, Workspace
 
@@ -47,6 +48,7 @@ def request(graph=None, machine=H100, params=None, **options):
 def made_up_plan(asked, *, verified=True, finished=True, release=__version__, calls_cudnn=True, nvrtc=None):
     graph = asked.graph
     kind, launches = ("cudnn", (CudnnLaunch((), (), (), (), None, b"{}"),)) if calls_cudnn else ("generated", ())
+    steps = tuple(Step(kind, node.op.tag, (node.name,), launches, finished) for node in graph.nodes)
     return PlanFile(
         name=graph.name,
         graph=spec.to_document(graph),
@@ -59,8 +61,10 @@ def made_up_plan(asked, *, verified=True, finished=True, release=__version__, ca
         verified=verified,
         floor_us=1.0,
         tensors=tuple(graph.having("input", "scalar", "output")),
-        steps=tuple(Step(kind, node.op.tag, (node.name,), launches, finished) for node in graph.nodes),
+        steps=steps,
         workspace=Workspace(0, {}),
+        ranges=graph.band,
+        bands=(BandPlan(graph.band, 0, len(steps), Workspace(0, {}), 1.0, None),) if graph.band else (),
     )
 
 

@@ -9,6 +9,7 @@ import cudnn_compile
 from cudnn_compile import CacheMissError, InstallationError, PlanCache
 from cudnn_compile.cache.entries import Entry
 from cudnn_compile.cache.key import NO_CUDNN
+from cudnn_compile.cache.store import Store
 from tests.cache.samples import H100, cli, document, files_in, listed, made_up_plan, request, stock, write
 
 DATA = Path(__file__).parents[1] / "data"
@@ -63,7 +64,7 @@ def test_a_lookup_reads_no_plan_of_another_size(store, monkeypatch):
     paths = {tokens: stock(store, request(params={"T": tokens}), calls_cudnn=False) for tokens in range(1, 30)}
     read, real_read = set(), Entry.read
     monkeypatch.setattr(Entry, "read", lambda path: read.add(path) or real_read(path))
-    assert store.find(request().with_cudnn("9.99.0")).path == paths[8]
+    assert Store(store.folder).find(request().with_cudnn("9.99.0")).path == paths[8]
     assert read & set(paths.values()) == {paths[8]}
 
 

@@ -47,6 +47,7 @@ def _size(count: int) -> str:
 def _row(entry: Entry) -> dict[str, Any]:
     return {
         **{key: entry.header[key] for key in _LISTED},
+        "ranges": entry.ranges,
         "finished": entry.merit.level != UNFINISHED,
         "needs_cudnn": entry.needs_cudnn,
         "key": entry.header["cache_key"],
@@ -57,7 +58,8 @@ def _row(entry: Entry) -> dict[str, Any]:
 
 def _line(entry: Entry) -> str:
     options = {key: value for key, value in entry.header["settings"].items() if key != "effort"}
-    facts = [entry.requirements, str(entry.merit), *plans.chosen_values(options.items())]
+    ranges = (f"any {name} from {low} to {high}" for name, (low, high) in entry.ranges.items())
+    facts = [*ranges, entry.requirements, str(entry.merit), *plans.chosen_values(options.items())]
     if entry.merit.is_outdated:
         facts.append(f"from release {entry.header['libraries']['cudnn_compile']}")
     return f"{entry}: {', '.join(facts)}"

@@ -80,6 +80,7 @@ class ThreadTile:
     width: int = 1
     live: Condition = ALWAYS
     known: dict[Value, str] = field(default_factory=dict)  # the expression of each value that is at hand
+    _vectors: dict[Load, str] = field(default_factory=dict, init=False)  # the array of each load that took vectors
 
     @property
     def _element(self) -> Index:
@@ -120,6 +121,10 @@ class ThreadTile:
         loads += (self._look_up(value) for value in needed if isinstance(value, Lookup))
         return "\n".join(loads + [self._draw(value) for value in needed if isinstance(value, Random)])
 
+    def transposed(self, value: Load) -> str:
+        """A load that was fetched in vectors, for a tile whose vector `u` holds element `u` of each of these."""
+        return f"{self._vectors[value]}[e][u]"
+
     def prefetch(self, values: Iterable[Value]) -> str:
         """Asks L2 for the tensors that `values` load and that span the domain."""
         tensors = [value.tensor for value in in_order(values, self.known) if isinstance(value, Load)]
@@ -139,7 +144,7 @@ class ThreadTile:
             return f"const auto {name} = widen({given}({self.source.parameter(tensor)}));"
         kind, each = tensor.dtype.cuda, f"FOR(u, {self.count})"
         if self._is_vector(tensor):
-            self.known[value] = f"{name}[u][e]"
+            self._vectors[value], self.known[value] = name, f"{name}[u][e]"
             declaration = f"Pack<{kind}, {self.width}> {name}[{self.count}];"
             return f"{declaration} {each} {name}[u] = load<{self.width}>({self._address(tensor)});"
         if self._step(tensor.strides_over(self.domain)) == 0:

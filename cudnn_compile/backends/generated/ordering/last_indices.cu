@@ -1,9 +1,10 @@
 // Settles repeated indices: the last one to name a slot owns it. Only the slots that are named are touched.
 // The three phases need barriers between them: one block takes a short batch, and a long one takes three launches.
 #include "lookups.cuh"
-constexpr u32 THREADS = $threads, BLOCKS = $blocks, LENGTH = $length, COUNT = $count;
+constexpr u32 THREADS = $threads;
 
 extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
+  const u32 BLOCKS = $blocks, LENGTH = $length, COUNT = $count;
   const u32 batch = blockIdx.x / BLOCKS;
   int* const owners = $owners + (Index)batch * COUNT;
   launch_dependents();

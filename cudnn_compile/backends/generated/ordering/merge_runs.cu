@@ -3,8 +3,10 @@
 #include "keys.cuh"
 typedef $keys Keys;
 typedef Keys::Key Key;
-constexpr u32 THREADS = $threads, WAYS = $ways, RUNS = $runs, STORED = $stored, FIRST_STEP = $first_step, KEPT = $kept;
-constexpr u64 SPAN = $span, LENGTH = $length;
+constexpr u32 THREADS = $threads, WAYS = $ways, STORED = $stored, FIRST_STEP = $first_step, KEPT = $kept;
+constexpr u64 SPAN = $span;
+#define RUNS ((u32)$runs)
+#define LENGTH ((u64)$length)
 
 INLINE u32 keys_in(u32 run) { return run + 1 < RUNS ? STORED : run + 1 > RUNS ? 0 : min((u64)STORED, LENGTH - (RUNS - 1) * SPAN); }
 

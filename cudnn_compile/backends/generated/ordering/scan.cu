@@ -3,13 +3,14 @@
 // Where a row has several segments, a first launch finds only each one's total.
 typedef $sum_type Sum;
 constexpr u32 THREADS = $threads, LANES = $lanes, HELD = $held, WARP_LANES = LANES < 32 ? LANES : 32;
-constexpr Index ROWS = $rows, LENGTH = $length, SEGMENTS = $segments, SEGMENT = $segment_length;
+constexpr Index SEGMENT = $segment_length;
 constexpr bool FINDS_TOTALS = $finds_totals;
 
 INLINE Sum combined(Sum a, Sum b) { return $combined; }
 
 extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
   __shared__ Sum warp_totals[THREADS / 32];
+  const Index ROWS = $rows, LENGTH = $length, SEGMENTS = $segments;
   const Index group = (Index)blockIdx.x * (THREADS / LANES) + threadIdx.x / LANES;
   const Index row = group % ROWS, segment = group / ROWS;
   const u32 lane = threadIdx.x % LANES;
@@ -20,7 +21,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
   if (segment >= SEGMENTS) return;  // whole groups, which share no shuffle and no barrier with the others
 
   Sum carry = nothing;
-  if constexpr (!FINDS_TOTALS && SEGMENTS > 1)
+  if (!FINDS_TOTALS && SEGMENTS > 1)
     for (Index earlier = 0; earlier < segment; ++earlier) carry = combined(carry, totals[earlier * ROWS + row]);
 
   const Index end = segment + 1 < SEGMENTS ? (segment + 1) * SEGMENT : LENGTH;

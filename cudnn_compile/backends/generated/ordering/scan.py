@@ -13,6 +13,7 @@ from cudnn_compile.ir import Graph, Tensor
 from cudnn_compile.ops.scan import Scan
 from cudnn_compile.plan.steps import KernelLaunch
 from cudnn_compile.rounding import ceil_div, round_up
+from cudnn_compile.sizes import most, typical
 
 _THREADS, _HELD = 256, 4
 _THREADS_TO_FILL = 1024  # of each multiprocessor
@@ -35,9 +36,9 @@ def _scan(region: Graph, device: Device, lanes: int) -> Generated:
     assert isinstance(op, Scan)
     length, ctype, chunk = x.dim[op.axis], register_type(node.compute), lanes * _HELD
     rows = x.size // length
-    wanted = _THREADS_TO_FILL * device.multiprocessors // (rows * lanes)
-    segments = max(1, min(wanted, length // (chunk * _LEAST_CHUNKS), _MOST_SEGMENTS))
-    segment_length = round_up(ceil_div(length, segments), chunk)
+    wanted = _THREADS_TO_FILL * device.multiprocessors // (typical(rows) * lanes)
+    segments = max(1, min(wanted, most(length) // (chunk * _LEAST_CHUNKS), _MOST_SEGMENTS))
+    segment_length = round_up(ceil_div(most(length), segments), chunk)
     segments = ceil_div(length, segment_length)
     totals = Tensor("totals", (rows * segments * 8,), (1,), DType.UINT8, "virtual")
     others = [axis for axis in x.axis_order if axis != op.axis]
@@ -73,12 +74,12 @@ def _scan(region: Graph, device: Device, lanes: int) -> Generated:
     return Generated(f"{lanes} lanes", (launch(True), launch(False)), (totals,))
 
 
-@family("plain", slowdown=30, standalone=(Scan,))
+@family("plain", slowdown=30, standalone=(Scan,), reads_sizes=True)
 def _plain(region: Graph, device: Device) -> Iterator[Generated]:
     yield _scan(region, device, 1)
 
 
-@family("scan", slowdown=2, standalone=(Scan,))
+@family("scan", slowdown=2, standalone=(Scan,), reads_sizes=True)
 def _candidates(region: Graph, device: Device) -> Iterator[Generated]:
     """Neighbouring threads read neighbouring elements: of one row if that is the innermost axis, and else of many."""
     (node,) = region.nodes

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from math import gcd, isqrt, prod
+from math import isqrt, prod
 
 from cudnn_compile.backends.generated.codegen.index import Index, coordinate_of, variable
 from cudnn_compile.backends.generated.codegen.lookups import Fetched, Vectors
@@ -19,6 +19,7 @@ from cudnn_compile.ir import Graph, Shape, Tensor, packed_strides
 from cudnn_compile.ops.indexing import LastIndices, Update
 from cudnn_compile.plan.steps import KernelLaunch
 from cudnn_compile.rounding import ceil_div, round_up
+from cudnn_compile.sizes import gcd, least, most
 
 _THREADS = 128
 _MOST_IN_ONE_BLOCK = 8192  # indices
@@ -35,15 +36,15 @@ def _index_at(index: Tensor, batch_dims: int, batch: str) -> list[Index]:
     return _unflattened(variable(batch, prod(batches)), batches) + _unflattened(variable("position", prod(rest)), rest)
 
 
-@family("plain", slowdown=3, standalone=(LastIndices,))
-@family("scatter", slowdown=2, standalone=(LastIndices,))
+@family("plain", slowdown=3, standalone=(LastIndices,), reads_sizes=True)
+@family("scatter", slowdown=2, standalone=(LastIndices,), reads_sizes=True)
 def _last_indices(region: Graph, device: Device) -> Iterator[Generated]:
     (node,) = region.nodes
     op, index, result = node.op, region.tensors[node.inputs["INDEX"]], region.tensors[node.outputs["Y"]]
     assert isinstance(op, LastIndices)
     length, at = op.indices_in_batch(index.dim), _index_at(index, op.batch_dims, "batch")
     owners = Tensor("owners", (index.size // length * op.count,), (1,), DType.INT32, "virtual")
-    is_short, threads = length <= _MOST_IN_ONE_BLOCK, min(1024, round_up(length, 32))
+    is_short, threads = length <= _MOST_IN_ONE_BLOCK, min(1024, round_up(most(length), 32))
     blocks = 1 if is_short else ceil_div(length, threads)
 
     def launch(first_phase: int, last_phase: int) -> KernelLaunch:
@@ -102,11 +103,17 @@ class _SortedSums:
     @property
     def segment(self) -> int:
         """The root of the length makes the longest chain of additions shortest. Without segments, no run fills one."""
-        return power_of_two_from(isqrt(self.length)) if self.has_segments else self.length + 1
+        return power_of_two_from(isqrt(most(self.length))) if self.has_segments else most(self.length) + 1
 
     @property
     def has_segments(self) -> bool:
         return self.length > _LONGEST_WITHOUT_SEGMENTS
+
+    @property
+    def segment_count(self) -> int:
+        """The whole ones. If a batch may have none, the last one counts too, so that no launch is empty."""
+        is_long = least(self.length) >= self.segment
+        return self.length // self.segment if is_long else ceil_div(self.length, self.segment)
 
     @property
     def keys(self) -> Tensor:
@@ -114,7 +121,7 @@ class _SortedSums:
 
     @property
     def partial_sums(self) -> Tensor:
-        dim = (self.batches, self.length // self.segment, self.slice_size)
+        dim = (self.batches, self.segment_count, self.slice_size)
         return Tensor("segments", dim, packed_strides(dim), SUM_TYPES[self.sum_type], "virtual")
 
     def sorting(self) -> Generated:
@@ -124,7 +131,7 @@ class _SortedSums:
             return f"Keys::make(slot_of<u32>({index}, {self.y.dim[self.op.axis]}), position)"
 
         place = variable("row", self.batches) * self.length + variable("rank", self.length)
-        return sort(LONG_KEYS, self.batches, self.length, self.length, key_at, storing(self.keys, place))
+        return sort(LONG_KEYS, self.batches, self.length, most(self.length), key_at, storing(self.keys, place))
 
     def launch(self, *, segments: bool) -> KernelLaunch:
         """The kernel that sums whole segments, or the one that sums runs into Y."""
@@ -142,7 +149,7 @@ class _SortedSums:
             return f"{found.loads}\n{thread.each(f'add(sums[e], {found.element});')}"
 
         load_old, add_segment = "", ""
-        starts = self.length // self.segment if segments else self.length
+        starts = self.segment_count if segments else self.length
         if segments:
             finish = thread.write(
                 self.partial_sums, [batch, variable(f"(start / {self.segment})", starts), element], "sums"
@@ -151,7 +158,7 @@ class _SortedSums:
             storing_sums, old = thread.write(y, in_y, "sums"), thread.fetch(y, in_y, self.sum_type)
             load_old, finish = old.loads, f"{adding(Fetched('', old.element))}\n{storing_sums}"
             if self.has_segments:
-                in_sums = [batch, variable("segment", self.length // self.segment), element]
+                in_sums = [batch, variable("segment", self.segment_count), element]
                 add_segment = adding(thread.fetch(self.partial_sums, in_sums, self.sum_type))
         return source.launch(
             "ordering/scatter_add",
@@ -166,6 +173,7 @@ class _SortedSums:
             count=y.dim[op.axis],
             segment=self.segment,
             segments=segments,
+            starts=starts,
             sorted=source.parameter(self.keys),
             add_update=adding(thread.fetch(updates, in_updates, self.sum_type)),
             load_old=load_old,
@@ -189,12 +197,12 @@ def _sorted_sums(region: Graph) -> Generated:
     return Generated("", (*launches, sums.launch(segments=False)), tuple(buffers))
 
 
-@family("plain", slowdown=3, standalone=(Update,))
+@family("plain", slowdown=3, standalone=(Update,), reads_sizes=True)
 def _plain(region: Graph, device: Device) -> Iterator[Generated]:
     yield after_copies(region, _sorted_sums(region))
 
 
-@family("scatter", slowdown=1.5, standalone=(Update,))
+@family("scatter", slowdown=1.5, standalone=(Update,), reads_sizes=True)
 def _fast(region: Graph, device: Device) -> Iterator[Generated]:
     """Atomic additions need no sort, but come in any order, and each rounds to Y's type."""
     (node,) = region.nodes

@@ -4,10 +4,12 @@
 #include "keys.cuh"
 typedef LongKeys Keys;
 typedef $sum_type Sum;
-constexpr u32 THREADS = $threads, WIDTH = $width, LENGTH = $length, COUNT = $count, SEGMENT = $segment;
-constexpr Index VECTORS = $vectors;
+constexpr u32 THREADS = $threads, WIDTH = $width, SEGMENT = $segment;
 constexpr bool SEGMENTS = $segments;
-constexpr u32 STARTS = SEGMENTS ? LENGTH / SEGMENT : LENGTH;
+#define LENGTH ((u32)$length)
+#define COUNT ((u32)$count)
+#define VECTORS ((Index)$vectors)
+#define STARTS ((u32)$starts)
 
 INLINE void add(Sum& sum, Sum term) {
   if constexpr (is_real<Sum>) sum += term;
@@ -28,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
   const u32 start = thread / VECTORS % STARTS * (SEGMENTS ? SEGMENT : 1);
   launch_dependents();
   grid_dependency_wait();
-  if (batch >= $batches) return;
+  if (batch >= $batches || (SEGMENTS && start + SEGMENT > LENGTH)) return;
 
   const u64* const keys = (const u64*)$sorted + batch * LENGTH;
   const u32 slot = Keys::value(keys[start]);

@@ -3,10 +3,11 @@
 #include "keys.cuh"
 typedef $keys Keys;
 typedef Keys::Key Key;
-constexpr u32 THREADS = $threads, RUN = $run, RUNS = $runs, LENGTH = $length, KEPT = $kept;
+constexpr u32 THREADS = $threads, RUN = $run, KEPT = $kept;
 
 extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
   __shared__ Key held[THREADS];
+  const u32 RUNS = $runs, LENGTH = $length;
   const Index thread = (Index)blockIdx.x * THREADS + threadIdx.x, row = thread / RUN / RUNS;
   const u32 run = thread / RUN % RUNS, position = run * RUN + threadIdx.x % RUN;
   const bool is_real = row < $rows && position < LENGTH;

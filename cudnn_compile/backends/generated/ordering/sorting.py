@@ -11,6 +11,7 @@ from cudnn_compile.backends.generated.families import Generated
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Tensor
 from cudnn_compile.rounding import ceil_div
+from cudnn_compile.sizes import most
 
 _THREADS = 256
 _MOST_WAYS = 32
@@ -63,7 +64,10 @@ def _merging(length: int, span: int, kept: int, ways: int) -> dict[str, Any]:
 def sort(
     keys: KeyFormat, rows: int, length: int, kept: int, key_at: Callable[[KernelSource], str], emit: Emitter
 ) -> Generated:
-    """Emits the `kept` greatest keys of each row. `key_at` is the expression of the one at `row` and `position`."""
+    """Emits the `kept` greatest keys of each row. `key_at` is the expression of the one at `row` and `position`.
+
+    If `length` varies, the passes are those that its largest value needs.
+    """
     span, ways = min(_THREADS, power_of_two_from(length)), 1  # each pass leaves runs that stand for `span` elements
     launches, buffers = [], list[Tensor]()
     while True:
@@ -85,5 +89,5 @@ def sort(
         launches.append(source.launch(template, grid=grid, block=_THREADS, extent=threads, **settings))
         if runs == 1:
             return Generated("", tuple(launches), tuple(buffers))
-        ways = _ways_to_merge(runs)
+        ways = _ways_to_merge(most(runs))
         span *= ways

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from math import gcd
 
 from cudnn_compile.backends.generated.codegen.index import ZERO, Index, coordinate_of, variable
 from cudnn_compile.backends.generated.codegen.lookups import Vectors
@@ -15,6 +14,7 @@ from cudnn_compile.devices import Device
 from cudnn_compile.ir import Graph, Tensor
 from cudnn_compile.ops.top_k import TopK
 from cudnn_compile.rounding import ceil_div
+from cudnn_compile.sizes import gcd, most
 
 _LANES_THREADS = 128
 _MOST_HELD = 32  # keys in a lane's registers
@@ -51,8 +51,8 @@ class _Rows:
     def keys(self) -> KeyFormat:
         return key_format(self.x.dtype, self.length)
 
-    def vector_width(self, most: int) -> int:
-        return gcd(most, 16 // self.x.dtype.size, 8, self.length) if self.x.stride[self.axis] == 1 else 1
+    def vector_width(self, widest: int) -> int:
+        return gcd(widest, 16 // self.x.dtype.size, 8, self.length) if self.x.stride[self.axis] == 1 else 1
 
     def at(self, position: Index) -> list[Index]:
         """The coordinates of a place in the row that the variable `row` numbers."""
@@ -82,8 +82,8 @@ class _Rows:
         return "\n".join(lines)
 
 
-@family("plain", slowdown=30, standalone=(TopK,))
-@family("top_k", slowdown=10, standalone=(TopK,))
+@family("plain", slowdown=30, standalone=(TopK,), reads_sizes=True)
+@family("top_k", slowdown=10, standalone=(TopK,), reads_sizes=True)
 def _sorted(region: Graph, device: Device) -> Iterator[Generated]:
     rows = _Rows.of(region)
 
@@ -111,7 +111,7 @@ def _in_lanes(rows: _Rows, lanes: int) -> Generated:
     return Generated(f"{lanes} lanes", (launch,))
 
 
-@family("top_k", slowdown=1.5, standalone=(TopK,))
+@family("top_k", slowdown=1.5, standalone=(TopK,), reads_sizes=True)
 def _short_rows(region: Graph, device: Device) -> Iterator[Generated]:
     """More lanes shorten a row's wait, and fewer save shuffles."""
     rows = _Rows.of(region)
@@ -126,9 +126,10 @@ def _in_chunks(rows: _Rows, threads: int) -> Generated:
     """Each launch leaves k keys of each chunk, until a row is one chunk."""
     length, launches, buffers = rows.length, [], list[Tensor]()
     while True:
-        source, chunks = KernelSource(), ceil_div(length, _CHUNK)
+        source = KernelSource()
         width = 1 if buffers else rows.vector_width(_CHUNK // threads)
-        held = ceil_div(length, chunks * threads * width) * width
+        held = ceil_div(most(length), ceil_div(most(length), _CHUNK) * threads * width) * width
+        chunks = ceil_div(length, held * threads)
         row, chunk = variable("row", rows.count), variable("chunk", chunks)
         if buffers:
             place = (chunk * held + vector_number(held)) * threads + variable("lane", threads)
@@ -158,7 +159,7 @@ def _in_chunks(rows: _Rows, threads: int) -> Generated:
             return Generated(f"{threads} threads", tuple(launches), tuple(buffers))
 
 
-@family("top_k", slowdown=2, standalone=(TopK,))
+@family("top_k", slowdown=2, standalone=(TopK,), reads_sizes=True)
 def _long_rows(region: Graph, device: Device) -> Iterator[Generated]:
     rows = _Rows.of(region)
     if rows.keys.size <= 8 and rows.length > 256 and rows.k <= _MOST_CHUNKED:

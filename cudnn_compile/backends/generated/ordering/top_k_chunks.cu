@@ -3,14 +3,14 @@
 #include "keys.cuh"
 typedef $keys Keys;
 typedef Keys::Key Key;
-constexpr u32 THREADS = $threads, HELD = $held, CHUNKS = $chunks, K = $k;
+constexpr u32 THREADS = $threads, HELD = $held, K = $k;
 // A group is 32 threads, GROUPS apart, so that each sees all parts of a chunk whose values rise or fall.
 constexpr u32 GROUPS = THREADS / 32, QUOTA = (K + GROUPS - 1) / GROUPS;
 
 extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
   __shared__ Key maxima[THREADS], thresholds[GROUPS], candidates[THREADS * HELD];
   __shared__ u32 found;
-  const u32 row = blockIdx.x / CHUNKS, chunk = blockIdx.x % CHUNKS, lane = threadIdx.x, group = lane % GROUPS;
+  const u32 row = blockIdx.x / $chunks, chunk = blockIdx.x % $chunks, lane = threadIdx.x, group = lane % GROUPS;
   launch_dependents();
   grid_dependency_wait();
 

@@ -12,7 +12,7 @@ from cudnn_compile.backends.generated.codegen.tile import ThreadTile, is_vector,
 from cudnn_compile.backends.generated.codegen.values import Axes, Random
 from cudnn_compile.plan.steps import KernelLaunch
 from cudnn_compile.rounding import ceil_div
-from cudnn_compile.sizes import gcd, least
+from cudnn_compile.sizes import gcd, least, most
 
 TRANSPOSING_THREADS = 256
 
@@ -121,7 +121,7 @@ def transposing_blocks(source: KernelSource, program: Program, crossing: int) ->
     rows, columns = program.size(down), program.size(across)
     width = widest_vector(program, across)
     lanes = 2 if width >= 4 else 8  # the threads of a block that lie side by side
-    count = min(32 // (lanes * width) * 2, ceil_div(columns, lanes * width))
+    count = min(32 // (lanes * width) * 2, ceil_div(most(columns), lanes * width))
     tall, wide = TRANSPOSING_THREADS // lanes, lanes * width * count
     patches_across = ceil_div(columns, wide)
     blocks = ceil_div(rows, tall) * patches_across

@@ -125,7 +125,7 @@ def after_copies(region: Graph, kernel: Generated) -> Generated:
     return replace(kernel, launches=(*scatter_copies(region), *kernel.launches))
 
 
-@family("transpose", slowdown=1.04)
+@family("transpose", slowdown=1.04, reads_sizes=True)
 def _transposes(region: Graph, device: Device) -> Iterator[Generated]:
     if len(programs := _by_shape(region)) == 1:
         yield from (after_copies(region, kernel) for kernel in transposing_maps(programs[0]))

@@ -36,7 +36,6 @@ def register_transpose(source: KernelSource, program: Program, crossing: int) ->
     by_columns = ThreadTile(source, domain, [(across, column + vector_number(width)), (down, row)], width, tall)
     by_rows = ThreadTile(source, domain, [(down, row + vector_number(tall)), (across, column)], tall, width)
     loading = by_columns.fetch(crossed)
-    # The transposition itself: element e of a row u is element u of the column e.
-    by_rows.known.update({load: by_columns.known[load].replace("[u][e]", "[e][u]") for load in crossed})
+    by_rows.known.update({load: by_columns.transposed(load) for load in crossed})
     code = f"if ({row.within(rows) & column.within(columns)}) {{\n{loading}\n{by_rows.run(program.stores)}\n}}"
     return Blocks(program, blocks, code, is_transposing=True)

@@ -23,6 +23,7 @@ from cudnn_compile.backends.generated.reduce.sweep_shape import (
 from cudnn_compile.devices import Device
 from cudnn_compile.ir import Graph, Tensor
 from cudnn_compile.rounding import ceil_div, even_share
+from cudnn_compile.sizes import typical, varies
 
 _LONG = 2**14  # elements for one block, from which sharing them out may repay the launch that it adds
 _LARGE_BYTES = 2**24
@@ -108,7 +109,7 @@ def _plain(region: Graph, device: Device) -> Iterator[Generated]:
             yield Generated("", tuple(plain_rows(part, axes, device) for part, axes in _apart(program, columns)))
 
 
-@family("rows", slowdown=1.1)
+@family("rows", slowdown=1.1, reads_sizes=True)
 def _fast(region: Graph, device: Device) -> Iterator[Generated]:
     program = build_program(region, literal_types=False)
     if program.sums:
@@ -122,7 +123,8 @@ def _candidates(program: Program, device: Device) -> Iterator[Generated]:
     outer, inner = split_axes(program, summed)
     if columns and all(set(total.axes) <= set(outer) for total in program.sums if total.axes != summed):
         shapes = [row_shape(program, summed, device, count) for count in (2, 4, 1)]
-        fitting = [shape for shape in shapes if shape.reach >= program.size(inner)]
+        has_fixed_batch = not varies(program.size(_batch_axes(outer, columns)))  # the grid is a multiple of it
+        fitting = [shape for shape in shapes if has_fixed_batch and shape.reach >= program.size(inner)]
         yield from (_rows_and_columns(program, summed, columns, shape, device) for shape in fitting)
         if fitting == shapes:
             return
@@ -172,19 +174,26 @@ def _sweeps(
     return [*whole, *sliced[:1]]
 
 
+def _batch_axes(outer: Axes, columns: list[Store]) -> Axes:
+    """The axes of the rows along which each sample has column sums of its own."""
+    total = columns[0].value
+    assert isinstance(total, Sum)
+    return tuple(axis for axis in outer if axis not in total.axes)
+
+
 def _rows_and_columns(
     program: Program, summed: Axes, columns: list[Store], shape: RowShape, device: Device
 ) -> Generated:
     """One pass for both: the blocks stay resident and keep the column sums in registers."""
     (outer, inner), domain = split_axes(program, summed), program.domain
     sums = [store.value for store in columns if isinstance(store.value, Sum)]
-    batch_axes = tuple(axis for axis in outer if axis not in sums[0].axes)  # each sample has sums of its own
+    batch_axes = _batch_axes(outer, columns)
     batch = program.size(batch_axes)
     registers = 32 + shape.count * shape.width * (3 + len(columns))
     resident = max(1, min(65536 // registers, 1024) // (shape.parts * shape.group))
     step = lcm(batch, shape.group)  # the rows that the grid works on at a time are a multiple of this
     room = max(1, resident * device.multiprocessors * shape.group // step)
-    slots = even_share(ceil_div(program.size(outer), step), room) * step
+    slots = even_share(ceil_div(typical(program.size(outer)), step), room) * step
     dim = tuple(size if axis - len(domain) in (*batch_axes, *inner) else 1 for axis, size in enumerate(domain))
     partials = {
         total: partial_tensor(f"partial{i}", slots // batch, dim, (*batch_axes, *inner), total.ctype)

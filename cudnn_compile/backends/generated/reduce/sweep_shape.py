@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from cudnn_compile import sizes
 from cudnn_compile.backends.generated.codegen.index import merged_axes
 from cudnn_compile.backends.generated.codegen.program import Program
 from cudnn_compile.backends.generated.codegen.source import power_of_two_from
@@ -64,7 +65,9 @@ class Sweep:
     def with_threads(self, threads: int, group: int) -> "Sweep":
         """Blocks of this size, whose threads take no more vectors at once than a row has for them."""
         parts = threads // group
-        return self.with_shape(parts=parts, group=group, count=min(self.shape.count, ceil_div(self.vectors, parts)))
+        return self.with_shape(
+            parts=parts, group=group, count=min(self.shape.count, ceil_div(sizes.most(self.vectors), parts))
+        )
 
     def __str__(self) -> str:
         notes = {"peeled": self.peeled, "collected": self.collects}
@@ -89,7 +92,7 @@ def _peeled_width(program: Program, inner: Axes) -> int:
     """The widest vectors that the rows have between their edges."""
     domain, main, width = program.domain, program.main, min(8, 16 // _element_bytes(program))
     runs = merged_axes([domain[axis] for axis in inner], [main.strides_over(domain)[axis] for axis in inner])
-    is_long_run = len(runs) == 1 and runs[0][0] >= _SHORTEST_PEELED and runs[0][1] == 1
+    is_long_run = len(runs) == 1 and sizes.least(runs[0][0]) >= _SHORTEST_PEELED and runs[0][1] == 1
     return width if is_long_run and shares_vectors(main, main, domain, width) else 1
 
 
@@ -134,9 +137,9 @@ def _groups(program: Program, sweep: Sweep) -> list[int]:
 def whole_sweeps(program: Program, sweep: Sweep, device: Device) -> Iterator[Sweep]:
     """One launch, in which a block has its rows to itself; if they are enough to keep the GPU busy, or are short."""
     groups = _groups(program, sweep)
-    group = next((each for each in groups if sweep.rows >= each * device.multiprocessors), groups[-1])
+    group = next((each for each in groups if sizes.typical(sweep.rows) >= each * device.multiprocessors), groups[-1])
     block_bytes = group * sweep.shape.abreast * sweep.columns * _element_bytes(program)
-    if 4 * sweep.rows < group * device.multiprocessors and block_bytes > 2 * _ONE_BLOCK_BYTES:
+    if 4 * sizes.typical(sweep.rows) < group * device.multiprocessors and block_bytes > 2 * _ONE_BLOCK_BYTES:
         return
     # Large blocks leave fewer rows under way at once, so that the second sweep finds more of them in L2.
     most = min(sweep.threads_per_sm, power_of_two_from(ceil_div(sweep.vectors, sweep.shape.count)) * group)
@@ -148,9 +151,10 @@ def whole_sweeps(program: Program, sweep: Sweep, device: Device) -> Iterator[Swe
 def _in_slices(sweep: Sweep, group: int, device: Device) -> Sweep:
     """As many slices as run at once. A thread takes fewer vectors at a time, if that makes up their number."""
     sweep = sweep.with_threads(_SLICE_THREADS, group)
-    room = max(1, sweep.blocks_per_sm * device.multiprocessors // sweep.row_blocks)
-    sweep = sweep.with_shape(count=min(sweep.shape.count, ceil_div(sweep.vectors, sweep.shape.parts * room)))
-    return replace(sweep.with_shape(slices=even_share(sweep.chunks, room)), is_partial=True)
+    room = max(1, sweep.blocks_per_sm * device.multiprocessors // sizes.typical(sweep.row_blocks))
+    count = min(sweep.shape.count, ceil_div(sizes.typical(sweep.vectors), sweep.shape.parts * room))
+    sweep = sweep.with_shape(count=count)
+    return replace(sweep.with_shape(slices=even_share(sizes.typical(sweep.chunks), room)), is_partial=True)
 
 
 def sliced_sweeps(program: Program, sweep: Sweep, device: Device) -> Iterator[Sweep]:
@@ -172,4 +176,4 @@ def is_few(program: Program, sweep: Sweep, device: Device) -> bool:
     """Whether blocks that had whole rows to themselves would leave much of the GPU idle for longer than a launch."""
     group = _groups(program, sweep)[-1]
     block_bytes = group * sweep.shape.abreast * sweep.columns * _element_bytes(program)
-    return 3 * sweep.rows < 2 * group * device.multiprocessors and 2 * block_bytes >= _ONE_BLOCK_BYTES
+    return 3 * sizes.typical(sweep.rows) < 2 * group * device.multiprocessors and 2 * block_bytes >= _ONE_BLOCK_BYTES

@@ -7,6 +7,7 @@ Such a mask, of one value for each query and key, shrinks to one for each key, w
 from dataclasses import replace
 from itertools import product
 
+from cudnn_compile import sizes
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph, Node
 from cudnn_compile.ops.attention import Sdpa
@@ -32,8 +33,12 @@ _MONOTONIC = {
 class _Shrinker(Editor):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
-        constants = (t for t in graph.having("constant") if not t.dtype.is_float and isinstance(t.value, int))
-        self.bounds: dict[str, Bounds] = {t.name: (int(t.value or 0),) * 2 for t in constants}
+        constants = (t for t in graph.having("constant") if not t.dtype.is_float)
+        self.bounds: dict[str, Bounds] = {
+            t.name: (sizes.least(t.value), sizes.most(t.value))
+            for t in constants
+            if isinstance(t.value, int | sizes.Size)
+        }
         self.smaller: dict[str, str] = {}  # for a tensor, one that broadcasts to the same values
 
     def _bounds_of(self, node: Node) -> Bounds | None:
@@ -45,7 +50,7 @@ class _Shrinker(Editor):
         if not isinstance(node.op, Pointwise) or node.compute is not DType.INT64 or result.dtype.is_float:
             return None
         if node.op.mode == "GEN_INDEX" and node.op.axis is not None:
-            corners = [0, result.dim[node.op.axis] - 1]
+            corners = [0, sizes.most(result.dim[node.op.axis]) - 1]
         elif node.op.mode in _MONOTONIC and is_known:
             corners = [int(_MONOTONIC[node.op.mode](a, b)) for a, b in product(*operands)]
         else:

@@ -64,11 +64,11 @@ def _combined(combine: _Operator, left: int, right: int) -> int:
 def _comparison(holds: Callable[[Any, Any], bool]) -> Callable[..., Any]:
     def compare(self: "Size", other: object) -> Any:
         if not isinstance(other, Size):
-            return holds(self.most, other) if isinstance(other, int | float) else NotImplemented
+            return holds(self.furthest, other) if isinstance(other, int | float) else NotImplemented
         difference = self - other
         if least(difference) >= 0:  # `B * T` is above `T`, though they are equal where B is 1
             return holds(most(difference), 0)
-        return holds(least(difference), 0) if most(difference) <= 0 else holds(self.most, other.most)
+        return holds(least(difference), 0) if most(difference) <= 0 else holds(self.furthest, other.furthest)
 
     return compare
 
@@ -79,6 +79,7 @@ class Size(_Integer):
     def __init__(self, polynomial: Polynomial, band: Band) -> None:
         self.polynomial, self.band = polynomial, band
         self.least, self.most = lower_bound(polynomial, band), upper_bound(polynomial, band)
+        self.furthest = self.most if self.most > 0 else self.least  # its value at the largest sizes, as `-T` has too
         self._hash = hash(polynomial)
 
     @classmethod

@@ -65,9 +65,8 @@ class Sweep:
     def with_threads(self, threads: int, group: int) -> "Sweep":
         """Blocks of this size, whose threads take no more vectors at once than a row has for them."""
         parts = threads // group
-        return self.with_shape(
-            parts=parts, group=group, count=min(self.shape.count, ceil_div(sizes.most(self.vectors), parts))
-        )
+        count = min(self.shape.count, ceil_div(sizes.most(self.vectors), parts))
+        return self.with_shape(parts=parts, group=group, count=count)
 
     def __str__(self) -> str:
         notes = {"peeled": self.peeled, "collected": self.collects}

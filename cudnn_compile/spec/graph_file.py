@@ -10,7 +10,7 @@ from typing import Any
 from cudnn_compile.codes import Code
 from cudnn_compile.diagnostics import Diagnostic, GraphError, UsageError
 from cudnn_compile.ir import Graph
-from cudnn_compile.sizes import parameters_of
+from cudnn_compile.sizes import Band, parameters_of
 from cudnn_compile.sizes.bands import show_setting
 from cudnn_compile.sizes.samples import corners, distinct, odd_setting
 from cudnn_compile.spec import frontend, frontend_forms, limits, reader
@@ -22,7 +22,7 @@ from cudnn_compile.spec.faults import Fault, Faults, Refusal, Where, describe, d
 from cudnn_compile.spec.flat import FlatGraph, flatten, without_repeats
 from cudnn_compile.spec.inference import Resolver
 from cudnn_compile.spec.models import GraphModel
-from cudnn_compile.spec.ranges import Bounds, as_fault_of_ranges, check_readable, usable_ranges, whole_band
+from cudnn_compile.spec.ranges import Bounds, as_fault_of_ranges, unreadable_parameters, usable_ranges, whole_band
 from cudnn_compile.spec.requirements import check_requirements
 from cudnn_compile.spec.source import SourceText
 from cudnn_compile.spec.values import read_fixed_integer, read_graph_name
@@ -118,24 +118,27 @@ class GraphFile:
     def _resolve_whole(self, flat: FlatGraph, params: Params) -> tuple[Graph, list[Fault]]:
         """With `ranges`, the graph must be valid at their corners, and with expressions for its sizes."""
         graph, faults = self._resolve(flat, params)
-        if not self.ranges or _has_errors([*self._faults, *faults]):
+        if not self.ranges or _errors([*self._faults, *faults]):
             return graph, faults
         varying_faults = Faults()
         band = whole_band(self.ranges, self._graph.top.values.get("requires", ()), params, varying_faults)
         varying = {**params, **parameters_of(band)}
         flat = self._flat(varying)
         graph = Resolver(flat.graph, flat.wiring, varying, varying_faults).resolve(self.name)
-        errors = [each for each in without_repeats([*flat.faults, *varying_faults]) if _has_errors([each])]
-        if errors:
-            return graph, [*faults, *map(as_fault_of_ranges, errors)]
-        check_readable(graph, band, unreadable := Faults())
-        faults += unreadable
-        seen = {(fault.code, fault.where) for fault in faults}
+        errors = _errors(without_repeats([*flat.faults, *varying_faults]))
+        if refusals := [each for each in errors if each.code is Code.CANNOT_VARY]:
+            return graph, [*faults, *refusals]
+        # A setting at which the graph is simply invalid explains more than expressions that differ.
+        found = self._errors_at_corners(band, params) or list(map(as_fault_of_ranges, errors))
+        return replace(graph, params=dict(params)), [*faults, *(found or unreadable_parameters(graph, band))]
+
+    def _errors_at_corners(self, band: Band, params: Params) -> list[Fault]:
+        errors: list[Fault] = []
+        seen: set[tuple[Code, Where]] = set()
         for setting in distinct([band.typical, *corners(band), odd_setting(band)])[1:]:
             point = {**params, **setting}
-            at_point = self._resolve(self._flat(point), point)[1]
-            faults += _new_at(setting, [each for each in at_point if _has_errors([each])], seen)
-        return replace(graph, params=dict(params)), faults
+            errors += _new_at(setting, _errors(self._resolve(self._flat(point), point)[1]), seen)
+        return errors
 
     def _setting(self, params: Params | None) -> dict[str, int]:
         setting = dict(self.params)
@@ -207,7 +210,7 @@ class GraphFile:
         for name in declared:
             self._check_parameter(name, ("ranges", name), "`ranges`", faults)
         usable = usable_ranges(declared, self.params, self.sweep, faults)
-        for name in sorted(usable.keys() - self._used_params) if not _has_errors(faults) else ():
+        for name in sorted(usable.keys() - self._used_params) if not _errors(faults) else ():
             faults.add(Code.UNUSED_PARAMETER, ("ranges", name), f"`ranges` varies `{name}`, which no expression uses")
         return {name: (low, high) for name, (low, high) in usable.items() if low < high and name in self._used_params}
 
@@ -236,8 +239,8 @@ class GraphFile:
         return (max(written, each.nodes, each.tensors) for each in counted)
 
 
-def _has_errors(faults: Iterable[Fault]) -> bool:
-    return any(fault.code.severity == "error" for fault in faults)
+def _errors(faults: Iterable[Fault]) -> list[Fault]:
+    return [fault for fault in faults if fault.code.severity == "error"]
 
 
 def _new_at(setting: Params, faults: Iterable[Fault], seen: set[tuple[Code, Where]]) -> list[Fault]:

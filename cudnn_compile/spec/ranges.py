@@ -78,18 +78,17 @@ def check_what_varies(op: Op, use: Use) -> None:
 
 def as_fault_of_ranges(fault: Fault) -> Fault:
     """A fault that the graph has only while its sizes are expressions."""
-    if fault.code is Code.CANNOT_VARY:
-        return fault
     help = (
         "with `ranges`, two sizes agree only if they are the same expression, and a quotient is not known to be exact"
     )
     return fault._replace(code=Code.CANNOT_VARY, help=help)
 
 
-def check_readable(graph: Graph, band: Band, faults: Faults) -> None:
+def unreadable_parameters(graph: Graph, band: Band) -> Faults:
     """A call is given no parameters: it finds them from its inputs' shapes."""
     readings = readings_of({tensor.name: tensor.dim for tensor in graph.having("input")})
-    readable = {reading.parameter for reading in readings}
+    readable, faults = {reading.parameter for reading in readings}, Faults()
     for name in (each.name for each in band.ranges if each.name not in readable):
         help = f"give some input an axis such as `{name}` or `2 * {name} + 1`"
         faults.add(Code.CANNOT_VARY, ("ranges", name), f"a call cannot tell `{name}` from its inputs' shapes", help)
+    return faults

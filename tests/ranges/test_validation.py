@@ -53,9 +53,9 @@ FAULTY = {
         "shape-mismatch",
         "(at T=64)",
     ),
-    "equal by chance": (with_tensor([8]), "cannot-vary", "[T]"),
+    "equal by chance": (with_tensor([8]), "shape-mismatch", "(at T=64)"),
     "inexact quotient": (
-        ranged(T, {"x": ["T"]}, node("RESHAPE", "x", dim=["T // 2", 2])),
+        ranged({"T": (2, 8, 64)}, {"x": ["T"]}, node("RESHAPE", "x", dim=["T // 2", 2]), requires=["T // 2 * 2 == T"]),
         "cannot-vary",
         "a quotient is not known to be exact",
     ),

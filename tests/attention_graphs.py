@@ -8,6 +8,7 @@ from cudnn_compile.ops.attention_drafts import Draft
 from cudnn_compile.ops.attention_extents import LENGTH_PORTS, PAGE_TABLES, SIDES
 from cudnn_compile.passes.partition import cuts
 from cudnn_compile.passes.simplify import simplify
+from cudnn_compile.rounding import ceil_div
 from tests.lowering.graphs import graph
 from tests.random_graphs import random_inputs
 from tests.random_graphs.campaign import run_plan
@@ -26,16 +27,16 @@ def _by_token(dim):
     return {"dim": dim, "stride": list(packed_strides(dim, (0, 2, 1, 3)))}
 
 
-def _tensors(queries, keys, ports, batch, heads, size, page):
-    """Packed sequences are three quarters as long as they may be, on average."""
+def _tensors(queries, keys, ports, batch, heads, size, page, packed_rows):
+    """By default, packed sequences are three quarters as long as they may be, on average."""
 
     def rows(port, count, length, width=size):
         offsets = next(side.offsets for side in SIDES if port in side.tensors)
         if PAGE_TABLES.get(port) in ports:
-            return [batch * -(-length // page) + 1, count, page, width]
-        return (
-            _by_token([1, count, batch * length * 3 // 4, width]) if offsets in ports else [batch, count, length, width]
-        )
+            return [batch * ceil_div(length, page) + 1, count, page, width]
+        if offsets in ports:
+            return _by_token([1, count, packed_rows or batch * length * 3 // 4, width])
+        return [batch, count, length, width]
 
     return {
         **{port: rows(port, heads[0], queries) for port in ("Q", "O", "dO")},
@@ -48,7 +49,7 @@ def _tensors(queries, keys, ports, batch, heads, size, page):
         "SINK_TOKEN": [1, heads[0], 1, 1],
         **dict.fromkeys(BOTH_LENGTHS, (batch, 1, 1, 1)),
         **dict.fromkeys(BOTH_OFFSETS, (batch + 1, 1, 1, 1)),
-        **dict.fromkeys(PAGES, (batch, 1, -(-keys // page), 1)),
+        **dict.fromkeys(PAGES, (batch, 1, ceil_div(keys, page), 1)),
         **dict.fromkeys((*STREAM, *FP8_SCALES), (1, 1, 1, 1)),
     }
 
@@ -62,12 +63,13 @@ def attention(
     heads=(4, 2),
     size=64,
     page=16,
+    packed_rows=None,
     io="BFLOAT16",
     tensors=None,
     **attributes,
 ):
-    """`ports` are the optional ones to connect. Each tensor has its port's name."""
-    dims, is_backward = _tensors(queries, keys, ports, batch, heads, size, page), tag == "SDPA_BWD"
+    """`ports` are the optional ones to connect. Each tensor has its port's name. Sizes may be `varying`."""
+    dims, is_backward = _tensors(queries, keys, ports, batch, heads, size, page, packed_rows), tag == "SDPA_BWD"
     inputs = ["Q", "K", "V", *(("O", "dO", "Stats") if is_backward else ()), *(p for p in ports if p not in _OUTPUTS)]
     outputs = [*(("dQ", "dK", "dV") if is_backward else "O"), *(port for port in ports if port in _OUTPUTS)]
     defaults = {} if "Attn_scale" in ports else {"attn_scale_value": size**-0.5}

@@ -71,6 +71,7 @@ class Attention(Op):
 
     pattern = "contraction"
     is_staged = True
+    varying_attributes = ("max_seq_len_q", "max_seq_len_kv")
     shorthands: ClassVar[Mapping[str, object]] = {
         "causal_mask": Annotated[bool, "`true` is `right_bound: 0`."],
         "padding_mask": Annotated[bool, "Whether a sequence length is connected; checked if given."],
@@ -167,6 +168,7 @@ class Attention(Op):
         if use.failed:
             return None
         extents = self.extents({port: tensor.dim for port, tensor in use.inputs.items()})
+        attention_checks.check_varying_layout(use, extents)
         attention_checks.check_operands(use, extents)
         self._check_scale(use, use.inputs["Q"].dim[3])
         if not use.failed:
@@ -175,7 +177,7 @@ class Attention(Op):
         limits = {"max_seq_len_q": extents.queries.is_packed, "max_seq_len_kv": extents.keys.is_packed or is_paged}
         for key in (key for key, applies in limits.items() if getattr(self, key) and not applies):
             use.fault(Code.UNUSED_ATTRIBUTE, key, f"`{key}` has no effect on sequences that are padded to one length")
-        op = self._with_mask(use, extents.queries.longest != extents.keys.longest)
+        op = self._with_mask(use, set(extents.queries.limits) != set(extents.keys.limits))
         return None if use.failed else (op, extents)
 
     def _check_scale(self, use: Use, size: int) -> None:

@@ -3,10 +3,11 @@
 from cudnn_compile.codes import Code
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Shape
-from cudnn_compile.ops.attention_extents import PAGE_TABLES, SIDES, Extents
+from cudnn_compile.ops.attention_extents import KEY_SIDE, PAGE_TABLES, SIDES, Extents
 from cudnn_compile.ops.base import Use
 from cudnn_compile.ops.matmul import warn_of_float_operand
 from cudnn_compile.ops.shapes import broadcast
+from cudnn_compile.sizes import least, varies
 
 _ONE_ELEMENT = ("Seed", "Offset", "Dropout_scale", "Dropout_scale_inv")
 _INTEGERS = (
@@ -30,6 +31,24 @@ def check_ranks(use: Use) -> None:
         dim = use.inputs[port].dim
         if len(dim) != 2 and (len(dim) != 4 or dim[1::2] != (1, 1)):
             use.fault(Code.SHAPE_MISMATCH, port, f"{use.show(port)} must be [batch, pages] or [batch, 1, pages, 1]")
+
+
+def check_varying_layout(use: Use, extents: Extents) -> None:
+    """No setting of the ranges may change how the sequences lie, or which size the scores take their dims from."""
+    is_paged = not use.inputs.keys().isdisjoint(PAGE_TABLES.values())
+    for axis, side in enumerate(SIDES, -2):
+        port, limits = side.tensors[0], extents.of(side).limits
+        batch, may_be_packed = (
+            use.inputs[port].dim[0],
+            side.offsets in use.inputs and not (is_paged and side is KEY_SIDE),
+        )
+        if may_be_packed and varies(batch) and least(batch) == 1:
+            message = f"with {side.offsets}, {use.show(port)} would be packed at a batch of 1, and padded at any other"
+            use.fault(Code.CANNOT_VARY, port, message, f"connect {side.lengths} in its place, or pack the sequences")
+        masks = (use.inputs[each].dim for each in ("Bias", "Dropout_mask") if each in use.inputs)
+        if len(limits) > 1 and ("RNG_DUMP" in use.names or any((1, 1, *dim)[axis] != 1 for dim in masks)):
+            message = f"the scores' dims would hold the least of {list(limits)}, which no one expression gives"
+            use.fault(Code.CANNOT_VARY, port, message, "make one of them the least throughout the ranges")
 
 
 def check_operands(use: Use, extents: Extents) -> None:

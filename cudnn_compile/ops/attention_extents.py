@@ -1,12 +1,13 @@
 """How attention's sequences lie in its tensors: padded to one length, packed end to end, or in pages."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
 from cudnn_compile.ir import Shape
 from cudnn_compile.rounding import ceil_div
+from cudnn_compile.sizes import least, typical
 
 
 class Side(NamedTuple):
@@ -28,8 +29,13 @@ PAGE_TABLES = {"K": "Page_table_K", "V": "Page_table_V"}
 class Extent:
     """The queries, or the keys, of all the sequences."""
 
-    longest: int  # the most that a sequence may use
+    limits: tuple[int, ...]  # on a sequence's length. There are several only if the sizes decide which is the least.
     packed_rows: int | None = None  # in all, if the sequences lie end to end
+
+    @property
+    def longest(self) -> int:
+        """The most that a sequence may use. With several limits, it is only a bound on that."""
+        return min(self.limits)
 
     @property
     def is_packed(self) -> bool:
@@ -37,7 +43,8 @@ class Extent:
 
     def typical(self, batches: int) -> int:
         """The length of a sequence, if all the rows are in use and shared evenly."""
-        return self.longest if self.packed_rows is None else min(self.longest, ceil_div(self.packed_rows, batches))
+        longest = min(map(typical, self.limits))
+        return min(longest, ceil_div(typical(self.packed_rows), typical(batches))) if self.packed_rows else longest
 
 
 @dataclass(frozen=True)
@@ -66,16 +73,22 @@ def capacity(dims: Mapping[str, Shape], port: str) -> int:
     return dims[port][2] * (prod(table[1:]) if table else 1)
 
 
+def _tightest(limits: Iterable[int]) -> tuple[int, ...]:
+    """Those that are the least at some setting."""
+    given = dict.fromkeys(limits)
+    return tuple(own for own in given if not any(other != own and least(own - other) >= 0 for other in given))
+
+
 def extents_of(dims: Mapping[str, Shape], most_queries: int | None, most_keys: int | None) -> Extents:
     """`dims` has the dims at each input port. A side is packed if it has offsets, and its tensors a batch of 1."""
 
-    def extent(side: Side, rows: int, limit: int | None, is_paged: bool = False) -> Extent:
+    def extent(side: Side, rows: Sequence[int], limit: int | None, is_paged: bool = False) -> Extent:
         is_packed = side.offsets in dims and dims[side.tensors[0]][0] == 1 and not is_paged
-        longest = min(rows, limit) if limit and (is_packed or is_paged) else rows
-        return Extent(longest, rows if is_packed else None)
+        limits = (*rows, limit) if limit and (is_packed or is_paged) else rows
+        return Extent(_tightest(limits), min(rows) if is_packed else None)
 
     is_paged = not dims.keys().isdisjoint(PAGE_TABLES.values())
-    queries = extent(QUERY_SIDE, dims["Q"][2], most_queries)
-    keys = extent(KEY_SIDE, min(capacity(dims, port) for port in "KV"), most_keys, is_paged)
+    queries = extent(QUERY_SIDE, [dims["Q"][2]], most_queries)
+    keys = extent(KEY_SIDE, [capacity(dims, port) for port in "KV"], most_keys, is_paged)
     batches = prod(dims[QUERY_SIDE.offsets]) - 1 if queries.is_packed else dims["Q"][0]
     return Extents(batches, dims["Q"][1], queries, keys)

@@ -202,7 +202,7 @@ def _repack(op: Attention, node: Node, region: Graph) -> Iterator[Editor]:
     scattered = [port for port in _ROW_OUTPUTS if port in node.outputs and not has_dense_rows(tensors[port])]
     if copies:
         editor.keep(node, {port: editor.copy(node, node.inputs[port], stride=packed(port)) for port in copies})
-    elif why_not_cudnn(op, tensors):
+    elif region.band or why_not_cudnn(op, tensors):
         return
     elif needs_draft(op, tensors):
         add_draft(op, node, tensors, editor)

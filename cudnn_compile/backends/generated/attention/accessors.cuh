@@ -15,8 +15,8 @@ const auto read_sequence = [&](Count span) {
   const bool is_sequence = !(PACKED_QUERIES || PACKED_KEYS) || (span >= 0 && span < BATCHES);
   sequence.batch = is_sequence ? span : 0;
   sequence.queries =
-      rows_of<QUERIES, PACKED_QUERIES, $has_query_offsets>(span, is_sequence, query_offset, $query_length);
-  sequence.keys = rows_of<KEYS, PACKED_KEYS, $has_key_offsets>(span, is_sequence, key_offset, $key_length);
+      rows_of<PACKED_QUERIES, $has_query_offsets>(span, is_sequence, QUERIES, QUERY_ROWS, query_offset, $query_length);
+  sequence.keys = rows_of<PACKED_KEYS, $has_key_offsets>(span, is_sequence, KEYS, KEY_ROWS, key_offset, $key_length);
 };
 
 // These are only for a query and a key that it sees.

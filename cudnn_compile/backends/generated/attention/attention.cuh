@@ -3,8 +3,14 @@
 
 typedef $sum_type Sum;
 typedef $count_type Count;
-constexpr Count BATCHES = $batches, HEADS = $heads, QUERIES = $queries, KEYS = $keys;  // the most in a sequence
-constexpr Count PACKED_QUERIES = $packed_queries, PACKED_KEYS = $packed_keys;  // the rows in all; 0 if they are padded
+// These may be known only at run time.
+#define BATCHES ((Count)$batches)
+#define QUERIES ((Count)$queries)  // the most in a sequence
+#define KEYS ((Count)$keys)
+#define QUERY_ROWS ((Count)$query_rows)  // of all the sequences if they are packed, and otherwise of one
+#define KEY_ROWS ((Count)$key_rows)
+constexpr Count HEADS = $heads;
+constexpr bool PACKED_QUERIES = $packed_queries, PACKED_KEYS = $packed_keys;
 constexpr int D = $d, DV = $dv;
 constexpr bool HAS_RIGHT_BOUND = $has_right_bound, HAS_LEFT_BOUND = $has_left_bound, BOTTOM_RIGHT = $bottom_right;
 constexpr Count RIGHT_BOUND = $right_bound, LEFT_BOUND = $left_bound;
@@ -52,16 +58,16 @@ struct Sequence {
 
 // Packed rows fall into spans: number -1 before the first sequence, one for each sequence, and number BATCHES after
 // the last. The outer two use none of their rows, which therefore get zeros.
-template <Count TOTAL, class Offset> INLINE Count span_start(Count span, Offset offset) {
-  return span < 0 ? 0 : span > BATCHES ? TOTAL : clamped(offset(span), TOTAL);
+template <class Offset> INLINE Count span_start(Count span, Count total, Offset offset) {
+  return span < 0 ? 0 : span > BATCHES ? total : clamped(offset(span), total);
 }
 
 // With FOLD rows of a tile for each packed row, span s starts at tile `span_start(s) * FOLD / TILE + s + 1`, which
 // leaves room for its last, partial tile. This gives the span of a tile, and makes `tile` count from that span's first.
-template <Count TOTAL, Count FOLD, int TILE, class Offset> INLINE Count span_of_tile(Count& tile, Offset offset) {
+template <Count FOLD, int TILE, class Offset> INLINE Count span_of_tile(Count& tile, Count total, Offset offset) {
   Count low = -1, high = BATCHES, first_tile = 0;
   while (low < high) {
-    const Count middle = (low + high + 1) / 2, start = span_start<TOTAL>(middle, offset) * FOLD / TILE + middle + 1;
+    const Count middle = (low + high + 1) / 2, start = span_start(middle, total, offset) * FOLD / TILE + middle + 1;
     if (start <= tile) low = middle, first_tile = start;
     else high = middle - 1;
   }
@@ -69,13 +75,13 @@ template <Count TOTAL, Count FOLD, int TILE, class Offset> INLINE Count span_of_
   return low;
 }
 
-template <Count LONGEST, Count TOTAL, bool HAS_OFFSETS, class Offset>
-INLINE Rows rows_of(Count span, bool is_sequence, Offset offset, Count length) {
-  Rows rows = {0, LONGEST, 0};
-  Count most = LONGEST;
-  if constexpr (TOTAL > 0) {
-    rows.first = span_start<TOTAL>(span, offset);
-    rows.owned = clamped(span_start<TOTAL>(span + 1, offset) - rows.first, TOTAL);
+template <bool IS_PACKED, bool HAS_OFFSETS, class Offset>
+INLINE Rows rows_of(Count span, bool is_sequence, Count longest, Count total, Offset offset, Count length) {
+  Rows rows = {0, longest, 0};
+  Count most = longest;
+  if constexpr (IS_PACKED) {
+    rows.first = span_start(span, total, offset);
+    rows.owned = clamped(span_start(span + 1, total, offset) - rows.first, total);
     most = min(rows.owned, most);
   } else if (HAS_OFFSETS && is_sequence) {
     const i64 start = offset(span), stop = offset(span + 1);
@@ -99,7 +105,7 @@ struct Scalars {
   // Bit i tells whether dropout keeps the weight at the row-major position `first` + i. Either COUNT is 1, or it and
   // the first key are multiples of 8.
   template <int COUNT> INLINE u32 kept(u64 first) const {
-    constexpr int COUNTERS = COUNT == 1 ? 1 : COUNT / 8 + (KEYS % 8 != 0);
+    constexpr int COUNTERS = COUNT == 1 ? 1 : COUNT / 8 + !$has_keys_in_eights;
     u64 bits = 0;
     FOR(i, COUNTERS) bits |= (u64)below_threshold(seed, offset, first + 8 * i, ${threshold}ull) << 8 * i;
     return (u32)(bits >> first % 8 & (1ull << COUNT) - 1);

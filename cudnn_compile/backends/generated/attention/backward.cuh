@@ -8,7 +8,7 @@ constexpr int BM = $bm, BN = $bn;
 struct Share {
   Count tile, first_head, batch;
   INLINE Share(u32 block) {
-    constexpr u32 TILES = $tiles, GROUPS = HEADS / GROUP;
+    const u32 TILES = $tiles, GROUPS = HEADS / GROUP;
     // Under a causal mask the first keys take longest, and so do the last queries.
     tile = OWNS_KEYS ? block % TILES : TILES - 1 - block % TILES;
     first_head = block / TILES % GROUPS * GROUP, batch = block / TILES / GROUPS;

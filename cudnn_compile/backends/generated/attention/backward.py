@@ -29,6 +29,7 @@ from cudnn_compile.ops.attention_drafts import SdpaBackwardMend, draft_port
 from cudnn_compile.ops.attention_extents import side_of
 from cudnn_compile.plan.steps import KernelLaunch
 from cudnn_compile.rounding import ceil_div, round_up
+from cudnn_compile.sizes import most, typical
 
 _OPERANDS = ("Q", "K", "V", "dO")
 _DELTA_THREADS, _DELTA_LANES, _SINK_THREADS = 256, 8, 1024
@@ -129,7 +130,7 @@ class _Launches:
             grid=grid,
             block=threads,
             shared_bytes=room,
-            carveout=carveout_for(device, room, ceil_div(grid, device.multiprocessors)),
+            carveout=carveout_for(device, room, ceil_div(most(grid), device.multiprocessors)),
             common=problem.common + filled("attention/backward.cuh", owns_keys=owns_keys, group=group, **sizes),
             accessors="\n".join([self._accessors(source, _OPERANDS, draft_rows), gradients, own_rows]),
             room=room,
@@ -139,7 +140,7 @@ class _Launches:
     def plain(self, port: str) -> KernelLaunch:
         width = self.problem.tensors[port].dim[3]
         longest = self.problem.extents.of(side_of(port)).longest
-        tile = _Tile(16 * min(4, power_of_two_from(ceil_div(longest, 16))), PLAIN_KEYS)
+        tile = _Tile(16 * min(4, power_of_two_from(ceil_div(typical(longest), 16))), PLAIN_KEYS)
         tiles, room, copies = self.problem.plain_tiles(tile.owned, width)
         return self._gradients([port], tile, "plain_backward", PLAIN_THREADS, room, copies, tiles=tiles, width=width)
 
@@ -202,7 +203,7 @@ class _Launches:
         return Generated(configuration, tuple(launches), (self.delta,))
 
 
-@family("plain", slowdown=60, contractions=(SdpaBackward,))
+@family("plain", slowdown=60, contractions=(SdpaBackward,), reads_sizes=True)
 def _plain(region: Graph, device: Device) -> Iterator[Generated]:
     launches = _Launches(Problem(Contraction.of(region, device, literal_types=True)))
     if launches.problem.is_computed:
@@ -225,13 +226,13 @@ def _on_tensor_cores(problem: Problem) -> Iterator[Generated]:
             yield launches.generate(f"{tile.owned}x{tile.streamed}", main, on_tensor_cores=True)
 
 
-@family("flash", slowdown=4.5, contractions=(SdpaBackward,), needs=("mma",))
+@family("flash", slowdown=4.5, contractions=(SdpaBackward,), needs=("mma",), reads_sizes=True)
 def _flash(region: Graph, device: Device) -> Iterator[Generated]:
     problem = Problem(Contraction.of(region, device))
     if not problem.mends:
         yield from _on_tensor_cores(problem)
 
 
-@family("mend", slowdown=1, contractions=(SdpaBackwardMend,), needs=("mma",))
+@family("mend", slowdown=1, contractions=(SdpaBackwardMend,), needs=("mma",), reads_sizes=True)
 def _mend(region: Graph, device: Device) -> Iterator[Generated]:
     yield from islice(_on_tensor_cores(Problem(Contraction.of(region, device))), 1)

@@ -23,9 +23,9 @@ const auto met_by = [&](Count index) {
 launch_dependents();
 grid_dependency_wait();
 if constexpr (OWNS_KEYS && PACKED_KEYS)
-  read_sequence(span_of_tile<PACKED_KEYS, 1, BM>(share.tile, key_offset));
+  read_sequence(span_of_tile<1, BM>(share.tile, KEY_ROWS, key_offset));
 else if constexpr (!OWNS_KEYS && PACKED_QUERIES)
-  read_sequence(span_of_tile<PACKED_QUERIES, 1, BM>(share.tile, query_offset));
+  read_sequence(span_of_tile<1, BM>(share.tile, QUERY_ROWS, query_offset));
 else
   read_sequence(share.batch);
 const Count first_own = share.tile * BM, last_own = first_own + BM - 1;

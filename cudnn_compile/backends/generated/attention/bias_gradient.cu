@@ -2,9 +2,6 @@
 $common
 constexpr int BM = 64, BN = 64;
 $tiles
-constexpr Count BIAS_BATCHES = $bias_batches, BIAS_HEADS = $bias_heads;
-constexpr Count BIAS_ROWS = $bias_rows, BIAS_COLUMNS = $bias_columns;
-constexpr u32 ROW_TILES = (BIAS_ROWS + BM - 1) / BM, COLUMN_TILES = (BIAS_COLUMNS + BN - 1) / BN;
 static_assert(sizeof(Sum[BM][BN + 1]) <= $room);
 
 // What a block covers of an axis of the scores: `count` from `first` on, or all of it if Bias has size 1 there.
@@ -16,6 +13,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
   DYNAMIC_SHARED(memory);
   Tiles& tiles = *(Tiles*)memory;
   $accessors
+  const Count BIAS_BATCHES = $bias_batches, BIAS_HEADS = $bias_heads;
+  const Count BIAS_ROWS = $bias_rows, BIAS_COLUMNS = $bias_columns;
+  const u32 ROW_TILES = (BIAS_ROWS + BM - 1) / BM, COLUMN_TILES = (BIAS_COLUMNS + BN - 1) / BN;
   const Count first_column = blockIdx.x % COLUMN_TILES * BN, first_row = blockIdx.x / COLUMN_TILES % ROW_TILES * BM;
   const Count matrix = blockIdx.x / COLUMN_TILES / ROW_TILES;
   const Count bias_head = matrix % BIAS_HEADS, bias_batch = matrix / BIAS_HEADS;

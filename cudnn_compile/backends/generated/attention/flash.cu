@@ -181,13 +181,14 @@ extern "C" __global__ void $cluster_attribute __launch_bounds__(THREADS) $entry(
       finish(share.head(rows[h]), share.query(rows[h]), column_of(n, e), sums[n][2 * h + e], tops[h], totals[h]);
   } else {
     Results& results = *(Results*)memory;
+    const Count ROWS = QUERY_ROWS * GROUP;
     __syncthreads();
     FOR(h, 2) if (rows[h] < ROWS) {
       if (lane % 4 == 0) results.tops[key_warp][rows[h]] = tops[h], results.totals[key_warp][rows[h]] = totals[h];
       FOR(n, DV / 8) FOR(e, 2) results.sums[key_warp][rows[h]][column_of(n, e)] = sums[n][2 * h + e];
     }
     __syncthreads();
-    constexpr int ELEMENTS = (ROWS < BM ? ROWS : BM) * DV;
+    const int ELEMENTS = (ROWS < BM ? ROWS : BM) * DV;
     _Pragma("unroll 4") for (int i = threadIdx.x; i < ELEMENTS; i += THREADS) {
       const int row = i / DV, d = i % DV;
       float top = -INFINITE, sum = 0, total = 0;
@@ -202,8 +203,8 @@ extern "C" __global__ void $cluster_attribute __launch_bounds__(THREADS) $entry(
     }
 #if $in_cluster
     // The slices are the blocks of a cluster. Each joins a share of the elements, which spares merge.cu's launch.
-    constexpr int OWN = (ELEMENTS - 1) / SLICES + 1;
-    static_assert(OWN <= THREADS && sizeof(Results) + 16 * ELEMENTS <= $room);
+    const int OWN = (ELEMENTS - 1) / SLICES + 1;
+    static_assert($most_elements <= SLICES * THREADS && sizeof(Results) + 16 * $most_elements <= $room);
     const u32 joined = (u32)__cvta_generic_to_shared(memory) + sizeof(Results);
     cluster_sync();
     const int i = share.slice * OWN + threadIdx.x;

@@ -29,7 +29,7 @@ def _row_warps(problem: Problem) -> int:
     return min(4, power_of_two_from(ceil_div(typical_rows(problem), 16)))
 
 
-@family("plain", slowdown=40, contractions=(Sdpa,))
+@family("plain", slowdown=40, contractions=(Sdpa,), reads_sizes=True)
 def _plain(region: Graph, device: Device) -> Iterator[Generated]:
     problem = Problem(Contraction.of(region, device, literal_types=True))
     if problem.is_computed:
@@ -89,12 +89,13 @@ def _on_tensor_cores(problem: Problem, shapes: Sequence[_Shape]) -> Iterator[Gen
                 v_pitch=v_pitch,
                 stages=stages,
                 in_cluster=tiling.in_cluster,
+                most_elements=tiling.results,
                 cluster_attribute=cluster_attribute(tiling.slices if tiling.in_cluster else 1),
                 prefetches=is_fixed and tiling.slices > 1,
             )
 
 
-@family("decode", slowdown=1.2, contractions=(Sdpa,), needs=("mma",))
+@family("decode", slowdown=1.2, contractions=(Sdpa,), needs=("mma",), reads_sizes=True)
 def _decode(region: Graph, device: Device) -> Iterator[Generated]:
     problem = Problem(Contraction.of(region, device))
     if not problem.mends and typical_rows(problem) <= _MOST_DECODE_ROWS:
@@ -103,14 +104,14 @@ def _decode(region: Graph, device: Device) -> Iterator[Generated]:
         yield from _on_tensor_cores(problem, shapes)
 
 
-@family("flash", slowdown=3, contractions=(Sdpa,), needs=("mma",))
+@family("flash", slowdown=3, contractions=(Sdpa,), needs=("mma",), reads_sizes=True)
 def _flash(region: Graph, device: Device) -> Iterator[Generated]:
     problem = Problem(Contraction.of(region, device))
     if not problem.mends and typical_rows(problem) > _MOST_DECODE_ROWS:
         yield from _on_tensor_cores(problem, (_Shape(4, 1, 64, 2), _Shape(8, 1, 64, 1), _Shape(4, 1, 32, 2)))
 
 
-@family("mend", slowdown=1, contractions=(SdpaMend, SdpaFp8Mend), needs=("mma",))
+@family("mend", slowdown=1, contractions=(SdpaMend, SdpaFp8Mend), needs=("mma",), reads_sizes=True)
 def _mend(region: Graph, device: Device) -> Iterator[Generated]:
     """`flash`, in the shape of which most blocks fit on a multiprocessor: nearly all of them only check the draft."""
     yield from _on_tensor_cores(Problem(Contraction.of(region, device)), [_Shape(4, 1, 32, 2)])

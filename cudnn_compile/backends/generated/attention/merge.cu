@@ -1,7 +1,6 @@
 // Joins the slices of attention. A thread makes one element of O, from BATCH slices at a time whose loads overlap.
 $common
 constexpr int BATCH = SLICES < 16 ? SLICES : 16;
-constexpr Count HEAD_ROWS = ROWS / GROUP;
 
 extern "C" __global__ void __launch_bounds__($threads) $entry($parameters) {
   $finish
@@ -26,7 +25,7 @@ extern "C" __global__ void __launch_bounds__($threads) $entry($parameters) {
         sum += fade * sums[i], total += fade * totals[i];
       }
     }
-    finish_row(row / HEAD_ROWS / HEADS, row / HEAD_ROWS % HEADS, row % HEAD_ROWS, d, sum, top, total);
+    finish_row(row / QUERY_ROWS / HEADS, row / QUERY_ROWS % HEADS, row % QUERY_ROWS, d, sum, top, total);
   }
   report_maxima();
 }

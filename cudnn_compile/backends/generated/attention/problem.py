@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 from cudnn_compile.backends.generated.codegen.index import ZERO, Index, variable
 from cudnn_compile.backends.generated.codegen.source import Access, KernelSource, filled
@@ -15,6 +15,7 @@ from cudnn_compile.ops.attention_drafts import LOWEST_TRUSTED_STATS, Draft, Draf
 from cudnn_compile.ops.attention_extents import KEY_SIDE, PAGE_TABLES, QUERY_SIDE, Extent, Extents, side_of
 from cudnn_compile.ops.attention_fp8 import SCORE_SCALES, VALUE_SCALES
 from cudnn_compile.rounding import ceil_div
+from cudnn_compile.sizes import most
 
 PLAIN_THREADS, PLAIN_KEYS = 256, 64  # of a block that uses plain_tiles.cuh, and of its tiles
 _LARGEST_HEAD = 256  # that a warp's registers hold
@@ -25,6 +26,11 @@ def tile_count(extent: Extent, batches: int, fold: int, tile: int) -> int:
     if extent.packed_rows is None:
         return ceil_div(extent.longest * fold, tile)
     return extent.packed_rows * fold // tile + batches + 2
+
+
+def _longest(extent: Extent) -> str:
+    """Exactly, as source."""
+    return reduce("min((Count){}, (Count){})".format, map(str, extent.limits))
 
 
 @dataclass(frozen=True)
@@ -169,17 +175,20 @@ class Problem:
             count_type="int" if max(counted) < 2**28 else "i64",
             batches=batches,
             heads=heads,
-            queries=queries,
-            keys=keys,
-            packed_queries=extents.queries.packed_rows or 0,
-            packed_keys=extents.keys.packed_rows or 0,
+            queries=_longest(extents.queries),
+            keys=_longest(extents.keys),
+            query_rows=extents.queries.packed_rows or "QUERIES",
+            key_rows=extents.keys.packed_rows or "KEYS",
+            packed_queries=extents.queries.is_packed,
+            packed_keys=extents.keys.is_packed,
+            has_keys_in_eights=all(limit % 8 == 0 for limit in extents.keys.limits),
             d=tensors["Q"].dim[3],
             dv=tensors["V"].dim[3],
             has_right_bound=op.right_bound is not None,
             has_left_bound=op.left_bound is not None,
             bottom_right=op.is_bottom_right,
-            right_bound=min(op.right_bound or 0, queries + keys),
-            left_bound=min(op.left_bound or 0, queries + keys),
+            right_bound=min(op.right_bound or 0, most(queries + keys)),
+            left_bound=min(op.left_bound or 0, most(queries + keys)),
             has_bias="Bias" in tensors,
             has_sink="SINK_TOKEN" in tensors,
             alibi=op.alibi_mask,

@@ -10,11 +10,11 @@ $common
 namespace scoring { $scoring_atom }
 namespace weighing { $weighing_atom }
 typedef $type Element;
-constexpr int THREADS = $threads, WARPGROUPS = THREADS / 128, CHUNKS = (KEYS + BN - 1) / BN;
+constexpr int THREADS = $threads, WARPGROUPS = THREADS / 128, CHUNKS = $chunks, STAGES = $stages;
 // K and V lie in panels of 64 columns, which are padded with zeros.
 constexpr int K_PANELS = (D + 63) / 64, V_PANELS = (DV + 63) / 64, PANEL_BYTES = CHUNKS * BN * 128, STEPS = (D + 15) / 16;
 constexpr bool SCALES_LATE = $scales_late;  // the scale is positive and nothing is added, so the exponent can take it
-constexpr u32 SHARES = $shares, STAGE_BYTES = (K_PANELS + V_PANELS) * PANEL_BYTES;
+constexpr u32 STAGE_BYTES = (K_PANELS + V_PANELS) * PANEL_BYTES;
 
 extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($parameters) {
   DYNAMIC_SHARED(memory);
@@ -27,6 +27,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($paramet
   const int warp_row = (warp + blockIdx.x + warpgroup) % 4 * 16;
   grid_dependency_wait();
   launch_dependents();
+  const u32 SHARES = $shares;
+  if ($may_lack_shares && blockIdx.x >= SHARES) return;
   read_scalars();
 
   // Makes `share` and `sequence` those of this number.
@@ -40,6 +42,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($paramet
     const auto copy = [&](u32 start, int panel, int width, auto at) {
       const SharedTile<128> tile{(u8*)__cvta_shared_to_generic(start + panel * PANEL_BYTES)};
       each_piece<THREADS, CHUNKS * BN, 64, 8>([&](int key, int column) {
+        if ($may_lack_chunks && key >= BN && key / BN * BN >= end) return;
         const bool real = key < end && 64 * panel + column < width;
         cp_async(tile.at(key, 2 * column), at(share.first_head, real ? key : 0, real ? 64 * panel + column : 0), real);
       });
@@ -163,7 +166,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($paramet
     fence_for_wgmma();
     __syncthreads();  // this stage is full, and every warp is done with the other
     const u32 next = number + $grid;
-    const bool has_next = SHARES > $grid && next < SHARES;
+    const bool has_next = STAGES > 1 && next < SHARES;
     if (has_next) {
       turn_to(next);
       ask_for_keys(first_stage + (stage ^ 1) * STAGE_BYTES);

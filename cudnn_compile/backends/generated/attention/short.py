@@ -18,9 +18,11 @@ from cudnn_compile.ir import Graph
 from cudnn_compile.ops.attention import Sdpa
 from cudnn_compile.ops.attention_extents import SIDES
 from cudnn_compile.rounding import ceil_div, even_share, round_up
+from cudnn_compile.sizes import least, most, typical, varies
 
 _FEWEST_ROWS = 33  # fewer would leave most of a WGMMA empty
 _LARGEST_HEAD = 128
+_LEAST_KEY_BYTES = 256  # of shared memory, for a row of K and one of V
 _MOST_TILES = 16  # of 64 rows, in a block
 _SPARE_REGISTERS = 36
 _CHUNK_OVERHEAD = 24  # what rescaling the sums costs, in keys
@@ -42,6 +44,14 @@ class _Short:
     def _keys(self) -> int:
         return self.problem.extents.keys.longest
 
+    @property
+    def _most_keys(self) -> int:
+        return most(self._keys)
+
+    @property
+    def _keys_vary(self) -> bool:
+        return varies(*self.problem.extents.keys.limits)
+
     def _size(self, port: str) -> int:
         return self.problem.tensors[port].dim[3]
 
@@ -51,21 +61,26 @@ class _Short:
         bias_rows = 0 if bias is None else 2 if bias.dim[2] > 1 or shared_heads(self.problem) > 1 else 1
         scoring = chunk // 2 + bias_rows * chunk // 8 * (1 if self._reads_pairs and bias and bias.dtype.is_16bit else 2)
         sums = round_up(self._size("V"), 64) // 2
-        held = max(scoring, sums + chunk // 4) if chunk >= self._keys else scoring + sums
+        held = max(scoring, sums + chunk // 4) if chunk >= self._most_keys else scoring + sums
         return held + round_up(self._size("Q"), 16) // 4 + _SPARE_REGISTERS
 
     @cached_property
     def chunk(self) -> int:
-        """0 if none fits in the registers."""
-        most = min(255, 512 // (self.warpgroups * self.resident) // 8 * 8)
-        fitting = (chunk for chunk in range(16, 257, 16) if self._registers(chunk) <= most)
-        best = min(fitting, key=lambda chunk: ceil_div(self._keys, chunk) * (chunk + _CHUNK_OVERHEAD), default=0)
-        return best if best >= min(48, self._keys) else 0
+        """The one that wastes least, over all the numbers of keys. 0 if none fits in the registers."""
+        registers = min(255, 512 // (self.warpgroups * self.resident) // 8 * 8)
+        fitting = (chunk for chunk in range(16, 257, 16) if self._registers(chunk) <= registers)
+        lengths = range(least(self._keys), self._most_keys + 1)
+
+        def cost(chunk: int) -> int:
+            return sum(ceil_div(keys, chunk) for keys in lengths) * (chunk + _CHUNK_OVERHEAD)
+
+        best = min(fitting, key=cost, default=0)
+        return best if best >= min(48, self._most_keys) else 0
 
     @property
     def _shared_bytes(self) -> int:
         panels = sum(ceil_div(self._size(port), 64) for port in "KV")
-        return ALIGNMENT + self.stages * panels * round_up(self._keys, self.chunk) * 128
+        return ALIGNMENT + self.stages * panels * round_up(self._most_keys, self.chunk) * 128
 
     @property
     def fits(self) -> bool:
@@ -73,7 +88,7 @@ class _Short:
         tiles = ceil_div(typical_rows(self.problem), 64)
         is_balanced = 4 * round_up(tiles, self.warpgroups) <= 5 * tiles
         has_room = is_balanced and self.chunk > 0 and self._shared_bytes <= room
-        return has_room and (self.stages == 1 or self._tiling.row_tiles > self._at_once)
+        return has_room and (self.stages == 1 or typical(self._tiling.row_tiles) > self._at_once)
 
     @property
     def _at_once(self) -> int:
@@ -84,7 +99,7 @@ class _Short:
         """A head's rows are shared among blocks, each with a copy of its keys, only to fill the GPU."""
         problem, extents = self.problem, self.problem.extents
         turns = ceil_div(typical_rows(problem), 64 * self.warpgroups)
-        blocks = max(1, self._at_once * shared_heads(problem) // (extents.batches * extents.heads))
+        blocks = max(1, self._at_once * shared_heads(problem) // (typical(extents.batches) * extents.heads))
         own_turns = even_share(turns, min(ceil_div(turns, blocks), _MOST_TILES // self.warpgroups))
         return Tiling(problem, 64 * self.warpgroups * own_turns, self.chunk, blocks=0)
 
@@ -97,7 +112,7 @@ class _Short:
         """That of the variables `head`, `query` and `key`, and that of the next key. They may lie past the last."""
         problem, scores = self.problem, self.problem.extents.scores
         row = list(map(variable, ("batch", "head", "query"), scores[:3]))
-        key = variable("key", round_up(self._keys, self.chunk) - 1)
+        key = variable("key", round_up(self._most_keys, self.chunk) - 1)
         if self._reads_pairs:
             bias = problem.tensors["Bias"]
             address = source.address(Access.at(bias, [*row, key]))
@@ -118,6 +133,7 @@ class _Short:
         op, tensors, epilogue = problem.op, problem.tensors, problem.work.epilogue()
         dtype, ports = tensors["Q"].dtype, tensors.keys()
         has_lengths = not ports.isdisjoint(port for side in SIDES for port in (side.lengths, side.offsets))
+        has_bounds = op.left_bound is not None or op.right_bound is not None
         launch = source.launch(
             "attention/short",
             [epilogue.program],
@@ -135,8 +151,12 @@ class _Short:
             bias_pair=self._bias_pair(source),
             finish=self._finish(source, epilogue),
             scales_late=ports.isdisjoint(["Bias", "Attn_scale"]),
-            has_masks=has_lengths or op.left_bound is not None or op.right_bound is not None,
+            has_masks=has_lengths or has_bounds or self._keys_vary,
             shares=tiling.row_tiles,
+            stages=self.stages,
+            chunks=ceil_div(self._most_keys, self.chunk),
+            may_lack_shares=self.stages > 1 and least(tiling.row_tiles) < self._at_once,
+            may_lack_chunks=self._keys_vary,
         )
         blocks = f"{self.resident} of {self.warpgroups} warpgroups{', 2 stages' * (self.stages > 1)}"
         return Generated(f"{tiling.bm}x{self.chunk}, {blocks}", (launch,))
@@ -148,13 +168,14 @@ def _is_ordinary(problem: Problem) -> bool:
     return op.keep_probability == 1 and not (op.softcap or op.alibi_mask) and problem.tensors.keys().isdisjoint(extras)
 
 
-@family("short", slowdown=1.5, contractions=(Sdpa,), needs=("wgmma",))
+@family("short", slowdown=1.5, contractions=(Sdpa,), needs=("wgmma",), reads_sizes=True)
 def _short(region: Graph, device: Device) -> Iterator[Generated]:
     problem = Problem(Contraction.of(region, device))
     if problem.mends or not problem.suits_tensor_cores("QKV") or not _is_ordinary(problem):
         return
     q, k, v = (problem.tensors[port] for port in "QKV")
-    is_small = max(q.dim[3], v.dim[3]) <= _LARGEST_HEAD
+    has_few_keys = problem.extents.keys.longest * _LEAST_KEY_BYTES <= device.shared_memory
+    is_small = has_few_keys and max(q.dim[3], v.dim[3]) <= _LARGEST_HEAD
     if is_small and q.dtype.is_16bit and q.dtype is k.dtype is v.dtype and typical_rows(problem) >= _FEWEST_ROWS:
         single = [shape for shape in (_Short(problem, *each, stages=1) for each in _ONE_STAGE) if shape.fits]
         double = [shape for shape in (_Short(problem, *each, stages=2) for each in _TWO_STAGES) if shape.fits]

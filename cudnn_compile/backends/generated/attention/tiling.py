@@ -22,6 +22,7 @@ from cudnn_compile.ir import Tensor
 from cudnn_compile.ops.attention_drafts import draft_port
 from cudnn_compile.plan.steps import KernelLaunch
 from cudnn_compile.rounding import ceil_div, even_share
+from cudnn_compile.sizes import at, most, typical
 
 _MOST_SLICES = 128
 _MERGING_THREADS, _AMAX_THREADS = 128, 1024
@@ -36,6 +37,16 @@ def shared_heads(problem: Problem) -> int:
 
 def typical_rows(problem: Problem) -> int:
     return problem.extents.queries.typical(problem.extents.batches) * shared_heads(problem)
+
+
+def _keys_to_slice(problem: Problem) -> int:
+    """The typical number of keys; but a length that the bands do not divide, such as a cache's, counts at its longest.
+
+    An empty slice costs little, and too few slices leave most of the GPU idle.
+    """
+    band = problem.work.region.band
+    setting = {r.name: r.typical if r.name in band.measure else r.high for r in band.ranges} if band else {}
+    return max(1, min(at(problem.extents.keys.limits, setting)))
 
 
 def statistics(problem: Problem, source: KernelSource, condition: str) -> Iterator[str]:
@@ -69,27 +80,32 @@ class Tiling:
 
     @property
     def results(self) -> int:
-        """The elements of O in a tile."""
+        """The most elements of O in a tile."""
         _, _, queries, size = self.problem.tensors["O"].dim
-        return min(self.bm, queries * shared_heads(self.problem)) * size
+        return min(self.bm, most(queries) * shared_heads(self.problem)) * size
 
-    @property
-    def key_tiles(self) -> int:
-        """The most that a block's rows see."""
-        op, (_, _, queries, keys) = self.problem.op, self.problem.extents.scores
+    def _key_tiles(self, keys: int) -> int:
+        op, queries = self.problem.op, most(self.problem.extents.queries.longest)
         if op.left_bound is not None and op.right_bound is not None:
             band = op.left_bound + op.right_bound + min(queries, self.bm) - 1
             keys = min(keys, band + 7)  # the first key is rounded down to a multiple of 8
         return ceil_div(keys, self.bn)
 
+    @property
+    def key_tiles(self) -> int:
+        """The most that a block's rows see."""
+        return self._key_tiles(most(self.problem.extents.keys.longest))
+
     @cached_property
     def slices(self) -> int:
-        wanted, limit = min(self.blocks // self.row_tiles, _MOST_SLICES), self.problem.work.region.options.max_workspace
+        """Their number never varies. With fewer keys, some are empty."""
+        wanted = min(self.blocks // typical(self.row_tiles), _MOST_SLICES)
+        limit, key_tiles = self.problem.work.region.options.max_workspace, self._key_tiles(_keys_to_slice(self.problem))
         if self.in_cluster:
             wanted = min(wanted, MOST_CLUSTERED)
         elif limit is not None:
-            wanted = min(wanted, limit // self._partial(1).nbytes)
-        return 1 if self.problem.mends else even_share(self.key_tiles, max(1, wanted))
+            wanted = min(wanted, limit // most(self._partial(1).nbytes))
+        return 1 if self.problem.mends else even_share(key_tiles, max(1, wanted))
 
     def _partial(self, slices: int) -> Tensor:
         """For each row and slice: the sums for O, then the largest score, then the sum of the weights."""
@@ -194,7 +210,7 @@ class Tiling:
             block=threads,
             in_place=work.in_place([epilogue]) if is_whole else (),
             shared_bytes=shared_bytes,
-            carveout=carveout_for(work.device, shared_bytes, ceil_div(grid, work.device.multiprocessors)),
+            carveout=carveout_for(work.device, shared_bytes, ceil_div(most(grid), work.device.multiprocessors)),
             common=self.common,
             accessors=self._accessors(source, finish),
             room=shared_bytes,

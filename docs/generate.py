@@ -100,6 +100,7 @@ def diagnostics() -> str:
         "A name": f"{limits.NAME_LENGTH} characters; {limits.GRAPH_NAME_BYTES} bytes for a graph's",
         "An expression": f"{limits.EXPRESSION_LENGTH:,} characters, with a 64-bit result",
         "A tensor": f"{limits.RANK} axes; 2^{limits.ELEMENTS.bit_length() - 1} elements, gaps included",
+        "[Ranges](ranges.md)": f"{limits.RANGES} parameters, each up to {limits.RANGE_BOUND:,}",
         "A sweep": f"{limits.SWEEP_POINTS:,} points; {limits.SWEEP_NODES:,} nodes or tensors over all points",
     }
     return page(

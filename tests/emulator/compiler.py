@@ -47,7 +47,7 @@ def _stored(key, write):
     return path
 
 
-def _build(source, flags):
+def build(source, flags):
     def write(path):
         result = subprocess.run([*_COMMAND, *flags, "-o", path], input=source, capture_output=True, encoding="utf-8")
         if result.returncode:
@@ -80,13 +80,13 @@ def compile_kernel(source):
         _without_ptx(source),
         *(f"EXPORT_KERNEL({entry}, {cluster or 1})" for cluster, entry in entries),
     ]
-    return _build("\n".join(parts), _KERNEL_FLAGS).read_bytes()
+    return build("\n".join(parts), _KERNEL_FLAGS).read_bytes()
 
 
 @cache
 def scheduler():
     source = _read("scheduler.h") + _read("scheduler.cpp")
-    library = ctypes.CDLL(str(_build(source, ["-O2", "-Wl,--no-as-needed", "-lm"])), ctypes.RTLD_GLOBAL)
+    library = ctypes.CDLL(str(build(source, ["-O2", "-Wl,--no-as-needed", "-lm"])), ctypes.RTLD_GLOBAL)
     library.emulator_launch.argtypes = [ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_uint] * 4]
     return library
 

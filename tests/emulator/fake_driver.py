@@ -139,6 +139,11 @@ def cuDevicePrimaryCtxRetain(device):
 
 
 @fake(needs_context=False)
+def cuDevicePrimaryCtxRelease(device):
+    _require(int(device) == 0, "INVALID_DEVICE")
+
+
+@fake(needs_context=False)
 def cuCtxPushCurrent(context):
     _require(int(context) == _CONTEXT, "INVALID_CONTEXT")
     _thread.contexts.append(_CONTEXT)
@@ -291,7 +296,8 @@ fake()(_add_dependencies)
 @fake(1)
 def cuGraphInstantiate(graph, flags):
     _require_no_strict_capture()
-    return _create(cu.CUgraphExec, _find(cu.CUgraph, graph))
+    found = _find(cu.CUgraph, graph)
+    return _create(cu.CUgraphExec, Graph(dict(found.work), found.edges))
 
 
 @fake()
@@ -418,6 +424,11 @@ def cuMemcpyHtoD(to, source, size):
 
 
 @fake()
+def cuMemcpyHtoDAsync(to, source, size, stream):
+    _submit(stream, partial(ctypes.memmove, _device_bytes(to, size), _host_bytes(source, size), size))
+
+
+@fake()
 def cuMemcpyDtoH(to, source, size):
     _require_no_strict_capture()
     ctypes.memmove(_host_bytes(to, size), _device_bytes(source, size), size)
@@ -518,3 +529,10 @@ def cuGraphAddKernelNode(graph, dependencies, count, node):
     found.work[handle] = _kernel_work(node, node.func, node.kernelParams)
     found.edges += [(int(earlier), handle, 0, 0) for earlier in dependencies[:count]]
     return cu.CUgraphNode(handle)
+
+
+@fake()
+def cuGraphExecKernelNodeSetParams(graph, handle, node):
+    found = _find(cu.CUgraphExec, graph)
+    _require(int(handle) in found.work, "INVALID_VALUE")
+    found.work[int(handle)] = _kernel_work(node, node.func, node.kernelParams)

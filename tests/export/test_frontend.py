@@ -16,7 +16,7 @@ from cudnn_compile.cli import main
 from cudnn_compile.export import frontend as export
 from cudnn_compile.plan import plan_file
 
-GRAPHS = Path(__file__).parents[1] / "graphs"
+GRAPHS = Path(__file__).parents[2] / "graphs"
 
 
 @pytest.fixture(scope="module")

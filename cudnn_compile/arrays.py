@@ -4,7 +4,7 @@ import io
 import os
 import zipfile
 from collections import ChainMap
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +17,7 @@ from cudnn_compile.data_files import DataFile, check_format, files_of, is_data_f
 from cudnn_compile.diagnostics import UsageError, check_weights
 from cudnn_compile.dtypes import DType
 from cudnn_compile.files import check_output, write_atomically
-from cudnn_compile.ir import Graph, Tensor
+from cudnn_compile.ir import Graph, Shape, Tensor
 from cudnn_compile.reference.conversion import Array, storage_type, to_storage
 from cudnn_compile.reference.evaluation import check_shape
 from cudnn_compile.reference.packing import is_packed, packed, unpacked
@@ -89,6 +89,15 @@ class StoredTensors(Mapping[str, Array]):
         """Equal for two lookups that read the same array of the same, unchanged file, by whatever path."""
         status = self._as_opened[self._holders[name][0].path]
         return name, status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def shapes_in(sources: Iterable[Path], names: Container[str]) -> dict[str, Shape]:
+    """The shapes of those of these arrays that the files have. Only headers are read."""
+    shapes: dict[str, Shape] = {}
+    for file in (open_file(path) for source in sources for path in files_of(source)):
+        with reading(file.path):
+            shapes |= {name: file.header(name).shape for name in file.names if name in names}
+    return shapes
 
 
 def read_inputs(paths: str | Path | Sequence[str | Path], graph: Graph) -> Mapping[str, Array]:

@@ -130,7 +130,7 @@ def _affordable_schedule(graph: Graph, placed: Graph, search: Search) -> tuple[S
     return _schedule(graph, placed, frugal, search)
 
 
-def _floor_of_a_call(graph: Graph, device: Device) -> float:
+def floor_of_a_call(graph: Graph, device: Device) -> float:
     calls = calls_of(mark_preparation(graph))
     outputs = {tensor.name for tensor in graph.having("output")}
     return floor_us(graph if calls is graph else extract(calls, calls.nodes, outputs), device)
@@ -152,7 +152,7 @@ def _compile(graph: Graph, search: Search) -> _Compiled:
     check_fits(placed, device)
     schedule, searched = _affordable_schedule(simple, placed, search)
     workspace = executable(schedule).workspace
-    return _Compiled(schedule.steps, workspace, _floor_of_a_call(simple, device), placement_digest(placed), searched)
+    return _Compiled(schedule.steps, workspace, floor_of_a_call(simple, device), placement_digest(placed), searched)
 
 
 def _with_bands(plan: PlanFile, whole: Band, parts: dict[Band, _Compiled]) -> PlanFile:

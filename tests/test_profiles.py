@@ -24,7 +24,7 @@ def step(*nodes, time_us=3.0, floor_us=1.0, engine="engine", once=False):
 
 
 def profile_of(whole, steps):
-    return Profile(SimpleNamespace(graph=spec.to_document(whole), steps=steps))
+    return Profile(SimpleNamespace(params={}, graph=spec.to_document(whole), steps=steps))
 
 
 def products(names, widths=None):

@@ -22,7 +22,7 @@ def single_option(*names: str, default: str | None = None, **attributes: Any) ->
     return click.option(*names, multiple=True, callback=_only_value, **attributes)
 
 
-def _parse_settings(ctx: click.Context, param: click.Parameter, settings: tuple[str, ...]) -> dict[str, int]:
+def parse_settings(ctx: click.Context, param: click.Parameter, settings: tuple[str, ...]) -> dict[str, int]:
     params: dict[str, int] = {}
     for setting in settings:
         name, _, value = map(str.strip, setting.partition("="))
@@ -40,7 +40,7 @@ set_option = click.option(
     "params",
     metavar="K=V",
     multiple=True,
-    callback=_parse_settings,
+    callback=parse_settings,
     help="Override one of a graph's `params`. May be repeated.",
 )
 paths_argument = click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(path_type=Path))

@@ -13,6 +13,8 @@ from cudnn_compile.ir import Tensor
 from cudnn_compile.plan import plan_file
 from cudnn_compile.plan.plan_file import PlanFile
 from cudnn_compile.plan.steps import Step, Trial
+from cudnn_compile.sizes import Band, with_each_size
+from cudnn_compile.sizes.bands import show_setting
 
 _SHOWN_TRIALS = 4
 
@@ -39,7 +41,20 @@ def total_us(plan: PlanFile) -> float | None:
     return sum(times) if plan.tuned and times else None
 
 
+def each_band(plan: PlanFile) -> list[PlanFile]:
+    """A plan with ranges at the sizes that each of its bands is timed at."""
+    return [plan.at(each.band.typical) for each in plan.bands]
+
+
+def sizes_of(plan: PlanFile) -> dict[str, int]:
+    """The values of the parameters that have ranges, in a plan that has them or was taken at one size."""
+    band = plan.ranges or plan.band
+    return {name: plan.params[name] for name in band.typical} if band else {}
+
+
 def summary(plan: PlanFile) -> str:
+    if plan.ranges:
+        return f"{plural(len(plan.bands), 'band')}; at {show_setting(sizes_of(plan))}, {summary(plan.at())}"
     time_us = total_us(plan)
     took = "untuned" if time_us is None else f"{time_us:.1f} us (floor {plan.floor_us:.1f})"
     once = sum(step.once for step in plan.steps)
@@ -49,7 +64,28 @@ def summary(plan: PlanFile) -> str:
 
 def _tensor_json(tensor: Tensor) -> dict[str, Any]:
     fields = {key: value for key, value in asdict(tensor).items() if key not in ("dtype", "value")}
-    return {**fields, "data_type": tensor.dtype.name}
+    return {**with_each_size(fields, repr), "data_type": tensor.dtype.name}
+
+
+def band_json(band: Band) -> dict[str, Any]:
+    bounds = {"measure": band.measure, "least": band.least_measure, "most": band.most_measure}
+    return {"ranges": _bounds(band), **bounds, "timed_at": band.typical}
+
+
+def _bounds(band: Band) -> dict[str, list[int]]:
+    return {each.name: [each.low, each.high] for each in band.ranges}
+
+
+def _ranges_json(plan: PlanFile) -> dict[str, Any]:
+    def described(part: PlanFile) -> dict[str, Any]:
+        assert part.band
+        return {**band_json(part.band), "floor_us": part.floor_us, "steps": list(map(step_json, part.steps))}
+
+    return {
+        "ranges": _bounds(plan.ranges) if plan.ranges else {},
+        "requires": list(map(str, plan.ranges.requires)) if plan.ranges else [],
+        "bands": list(map(described, [plan] if plan.band else each_band(plan))),
+    }
 
 
 def step_json(step: Step) -> dict[str, Any]:
@@ -75,7 +111,8 @@ def to_json(plan: PlanFile) -> dict[str, Any]:
         **{key: getattr(plan, key) for key in keys},
         "workspace_bytes": plan.workspace.size,
         "tensors": {tensor.name: _tensor_json(tensor) for tensor in plan.tensors},
-        "steps": [step_json(step) for step in plan.steps],
+        "steps": [step_json(step) for step in plan.at().steps],
+        **_ranges_json(plan),
     }
 
 
@@ -183,7 +220,21 @@ def choices(plan: PlanFile) -> str:
     return ", ".join(chosen_values([*plan.params.items(), *plan.settings.items()]))
 
 
+def ranges_text(ranges: Band) -> str:
+    conditions = f", where {' and '.join(map(str, ranges.requires))}" if ranges.requires else ""
+    return f"ranges: {ranges}{conditions}"
+
+
+def band_text(band: Band) -> str:
+    return f"{band}, with times and floors at {show_setting(band.typical)}"
+
+
 def to_text(plan: PlanFile, *, everything: bool, fold: bool = True) -> str:
-    lines = [f"{plan.name}: {state(plan)}", f"  {choices(plan)}", f"  workspace: {plan.workspace.size} bytes"]
+    lines = [f"{plan.name}: {state(plan)}", f"  {choices(plan)}"]
+    lines += [f"  {ranges_text(plan.ranges)}"] if plan.ranges else []
+    lines.append(f"  workspace: {plan.workspace.size} bytes")
     lines += (f"  {tensor_line(tensor)}" for tensor in folded_tensors(plan.tensors, fold=fold))
-    return "\n".join([*lines, *step_lines(plan.steps, everything=everything, fold=fold)])
+    for part in each_band(plan) or [plan]:
+        lines += ["", f"  band {band_text(part.band)}: {summary(part)}"] if part.band else []
+        lines += step_lines(part.steps, everything=everything, fold=fold)
+    return "\n".join(lines)

@@ -97,10 +97,10 @@ def _alike_steps(members: Sequence[Attributed]) -> list[Total]:
 
 
 class Profile:
-    """Of a plan whose steps have times."""
+    """Of a plan with fixed sizes, whose steps have times."""
 
     def __init__(self, plan: PlanFile) -> None:
-        members = attribute(spec.load(plan.graph), plan.steps)
+        members = attribute(spec.load(plan.graph).at(plan.params), plan.steps)
         self.whole = Total("all steps, each timed alone", members, _blocks(members))
         kinds = _grouped(members, lambda each: each.kind)
         self.kinds = _largest_loss_first(Total(str(alike[0].kind), alike) for alike in kinds)

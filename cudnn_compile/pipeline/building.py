@@ -18,12 +18,13 @@ from cudnn_compile.diagnostics import (
     UsageError,
 )
 from cudnn_compile.ir import Graph, Node
+from cudnn_compile.ir.regions import extract
 from cudnn_compile.ops.convolution import Convolution
 from cudnn_compile.pipeline.options import Target, find_device, given_in, local_device, overrides_in, settings_in
 from cudnn_compile.plan import plan_file
 from cudnn_compile.plan.obsolete import changed_types
 from cudnn_compile.plan.plan_file import PlanFile
-from cudnn_compile.plan.steps import Executable
+from cudnn_compile.plan.steps import Executable, Step
 from cudnn_compile.sizes import Band, in_band
 from cudnn_compile.tune.settings import Settings
 
@@ -125,6 +126,8 @@ def find_fault(plan: PlanFile, pools: "WorkerPools") -> str | None:
     """What is wrong with the plan's results, if anything."""
     if plan.obsolete:
         return plan.obsolete
+    if plan.band:  # a plan with ranges, taken at one size
+        return pools.fault(_simplified(plan, plan.band).at(plan.params), as_placed(plan), plan.executable)
     parts: list[tuple[Band | None, str | None]] = [(each.band, each.placement) for each in plan.bands]
     for (band, placement), executable in zip(parts or [(None, plan.placement)], plan.executables, strict=True):
         graph = _simplified(plan, band)
@@ -145,13 +148,46 @@ def finish(plan: PlanFile, pools: "WorkerPools") -> PlanFile:
     return replace(build(spec.load(plan.graph), pools, settings), settings=plan.settings)
 
 
-def measure(plan: PlanFile, pools: "WorkerPools") -> tuple[float, list[float | None]]:
+def with_own_floors(plan: PlanFile, device: Device) -> PlanFile:
+    """A result of `PlanFile.at`, with the floors of its own sizes in place of those that its band is timed at.
+
+    A plan does not keep its regions, so a step's floor is scaled as that of its nodes is.
+    """
+    from cudnn_compile.compiler import floor_of_a_call
+    from cudnn_compile.passes.cost import floor_us
+
+    if plan.band is None or plan.band.typical.items() <= plan.params.items():
+        return plan
+    graph = in_band(spec.load(plan.graph), plan.band)
+    nodes = {node.name: node for node in graph.nodes}
+
+    def scaled(step: Step) -> Step:
+        own = {name: nodes[name] for name in step.nodes if name in nodes}
+        results = (name for node in own.values() for name in node.outputs.values())
+        inner = {
+            name
+            for name in results
+            if graph.tensors[name].role == "virtual" and all(reader.name in own for reader in graph.consumers[name])
+        }
+        region = extract(graph, list(own.values()), graph.tensors.keys() - inner)
+        before = floor_us(region, device)
+        return (
+            replace(step, floor_us=step.floor_us * floor_us(region.at(plan.params), device) / before)
+            if before
+            else step
+        )
+
+    floor = floor_of_a_call(_simplified(plan, plan.band).at(plan.params), device)
+    return replace(plan, floor_us=floor, steps=tuple(map(scaled, plan.steps)))
+
+
+def measure(plan: PlanFile, pools: "WorkerPools", *, by_step: bool = True) -> tuple[float, list[float | None]]:
     """The microseconds of one call, with its weights prepared, and of each step alone: None for one that runs once.
 
-    The plan has fixed sizes, as `PlanFile.at` gives them.
+    The plan has fixed sizes, as `PlanFile.at` gives them. Without `by_step`, the list is empty.
     """
     once, timed = [step for step in plan.steps if step.once], [step for step in plan.steps if not step.once]
-    parts = [Executable.of([*once, step], plan.workspace) for step in timed] if len(timed) > 1 else []
+    parts = [Executable.of([*once, step], plan.workspace) for step in timed] if by_step and len(timed) > 1 else []
     total, *alone = pools.time(_simplified(plan, plan.band).at(plan.params), plan.executable, parts)
     times = iter(alone or [total])
-    return total, [None if step.once else next(times) for step in plan.steps]
+    return total, [None if step.once else next(times) for step in plan.steps if by_step]

@@ -1,7 +1,8 @@
 """How a graph would be cut for a device, and why. cuDNN is asked for its engines; nothing is compiled."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 from cudnn_compile import spec
@@ -15,10 +16,12 @@ from cudnn_compile.devices import load_target
 from cudnn_compile.diagnostics import Diagnostic, UnsupportedError
 from cudnn_compile.ir import Graph
 from cudnn_compile.ir.regions import anonymize
+from cudnn_compile.passes.bands import bands_of
 from cudnn_compile.passes.partition import cuts, partition
 from cudnn_compile.passes.placement import place_views
 from cudnn_compile.passes.simplify import simplify
 from cudnn_compile.passes.weights import mark_preparation
+from cudnn_compile.sizes import Band, in_band
 from cudnn_compile.workers.pools import WorkerPools
 
 _MOST_NAMED = 6
@@ -41,18 +44,37 @@ def open_target(target: str) -> WorkerPools:
 
 def explain(file: spec.GraphFile, params: spec.Params, pools: WorkerPools) -> list[Diagnostic]:
     """A note for each cut and each step of a valid graph, in the order of the steps, or why it cannot be compiled."""
-    graph = mark_preparation(place_views(simplify(file.resolve(params))))
+    whole = file.resolve(params)
+    bands = bands_of(whole) if whole.band else []
     try:
-        check_fits(graph, pools.device)
+        by_band = [_notes(graph, pools) for graph in [in_band(whole, band) for band in bands] or [whole]]
     except UnsupportedError as error:
         return [file.diagnostic(Code.UNSUPPORTED_GRAPH, (), str(error))]
+    notes = _merged(dict(zip(bands, by_band, strict=True))) if bands else by_band[0]
+    return [file.diagnostic(note.code, file.node_places[note.node], note.message) for note in notes]
+
+
+def _merged(by_band: Mapping[Band, Sequence[_Note]]) -> Iterator[_Note]:
+    """Each note once. One that holds only in some of the bands names them."""
+    bands_by_note: dict[_Note, list[Band]] = defaultdict(list)
+    for band, notes in by_band.items():
+        for note in dict.fromkeys(notes):
+            bands_by_note[note].append(band)
+    for note, bands in bands_by_note.items():
+        where = f" (for {'; '.join(map(str, bands))})" if len(bands) < len(by_band) else ""
+        yield replace(note, message=note.message + where)
+
+
+def _notes(whole: Graph, pools: WorkerPools) -> list[_Note]:
+    graph = mark_preparation(place_views(simplify(whole)))
+    check_fits(graph, pools.device)
     regions, notes = partition(graph), []
     if len(regions) > 1:
         reason = "a step has one shape, and at most one product and one norm"
         ends = _listed([region.nodes[-1].name for region in regions[:-1]])
         notes.append(_Note(Code.CUT, regions[0].nodes[-1].name, f"the graph is cut after {ends}: {reason}"))
     notes += (note for region in regions for note in _explain_region(region, pools))
-    return [file.diagnostic(note.code, file.node_places[note.node], note.message) for note in notes]
+    return notes
 
 
 def _explain_region(region: Graph, pools: WorkerPools) -> Iterator[_Note]:

@@ -1,7 +1,6 @@
 """Running a plan step by step, to see the tensors that pass between its steps."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from cudnn_compile import spec
 from cudnn_compile.cuda import driver
@@ -10,6 +9,7 @@ from cudnn_compile.ir import Graph, Tensor
 from cudnn_compile.pipeline.building import as_placed
 from cudnn_compile.pipeline.running import at_sizes_of, download, uploaded
 from cudnn_compile.plan.plan_file import PlanFile
+from cudnn_compile.plan.steps import Executable
 from cudnn_compile.reference.conversion import Array
 from cudnn_compile.reference.debugging import Stored
 from cudnn_compile.runtime.plan import Plan
@@ -40,19 +40,17 @@ def _complete_after(content: PlanFile) -> dict[str, int]:
 
 def observe(plan: Plan, graph: Graph, inputs: Mapping[str, Array], ordinal: int = 0) -> dict[str, Stored]:
     """Runs the plan's own launches, and returns its outputs and each of the graph's tensors that it stores."""
-    plan.on_gpu(ordinal)  # which finishes an untuned plan
+    resident = plan.on_gpu(ordinal)  # which finishes an untuned plan
     content = at_sizes_of(plan.content, inputs)
     complete_after = _complete_after(content)
     virtual = _virtual_tensors(graph, content)
     stored = {}
     with uploaded(plan, inputs, ordinal) as given:
         memory = driver.Memory(driver.context(ordinal), content.workspace.size)
-        workspace = View(memory.address, (max(memory.size, 1),), (1,), "uint8", ordinal, memory)
         arrays = {name: view.address for name, view in given.items() if isinstance(view, View)}
         addresses = content.workspace.locate(arrays, memory.address)
         for number, step in enumerate(content.steps, 1):
-            with Plan(replace(content, steps=(step,))) as one_step:
-                one_step.execute(given, workspace=workspace)
+            resident.run_part(Executable.of([step], content.workspace), arrays, memory.address, given)
             for name, tensor in virtual.items():
                 if complete_after.get(tensor.name) == number:
                     stored[name] = Stored(tensor, download(addresses[tensor.name], tensor), number)

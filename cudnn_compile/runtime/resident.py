@@ -124,6 +124,16 @@ class Resident:
         """One call, on memory that is in order with `stream`. Without a `workspace`, it takes its own."""
         self.in_turn(scalars, self._launch_or_capture, addresses, workspace, stream, sizes)
 
+    def run_part(self, part: Executable, named: Mapping[str, int], workspace: int, scalars: Mapping[str, Any]) -> None:
+        """Some of the plan's launches, at fixed sizes and on the default stream: for looking between its steps."""
+
+        def launch() -> int:
+            assert self.loaded
+            self.loaded.prepare({**self._weight_addresses, **named}, self._scalars, workspace, 0, part)()
+            return 0
+
+        self.in_turn(scalars, launch)
+
     def _launch_or_capture(self, addresses: Sequence[int], workspace: int | None, stream: int, sizes: CallSizes) -> int:
         if capture := driver.capture_id(stream):
             self.prepare(addresses, workspace, stream, sizes, capture)()

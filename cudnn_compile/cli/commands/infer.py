@@ -16,12 +16,13 @@ from cudnn_compile.cli.options import format_option, set_option
 @click.argument("graph", type=click.Path(dir_okay=False, path_type=Path))
 @format_option("yaml", "json", *DIAGRAMS)
 @set_option
-def command(graph: Path, output_format: str, params: dict[str, int]) -> None:
+@click.option("--fixed", is_flag=True, help="Leave out `ranges`, and give the sizes at `params` as numbers.")
+def command(graph: Path, output_format: str, params: dict[str, int], fixed: bool) -> None:
     """Print a graph with every tensor's dims, strides and type.
 
     As YAML or JSON, the result is itself a graph file. GRAPH may be a JSON file that cudnn-frontend wrote.
     """
-    resolved = spec.load(graph, params)
+    resolved = spec.GraphFile(graph).resolve(params, fixed=fixed)
     if output_format in DIAGRAMS:
         text = DIAGRAMS[output_format](picture(resolved))
     elif output_format == "yaml":

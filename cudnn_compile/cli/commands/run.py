@@ -21,6 +21,9 @@ from cudnn_compile.plan.steps import Step
 from cudnn_compile.reference.conversion import Array
 from cudnn_compile.reference.debugging import Run
 from cudnn_compile.runtime.plan import Plan
+from cudnn_compile.runtime.size_reader import SizeReader
+from cudnn_compile.sizes import varies
+from cudnn_compile.sizes.bands import show_setting
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -35,6 +38,25 @@ def _check_dumped(graph: Graph, names: Sequence[str]) -> None:
 def _as_output(tensor: Tensor) -> Tensor:
     """Neither file format has INT4."""
     return replace(tensor, role="output", dtype=DType.INT8 if tensor.dtype is DType.INT4 else tensor.dtype)
+
+
+def _read_inputs(paths: Sequence[Path], graph: Graph) -> tuple[Graph, Mapping[str, Array]]:
+    """The graph with the sizes of the data, if it has ranges, and the data."""
+    if graph.band is None:
+        return graph, arrays.read_inputs(paths, graph)
+    varying = {tensor.name: tensor for tensor in graph.having("input") if varies(*tensor.dim)}
+    shapes = arrays.shapes_in(paths, varying)
+    if shapes.keys() != varying.keys():
+        return graph.typical, arrays.read_inputs(paths, graph.typical)  # which names the inputs that are missing
+    setting = SizeReader(graph.band, varying).read(shapes.__getitem__)
+    fixed = graph.at(setting)
+    for name, shape in shapes.items():
+        if shape != fixed.tensors[name].dim:
+            raise UsageError(
+                f"`{name}` has shape {list(shape)}, but the graph declares {list(varying[name].dim)}, "
+                f"which is {list(fixed.tensors[name].dim)} where the inputs give {show_setting(setting)}"
+            )
+    return fixed, arrays.read_inputs(paths, fixed)
 
 
 def _open_plan(source: Path, params: Mapping[str, int], cache: bool | Path) -> Plan:
@@ -90,12 +112,15 @@ def command(
     cache_dir: Path | None,
     no_cache: bool,
 ) -> None:
-    """Run a graph or a plan on data in logical shape. In .npz, BFLOAT16 and FP8 travel as float32."""
+    """Run a graph or a plan on data in logical shape. In .npz, BFLOAT16 and FP8 travel as float32.
+
+    The parameters under `ranges` are read from the data's shapes.
+    """
     cache = chosen_cache(cache_dir, no_cache)
     arrays.check_destination(output, [source, *inputs])
     graph = read_graph(source, params)
     _check_dumped(graph, dump)
-    values = arrays.read_inputs(inputs, graph)
+    graph, values = _read_inputs(inputs, graph)
     written = [*(tensor.name for tensor in graph.having("output")), *dump]
     run = Run(graph, values, watches_nan=check)
     steps: Sequence[Step] = ()
@@ -106,7 +131,8 @@ def command(
             from cudnn_compile.pipeline import observing, running
 
             if dump or check:
-                run, steps = Run(graph, values, observing.observe(plan, graph, values)), plan.content.steps
+                run = Run(graph, values, observing.observe(plan, graph, values))
+                steps = plan.content.at(graph.params).steps
                 results = run.values_of(written)
             else:
                 results = running.run_on_host_arrays(plan, values)

@@ -10,6 +10,7 @@ from cudnn_compile.cli.drawing.layout import LINE_HEIGHT, PADDING, Cell
 from cudnn_compile.cli.drawing.picture import Arrow, Picture, colours
 from cudnn_compile.cli.reports import plural
 from cudnn_compile.plan.plan_file import PlanFile
+from cudnn_compile.sizes.bands import show_setting
 
 _MOST_OPEN = 2  # in a plan of up to this many steps, the lists of candidates start open
 
@@ -116,12 +117,33 @@ def _describe_step(parent: Element, folded: plans.FoldedStep, longest_us: float,
         _table(_add(details, "div"), "lost", ("Engine", "Time", "Why"), rows)
 
 
+def _describe_bands(parent: Element, plan: PlanFile) -> None:
+    _add(parent, "h2", plural(len(plan.bands), "band"))
+    _add(parent, "p", "Each has steps of its own. inspect --set draws those of any size.")
+    rows: list[tuple[str, ...]] = [
+        (
+            str(part.band),
+            show_setting(plans.sizes_of(part)),
+            str(len(part.steps)),
+            _microseconds(plans.total_us(part)),
+            _microseconds(part.floor_us),
+        )
+        for part in plans.each_band(plan)
+    ]
+    _table(parent, "tensors", ("Sizes", "Timed at", "Steps", "Time", "Floor"), rows)
+
+
 def _describe(parent: Element, plan: PlanFile, fold: bool) -> None:
-    _add(parent, "h2", plural(len(plan.steps), "step"))
+    if plan.bands:
+        _describe_bands(parent, plan)
+    shown = plan.at()
+    _add(parent, "h2", plural(len(shown.steps), "step"))
+    if shown.band:
+        _add(parent, "p", f"For {plans.band_text(shown.band)}.")
     _add(parent, "p", "A bar is a step's time; its dark part is the least this GPU could take.")
-    longest_us = max(max(step.time_us or 0, step.floor_us) for step in plan.steps) or 1
-    for folded in plans.folded_steps(plan.steps, fold=fold):
-        _describe_step(parent, folded, longest_us, len(plan.steps) <= _MOST_OPEN)
+    longest_us = max(max(step.time_us or 0, step.floor_us) for step in shown.steps) or 1
+    for folded in plans.folded_steps(shown.steps, fold=fold):
+        _describe_step(parent, folded, longest_us, len(shown.steps) <= _MOST_OPEN)
     _add(parent, "h2", "Tensors")
     rows: list[tuple[str, ...]] = [
         (t.name, t.role + plans.alias_note(t), t.dtype.name, str(list(t.dim)), str(list(t.stride)))
@@ -142,8 +164,10 @@ def page(plan: PlanFile, picture: Picture, *, fold: bool = True) -> str:
     _add(titles, "h1", plan.name)
     _add(titles, "p", plans.state(plan))
     _add(titles, "p", plans.choices(plan))
+    if plan.ranges:
+        _add(titles, "p", plans.ranges_text(plan.ranges))
     figures = {
-        "sum of steps": _microseconds(plans.total_us(plan)),
+        "sum of steps": _microseconds(plans.total_us(plan.at())),
         "floor": _microseconds(plan.floor_us),
         "workspace": _size(plan.workspace.size),
     }

@@ -19,10 +19,12 @@ from cudnn_compile.passes.sections import needs_sections, placement_digest
 from cudnn_compile.passes.simplify import simplify
 from cudnn_compile.passes.weights import calls_of, mark_preparation
 from cudnn_compile.plan.bands import BandPlan
+from cudnn_compile.plan.persistent import Persistent, with_room_for
 from cudnn_compile.plan.plan_file import PlanFile
 from cudnn_compile.plan.steps import Schedule, Step, Workspace
 from cudnn_compile.sizes import Band, in_band, most
 from cudnn_compile.tune.near_ties import settle_near_ties
+from cudnn_compile.tune.persistent import for_regions, try_persistent
 from cudnn_compile.tune.repair import Part, WholePlan
 from cudnn_compile.tune.search import Results, Search
 from cudnn_compile.tune.settings import Settings
@@ -99,8 +101,8 @@ def _winners(graph: Graph, regions: list[Graph], search: Search) -> list[Part]:
     return [(part, winners[part.key]) for part in parts]
 
 
-def _schedule(graph: Graph, placed: Graph, regions: list[Graph], search: Search) -> tuple[Schedule, bool]:
-    """The schedule, and whether its steps are the winners of a search."""
+def _schedule(graph: Graph, placed: Graph, regions: list[Graph], search: Search) -> tuple[Schedule, list[Part] | None]:
+    """The schedule, and its parts if they are the winners of a search."""
     pools, plan = search.pools, WholePlan(graph, placed, search)
     if search.settings.whole_graph:
         _check_is_one_step(graph, regions)
@@ -110,14 +112,14 @@ def _schedule(graph: Graph, placed: Graph, regions: list[Graph], search: Search)
     at_once = whole and not graph.band and not needs_sections(graph, len(regions))
     parts, _ = together(lambda: _winners(graph, regions, search), lambda: at_once and pools.verification(graph))
     parts = settle_near_ties(plan, parts)
-    schedule, searched = plan.verified(parts) if whole else (plan.schedule(parts), True)
+    schedule, winners = plan.verified(parts) if whole else (plan.schedule(parts), parts)
     size, limit = executable(schedule).workspace.size, graph.options.max_workspace
     if limit is not None and size > limit:
         raise UnsupportedError(f"it needs {size} bytes of workspace, but max_workspace is {limit}")
-    return schedule, searched
+    return schedule, winners
 
 
-def _affordable_schedule(graph: Graph, placed: Graph, search: Search) -> tuple[Schedule, bool]:
+def _affordable_schedule(graph: Graph, placed: Graph, search: Search) -> tuple[Schedule, list[Part] | None]:
     """If sharing out `max_workspace` fails, takes smaller regions, and then ones that need none of their own."""
     for leading_norms in (True, False):
         try:
@@ -144,15 +146,20 @@ class _Compiled(NamedTuple):
     floor_us: float
     placement: str
     searched: bool
+    persistent: Persistent | None
 
 
 def _compile(graph: Graph, search: Search) -> _Compiled:
-    device, simple = search.pools.device, simplify(graph)
-    placed = place_views(simple) if search.settings.whole_graph else mark_preparation(place_views(simple))
+    settings, device, simple = search.settings, search.pools.device, simplify(graph)
+    search = replace(search, settings=for_regions(settings))
+    placed = place_views(simple) if settings.whole_graph else mark_preparation(place_views(simple))
     check_fits(placed, device)
-    schedule, searched = _affordable_schedule(simple, placed, search)
-    workspace = executable(schedule).workspace
-    return _Compiled(schedule.steps, workspace, floor_of_a_call(simple, device), placement_digest(placed), searched)
+    schedule, winners = _affordable_schedule(simple, placed, search)
+    persistent = None
+    if winners and not graph.band:
+        schedule, persistent = try_persistent(WholePlan(simple, placed, search), winners, schedule, settings)
+    workspace, floor = with_room_for(executable(schedule).workspace, persistent), floor_of_a_call(simple, device)
+    return _Compiled(schedule.steps, workspace, floor, placement_digest(placed), winners is not None, persistent)
 
 
 def _with_bands(plan: PlanFile, whole: Band, parts: dict[Band, _Compiled]) -> PlanFile:
@@ -197,5 +204,6 @@ def compile_graph(
         steps=first.steps,
         workspace=first.workspace,
         placement=first.placement,
+        persistent=first.persistent,
     )
     return _with_bands(plan, graph.band, dict(zip(bands, parts, strict=True))) if graph.band else plan

@@ -11,6 +11,7 @@ from cudnn_compile.cli.reports import plural
 from cudnn_compile.diagnostics import UsageError
 from cudnn_compile.ir import Tensor
 from cudnn_compile.plan import plan_file
+from cudnn_compile.plan.persistent import Persistent
 from cudnn_compile.plan.plan_file import PlanFile
 from cudnn_compile.plan.steps import Step, Trial
 from cudnn_compile.sizes import Band, with_each_size
@@ -56,10 +57,14 @@ def summary(plan: PlanFile) -> str:
     if plan.ranges:
         return f"{plural(len(plan.bands), 'band')}; at {show_setting(sizes_of(plan))}, {summary(plan.at())}"
     time_us = total_us(plan)
+    if time_us and plan.persistent and plan.has_runs:
+        time_us = plan.persistent.time_us
     took = "untuned" if time_us is None else f"{time_us:.1f} us (floor {plan.floor_us:.1f})"
     once = sum(step.once for step in plan.steps)
     preparation = f" and {once} to prepare weights" if once else ""
-    return f"{plural(len(plan.steps) - once, 'step')}{preparation}, {took}"
+    inside = sum(run.step_count(plan.steps) for run in plan.persistent.runs) if plan.persistent else 0
+    persistent = f" ({inside} in the persistent kernel)" if inside else ""
+    return f"{plural(len(plan.steps) - once, 'step')}{persistent}{preparation}, {took}"
 
 
 def _tensor_json(tensor: Tensor) -> dict[str, Any]:
@@ -93,6 +98,12 @@ def step_json(step: Step) -> dict[str, Any]:
     return {**plain, "launches": len(step.launches), "candidates": [asdict(trial) for trial in step.trials]}
 
 
+def _persistent_json(outcome: Persistent) -> dict[str, Any]:
+    runs = [{"first_step": run.first + 1, "last_step": run.end} for run in outcome.runs]
+    candidates = [asdict(trial) for trial in outcome.trials]
+    return {"engine": outcome.engine, "time_us": outcome.time_us, "runs": runs, "candidates": candidates}
+
+
 def to_json(plan: PlanFile) -> dict[str, Any]:
     keys = (
         "device",
@@ -113,6 +124,7 @@ def to_json(plan: PlanFile) -> dict[str, Any]:
         "tensors": {tensor.name: _tensor_json(tensor) for tensor in plan.tensors},
         "steps": [step_json(step) for step in plan.at().steps],
         **_ranges_json(plan),
+        "persistent": plan.persistent and _persistent_json(plan.persistent),
     }
 
 
@@ -195,6 +207,15 @@ def step_lines(steps: Sequence[Step], *, everything: bool = False, fold: bool = 
             yield f"    and {len(step.trials) - len(shown)} more, which `inspect --all` lists"
 
 
+def persistent_lines(plan: PlanFile) -> Iterator[str]:
+    """How the steps are launched, if that was contested."""
+    if outcome := plan.persistent:
+        spans = ", ".join(f"{run.first + 1} to {run.end}" for run in outcome.runs)
+        took = f"the whole plan took {outcome.time_us:.1f} us" if outcome.time_us else "not timed"
+        yield f"  {f'steps {spans}' if spans else 'all steps'} as {outcome.engine}: {took}"
+        yield from (f"    beat {trial_line(trial)}" for trial in outcome.trials)
+
+
 def alias_note(tensor: Tensor) -> str:
     return f", alias of {tensor.alias}" if tensor.alias else ""
 
@@ -237,4 +258,4 @@ def to_text(plan: PlanFile, *, everything: bool, fold: bool = True) -> str:
     for part in each_band(plan) or [plan]:
         lines += ["", f"  band {band_text(part.band)}: {summary(part)}"] if part.band else []
         lines += step_lines(part.steps, everything=everything, fold=fold)
-    return "\n".join(lines)
+    return "\n".join([*lines, *persistent_lines(plan)])

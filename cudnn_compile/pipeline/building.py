@@ -129,10 +129,13 @@ def find_fault(plan: PlanFile, pools: "WorkerPools") -> str | None:
     if plan.band:  # a plan with ranges, taken at one size
         return pools.fault(_simplified(plan, plan.band).at(plan.params), as_placed(plan), plan.executable)
     parts: list[tuple[Band | None, str | None]] = [(each.band, each.placement) for each in plan.bands]
-    for (band, placement), executable in zip(parts or [(None, plan.placement)], plan.executables, strict=True):
+    separate = plan.separately.executables
+    for (band, placement), executable in zip(parts or [(None, plan.placement)], separate, strict=True):
         graph = _simplified(plan, band)
         if fault := pools.fault(graph, _placed(graph, placement), executable):
             return fault
+    if plan.has_runs and (fault := pools.disagreements(graph, separate[0], [plan.executable])[0]):
+        return f"with the persistent kernel, {fault}"
     return None
 
 
@@ -188,6 +191,9 @@ def measure(plan: PlanFile, pools: "WorkerPools", *, by_step: bool = True) -> tu
     """
     once, timed = [step for step in plan.steps if step.once], [step for step in plan.steps if not step.once]
     parts = [Executable.of([*once, step], plan.workspace) for step in timed] if by_step and len(timed) > 1 else []
-    total, *alone = pools.time(_simplified(plan, plan.band).at(plan.params), plan.executable, parts)
+    graph = _simplified(plan, plan.band).at(plan.params)
+    total, *alone = pools.time(graph, plan.separately.executable, parts)
     times = iter(alone or [total])
+    if plan.has_runs:
+        (total,) = pools.time(graph, plan.executable, [])
     return total, [None if step.once else next(times) for step in plan.steps if by_step]

@@ -7,7 +7,7 @@ from cudnn_compile.cuda import driver
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph, Tensor
 from cudnn_compile.pipeline.building import as_placed
-from cudnn_compile.pipeline.running import at_sizes_of, download, uploaded
+from cudnn_compile.pipeline.running import at_sizes_of, download, run_on_host_arrays, uploaded
 from cudnn_compile.plan.plan_file import PlanFile
 from cudnn_compile.plan.steps import Executable
 from cudnn_compile.reference.conversion import Array
@@ -41,6 +41,11 @@ def _complete_after(content: PlanFile) -> dict[str, int]:
 def observe(plan: Plan, graph: Graph, inputs: Mapping[str, Array], ordinal: int = 0) -> dict[str, Stored]:
     """Runs the plan's own launches, and returns its outputs and each of the graph's tensors that it stores."""
     resident = plan.on_gpu(ordinal)  # which finishes an untuned plan
+    if plan.content.has_runs:  # its steps show what lies between them, and a real call gives the outputs
+        with Plan(plan.content.separately) as separate:
+            by_step = observe(separate, graph, inputs, ordinal)
+        outputs = run_on_host_arrays(plan, inputs, ordinal)
+        return by_step | {name: by_step[name]._replace(values=values) for name, values in outputs.items()}
     content = at_sizes_of(plan.content, inputs)
     complete_after = _complete_after(content)
     virtual = _virtual_tensors(graph, content)

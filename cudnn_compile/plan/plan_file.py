@@ -19,6 +19,7 @@ from cudnn_compile.plan.bands import BandPlan, SizeTable, with_sizes
 from cudnn_compile.plan.decoding import from_fields
 from cudnn_compile.plan.migrations import FORMAT_VERSION, migrate
 from cudnn_compile.plan.obsolete import changed_result
+from cudnn_compile.plan.persistent import Persistent, with_runs
 from cudnn_compile.plan.steps import CudnnLaunch, Executable, Step, Trial, Workspace, decode_launch
 from cudnn_compile.sizes import Band, Size
 
@@ -61,12 +62,26 @@ class PlanFile:
     ranges: Band | None = None  # every setting that it serves
     bands: tuple[BandPlan, ...] = ()  # each setting lies in one of them
     band: Band | None = None  # in a result of `at`: the band that its steps were compiled for
+    persistent: Persistent | None = None  # if the persistent kernel was tried
     format_version: int = field(default=FORMAT_VERSION, compare=False)  # of the file that it was read from
 
     @property
     def executable(self) -> Executable:
+        """The launches of a call. Their offsets are those of its own `workspace`, which may not be the plan's."""
         assert not self.bands, "a plan with ranges has one for each band"
+        if self.persistent and self.persistent.workspace:
+            return Executable.of(with_runs(self.steps, self.persistent.runs), self.persistent.workspace)
         return Executable.of(self.steps, self.workspace)
+
+    @property
+    def has_runs(self) -> bool:
+        """Whether the persistent kernel takes some of its steps."""
+        return bool(self.persistent and self.persistent.runs)
+
+    @property
+    def separately(self) -> "PlanFile":
+        """The same steps, each with launches of its own."""
+        return replace(self, persistent=None)
 
     @property
     def executables(self) -> list[Executable]:
@@ -194,6 +209,7 @@ def _plan(header: Mapping[str, Any], blobs: list[bytes]) -> PlanFile:
         tensors=tuple(from_fields(Tensor, tensor, dtype=DType[tensor["dtype"]]) for tensor in header["tensors"]),
         steps=tuple(_step(step, blobs) for step in header["steps"]),
         workspace=Workspace.decode(header["workspace"]),
+        persistent=header.get("persistent") and Persistent.decode(header["persistent"], blobs),
     )
 
 

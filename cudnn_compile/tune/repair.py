@@ -52,15 +52,15 @@ class WholePlan:
         count = bisect_left(range(len(parts)), True, key=fails_with)
         return parts[count - 1] if count else None
 
-    def verified(self, parts: list[Part]) -> tuple[Schedule, bool]:
-        """A schedule that is right as a whole, and whether its steps are still the winners of a search."""
+    def verified(self, parts: list[Part]) -> tuple[Schedule, list[Part] | None]:
+        """A schedule that is right as a whole, and its parts, unless its steps are no longer winners of a search."""
         settings, pools = self.search.settings, self.search.pools
         excluded: dict[str, set[str]] = {}  # by the key of a region, since equal regions share their winner
         while fault := self._fault(schedule := self.schedule(parts)):
             culprit = self._culprit(parts)
             families = {family_of(step.engine) for step in culprit[1].steps} - {"plain"} if culprit else set()
             if culprit is None or not families:
-                return self._last_resort(schedule, fault), False
+                return self._last_resort(schedule, fault), None
             part, loser = culprit
             excluded.setdefault(part.key, set(settings.exclude_engines)).update(families)
             pins = tuple(name for name in settings.engines if name not in excluded[part.key])
@@ -70,7 +70,7 @@ class WholePlan:
             nodes = ", ".join(dict.fromkeys(part.node_names.values()))
             message = "%s: %s passed alone for %s, but made the whole plan wrong (%s), so %s takes its place"
             _log.warning(message, self.graph.name, loser.engine, nodes, fault, winner.engine)
-        return schedule, True
+        return schedule, parts
 
     def _last_resort(self, loser: Schedule, fault: str) -> Schedule:
         """No step is to blame, so the graph magnifies the differences between ways of cutting it."""

@@ -64,7 +64,7 @@ def _is_provisional(region: Graph) -> bool:
     return is_provisional(region.nodes[0].op)
 
 
-def _in_place(cut: Cut, schedule: Schedule) -> Schedule:
+def in_place(cut: Cut, schedule: Schedule) -> Schedule:
     """A tensor between the parts that has an `alias` lies in that tensor's memory, and needs no buffer."""
     aliases = {tensor.name: tensor.alias for tensor in cut.graph.having("virtual") if tensor.alias}
     buffers = {name: size for name, size in schedule.buffers.items() if name not in aliases}
@@ -145,7 +145,7 @@ class Search:
 
         varied, winners = max(range(len(parts)), key=rank), [first for first, *_ in choices]
         variants = ([*winners[:varied], choice, *winners[varied + 1 :]] for choice in choices[varied])
-        return [_in_place(cut, compose(cut.graph, zip(parts, variant, strict=True))) for variant in variants]
+        return [in_place(cut, compose(cut.graph, zip(parts, variant, strict=True))) for variant in variants]
 
     def _choices(self, part: Anonymous) -> tuple[Schedule, ...]:
         """A part's finalists. If it is provisional, its candidates: they are verified and timed only in the cut."""

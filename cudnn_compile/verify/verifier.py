@@ -15,7 +15,7 @@ from cudnn_compile.verify.verification import Verification
 
 _GUARD_BYTES = 4096
 _NAN_BYTE, _LARGE_BYTE = 0xFF, 0x7B  # bytes that, repeated, are NaN or a large finite number in every float type
-_LEAST_JUDGED_SHARE = 0.4  # this share of each output must be finite, and not decided by rounding
+LEAST_JUDGED_SHARE = 0.4  # this share of each output must be finite, and not decided by rounding
 _MANY_SPECIALS = 1000
 _FAR_FACTOR = 16  # an element is far off at this many times the usual error
 _MOST_FAR_SHARE = 0.02  # on extreme data, which magnifies rounding, this share of an output may be far off
@@ -23,7 +23,7 @@ _LARGEST_MAGNIFIED_ALLOWANCE = 2**-6  # keeps a result of 0 far off, whatever th
 _STEEP_FACTOR = 16  # rounding decides an element that moves this many times as far as the nudge
 
 
-class _GuardedBuffer:
+class GuardedBuffer:
     """Memory between guard zones, aligned no better than is promised."""
 
     def __init__(self, tools: Tools, size: int, alignment: int = 16) -> None:
@@ -51,14 +51,14 @@ class Verifier:
         self._scalars = host_scalars(verification)
         self._profile: int | None = None
         self._dataset = Dataset.ORDINARY
-        self._buffers = {t.name: _GuardedBuffer(tools, t.nbytes, t.alignment) for t in self._inputs}
+        self._buffers = {t.name: GuardedBuffer(tools, t.nbytes, t.alignment) for t in self._inputs}
         for tensor in self._outputs:
             if tensor.alias:  # verified in place
                 alignment = max(t.alignment for t in verification.tensors if t.name in (tensor.name, tensor.alias))
-                self._buffers[tensor.alias] = _GuardedBuffer(tools, self._buffers[tensor.alias].size, alignment)
+                self._buffers[tensor.alias] = GuardedBuffer(tools, self._buffers[tensor.alias].size, alignment)
                 self._buffers[tensor.name] = self._buffers[tensor.alias]
             else:
-                self._buffers[tensor.name] = _GuardedBuffer(tools, tensor.nbytes, tensor.alignment)
+                self._buffers[tensor.name] = GuardedBuffer(tools, tensor.nbytes, tensor.alignment)
         distinct = dict.fromkeys(self._buffers.values())
         # Subtracted from the poison byte, to tell the buffers apart. The workspace has 0.
         self._poison_offsets = {buffer: 1 + number % 15 for number, buffer in enumerate(distinct)}
@@ -92,11 +92,11 @@ class Verifier:
         for profile in range(len(PROFILES)):
             self._evaluate(profile)
             shares.append(min(expected.judged for expected in self._expected.values()))
-            if shares[-1] >= _LEAST_JUDGED_SHARE or not self._inputs:
+            if shares[-1] >= LEAST_JUDGED_SHARE or not self._inputs:
                 return
         self._evaluate(shares.index(max(shares)))
 
-    def _poison_byte(self, buffer: _GuardedBuffer) -> int:
+    def _poison_byte(self, buffer: GuardedBuffer) -> int:
         """The byte that fills a buffer and its guard zones before a run.
 
         After the first dataset it differs between buffers, or an overrun that copies a guard zone would not show.
@@ -186,7 +186,7 @@ class Verifier:
     def check(self, candidate: Loaded) -> tuple[str | None, float]:
         """Runs a candidate once. Returns what is wrong with it, if anything, and how many microseconds it time_us."""
         tools = self._tools
-        workspace = _GuardedBuffer(tools, candidate.executable.workspace.size)
+        workspace = GuardedBuffer(tools, candidate.executable.workspace.size)
         tools.poison(workspace.memory.address, workspace.memory.size, self._poison_byte(workspace))
         self._fill()
         addresses = {name: buffer.address for name, buffer in self._buffers.items()}
@@ -224,7 +224,7 @@ class Verifier:
             return f"its relative error is {error / unit:.1e}, where rounding explains {expected / unit:.1e}"
         return None
 
-    def _stray_write(self, workspace: _GuardedBuffer) -> str | None:
+    def _stray_write(self, workspace: GuardedBuffer) -> str | None:
         """A fault if the candidate wrote anything but its workspace and its outputs, which are poisoned by now."""
         tools, overwritten = self._tools, {tensor.alias for tensor in self._outputs}
         for tensor in self._inputs:

@@ -8,6 +8,7 @@ from cudnn_compile.cuda import driver
 from cudnn_compile.diagnostics import DeviceError, UnsupportedError
 from cudnn_compile.plan.steps import Executable
 from cudnn_compile.runtime.loaded import Loaded
+from cudnn_compile.verify import agreement
 from cudnn_compile.verify.tools import Tools, tools_for
 from cudnn_compile.verify.verification import Verdict, Verification
 from cudnn_compile.verify.verifier import Verifier
@@ -111,6 +112,20 @@ def judge(
             f"verifying it takes at least {needed / 2**30:.1f} GiB of GPU memory, and {context.device.name} has "
             f"{driver.free_memory() / 2**30:.1f} GiB free of {context.device.memory / 2**30:.1f} GiB"
         )
+
+
+def disagreements(
+    ordinal: int, verification: Verification, trusted: Executable, plans: Sequence[Executable]
+) -> list[str | None]:
+    """How each plan's results differ from those of `trusted`, if they do."""
+    with driver.context(ordinal) as context:
+        try:
+            tools, loaded = tools_for(context, verification.tools), [Loaded(context, each) for each in plans]
+            return agreement.disagreements(verification, tools, Loaded(context, trusted), loaded)
+        except driver.OutOfMemoryError:
+            raise
+        except DeviceError as error:  # it may have corrupted the context
+            raise WorkerLostError(str(error)) from None
 
 
 def time(ordinal: int, verification: Verification, whole: Executable, parts: Sequence[Executable]) -> list[float]:

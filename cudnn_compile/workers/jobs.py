@@ -61,6 +61,14 @@ def judge(
     return bench.judge(ordinal, verification, candidates, timed, proven_us)
 
 
+def disagreements(
+    ordinal: int, verification: Verification, trusted: Executable, plans: Sequence[Executable]
+) -> list[str | None]:
+    from cudnn_compile.workers import bench
+
+    return bench.disagreements(ordinal, verification, trusted, plans)
+
+
 def time(ordinal: int, verification: Verification, whole: Executable, parts: Sequence[Executable]) -> list[float]:
     from cudnn_compile.workers import bench
 

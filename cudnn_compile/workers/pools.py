@@ -190,6 +190,11 @@ class WorkerPools:
                     return f"{fault}, in the steps up to `{pair.last_node}`"
         return None
 
+    def disagreements(self, graph: Graph, trusted: Executable, plans: Sequence[Executable]) -> list[str | None]:
+        """For plans that run the kernels of `trusted` in other ways: how their results differ, if at all."""
+        verification = self._data_for_timing(graph)
+        return self._bench.run(jobs.disagreements, self.ordinal, verification, trusted, plans, timeout=_RUN_SECONDS)
+
     def time(self, graph: Graph, whole: Executable, parts: Sequence[Executable]) -> list[float]:
         """The microseconds of `whole`, then of each of `parts`, which share its workspace."""
         with progress.stage(graph.name, "timing"):

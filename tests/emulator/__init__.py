@@ -3,7 +3,8 @@
 Kernels are compiled by g++ and run at launch, block after block. A fault (a misaligned or wild access, an index past
 a local array, a barrier that cannot complete) fails that launch with the driver's error and a line on stderr; unlike on
 a GPU, the context survives. cuDNN offers no engine. Nothing here says anything about speed, or about races between
-blocks. One between streams shows only where a test stalls a stream.
+blocks, except that the persistent kernel's take turns in a random order. A race between streams shows only where a test
+stalls a stream.
 """
 
 import os

@@ -65,7 +65,7 @@ def _without_ptx(source):
         *_, a_transposed, b_transposed = ["0", "0", *re.findall(r"\d", found[3])]
         return f"wgmma<{found[1]}, {found[2]}>(sums, a, b, accumulate, {a_transposed}, {b_transposed});"
 
-    for name in ("intrinsics", "hopper", "pairs", "copy_barrier", "tf32", "sizes"):
+    for name in ("intrinsics", "hopper", "pairs", "copy_barrier", "tf32", "sizes", "grid_sync"):
         ptx = (_HEADERS / f"{name}.cuh").read_text("utf-8")
         source = source.replace(ptx, _read(f"{name}.h") + '#line 1 "kernel.cu"\n')
     return _WGMMA.sub(wgmma, source)

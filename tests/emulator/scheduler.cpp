@@ -1,10 +1,12 @@
 // Runs a kernel: clusters one after another, each thread on a fiber of its own. A warp runs as far as it can before the
 // next one starts, so a missing __syncthreads gives a wrong answer. One launch at a time.
+// Where a block yields, another starts or goes on, at random.
 #include <math.h>
 #include <setjmp.h>
 #include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <ucontext.h>
@@ -16,9 +18,10 @@ unsigned char* emulator_dynamic_shared;
 namespace {
 
 constexpr unsigned WARP = 32, MOST_THREADS = 1024, MOST_RANKS = 8, MOST_COPIES = 4096, MOST_POLLS = 10000;
+constexpr unsigned NAMED_BARRIERS = 16, MOST_YIELDS = 100000;
 constexpr size_t STACK_BYTES = 256 << 10, SHARED_BYTES = 256 << 10, GUARD_BYTES = 64 << 10;
 enum Fault { ILLEGAL_ADDRESS = 700, MISALIGNED_ADDRESS = 716, LAUNCH_FAILED = 719 };  // the driver's numbers
-enum State { READY, AT_EXCHANGE, AT_BARRIER, AT_CLUSTER_BARRIER, POLLING, FINISHED };
+enum State { READY, AT_EXCHANGE, AT_BARRIER, AT_NAMED_BARRIER, AT_CLUSTER_BARRIER, POLLING, YIELDED, FINISHED };
 
 struct Copy { void* to; const void* from; unsigned bytes; };
 struct Fiber {
@@ -26,7 +29,7 @@ struct Fiber {
   char* stack;
   bool started;
   State state;
-  unsigned mask, copy_count;
+  unsigned mask, copy_count, barrier, barrier_threads;
   Copy copies[MOST_COPIES];
 };
 
@@ -39,6 +42,7 @@ jmp_buf scheduler_place;
 sigjmp_buf launch_place;
 void (*kernel)(void**);
 void** kernel_arguments;
+unsigned most_resident = 3, random_state;  // for blocks that yield
 
 constexpr int SIGNALS[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL};
 struct sigaction earlier_actions[NSIG];
@@ -98,42 +102,89 @@ bool run_warp(unsigned first) {
       Fiber& fiber = fibers[first + lane];
       if (fiber.state == READY || fiber.state == AT_EXCHANGE) resume(first + lane);
       if (fiber.state == AT_EXCHANGE) awaited |= fiber.mask;
-      if (fiber.state == AT_BARRIER || fiber.state == POLLING) at_barrier |= 1u << lane;
+      else if (fiber.state != AT_CLUSTER_BARRIER && fiber.state != FINISHED) at_barrier |= 1u << lane;
     }
     if (!awaited) return at_barrier;
     if (awaited & at_barrier) fail(LAUNCH_FAILED, "a warp split between a shuffle and __syncthreads");
   }
 }
 
-// Runs a block until each thread has finished or waits for the cluster, and tells whether any waits.
+// Makes the threads that are in this state ready, and tells whether there were any.
+bool release(State state) {
+  bool any = false;
+  for (Fiber* fiber = fibers; fiber < fibers + blockDim.x; ++fiber)
+    if (fiber->state == state) fiber->state = READY, any = true;
+  return any;
+}
+
+// The same for those at a named barrier that all its threads have reached.
+bool release_named_barriers(bool& are_others_waiting) {
+  unsigned arrived[NAMED_BARRIERS] = {};
+  bool any = false;
+  for (Fiber* fiber = fibers; fiber < fibers + blockDim.x; ++fiber)
+    if (fiber->state == AT_NAMED_BARRIER) ++arrived[fiber->barrier];
+  for (Fiber* fiber = fibers; fiber < fibers + blockDim.x; ++fiber) {
+    if (fiber->state != AT_NAMED_BARRIER) continue;
+    if (arrived[fiber->barrier] == fiber->barrier_threads) fiber->state = READY, any = true;
+    else are_others_waiting = true;
+  }
+  return any;
+}
+
+// Runs a block until it yields, or each thread has finished or waits for the cluster. Tells whether it has more to do.
 bool run_block() {
   for (bool waiting = true; waiting;) {
     waiting = false;
     for (unsigned first = 0; first < blockDim.x; first += WARP) waiting |= run_warp(first);
-    State released = AT_BARRIER;
-    for (unsigned thread = 0; thread < blockDim.x; ++thread)
-      if (fibers[thread].state == POLLING) released = POLLING;
-    for (unsigned thread = 0; thread < blockDim.x; ++thread)
-      if (fibers[thread].state == released) fibers[thread].state = READY;
+    bool is_at_named_barrier = false;
+    if (!waiting || release(POLLING) || release_named_barriers(is_at_named_barrier)) continue;
+    if (release(YIELDED)) return true;
+    if (is_at_named_barrier) fail(LAUNCH_FAILED, "a named barrier that cannot complete");
+    release(AT_BARRIER);
   }
-  bool waits = false;
-  for (unsigned thread = 0; thread < blockDim.x; ++thread)
-    if (fibers[thread].state == AT_CLUSTER_BARRIER) fibers[thread].state = READY, waits = true;
-  return waits;
+  return release(AT_CLUSTER_BARRIER);
+}
+
+void start_block(unsigned rank, unsigned shared_bytes) {
+  static char* shared_ends[MOST_RANKS];
+  if (!shared_ends[rank]) {
+    shared_ends[rank] = guarded(SHARED_BYTES) + SHARED_BYTES;
+    fibers_by_rank[rank] = (Fiber*)guarded(MOST_THREADS * sizeof(Fiber));
+  }
+  shared_by_rank[rank] = (unsigned char*)shared_ends[rank] - (shared_bytes + 15) / 16 * 16;
+  memset(shared_by_rank[rank], 0xff, shared_bytes);  // NaN in every float type
+  for (Fiber* fiber = fibers_by_rank[rank]; fiber < fibers_by_rank[rank] + blockDim.x; ++fiber)
+    fiber->state = READY, fiber->copy_count = 0;
+}
+
+bool continue_block(unsigned block, unsigned rank) {
+  blockIdx.x = block, fibers = fibers_by_rank[rank], emulator_dynamic_shared = shared_by_rank[rank];
+  return run_block();
+}
+
+// Blocks start in order, up to `most_resident` at a time. Some run far more often than others, and so overtake them.
+void run_grid(unsigned shared_bytes) {
+  struct { unsigned block, rareness; bool is_running; } slots[MOST_RANKS] = {};
+  for (unsigned started = 0, running = 0; running || started < gridDim.x;) {
+    const unsigned rank = running ? rand_r(&random_state) % most_resident : 0;
+    auto& slot = slots[rank];
+    if (slot.is_running) {
+      if (rand_r(&random_state) % slot.rareness) continue;
+    } else if (started < gridDim.x) {
+      slot = {started++, 1u << 2 * (rand_r(&random_state) % 3), true}, ++running;
+      start_block(rank, shared_bytes);
+    } else continue;
+    if (!continue_block(slot.block, rank)) slot.is_running = false, --running;
+  }
 }
 
 void run_cluster(unsigned first_block, unsigned blocks, unsigned shared_bytes) {
-  for (unsigned rank = 0; rank < blocks; ++rank) {
-    memset(shared_by_rank[rank], 0xff, shared_bytes);  // NaN in every float type
-    for (Fiber* fiber = fibers_by_rank[rank]; fiber < fibers_by_rank[rank] + blockDim.x; ++fiber)
-      fiber->state = READY, fiber->copy_count = 0;
-  }
+  for (unsigned rank = 0; rank < blocks; ++rank) start_block(rank, shared_bytes);
   for (bool waiting = true; waiting;) {
     waiting = false;
     for (unsigned rank = 0; rank < blocks; ++rank) {
-      blockIdx.x = first_block + rank, fibers = fibers_by_rank[rank], emulator_dynamic_shared = shared_by_rank[rank];
-      if (run_block()) waiting = true;
-      else if (blocks > 1) memset(emulator_dynamic_shared, 0xff, shared_bytes);  // it is gone with its block
+      if (continue_block(first_block + rank, rank)) waiting = true;
+      else memset(emulator_dynamic_shared, 0xff, shared_bytes);  // it is gone with its block
     }
   }
 }
@@ -145,17 +196,9 @@ extern "C" {
 // Returns a CUresult.
 int emulator_launch(void (*entry)(void**), void** arguments, unsigned grid, unsigned block, unsigned shared_bytes,
                     unsigned cluster) {
-  static char* shared_ends[MOST_RANKS];
   static const stack_t signal_stack = {guarded(STACK_BYTES), 0, STACK_BYTES};
   kernel = entry, kernel_arguments = arguments;
   gridDim = {grid, 1, 1}, blockDim = {block, 1, 1};
-  for (unsigned rank = 0; rank < cluster; ++rank) {
-    if (!shared_ends[rank]) {
-      shared_ends[rank] = guarded(SHARED_BYTES) + SHARED_BYTES;
-      fibers_by_rank[rank] = (Fiber*)guarded(MOST_THREADS * sizeof(Fiber));
-    }
-    shared_by_rank[rank] = (unsigned char*)shared_ends[rank] - (shared_bytes + 15) / 16 * 16;
-  }
 
   stack_t earlier_stack;
   struct sigaction action = {};
@@ -165,8 +208,10 @@ int emulator_launch(void (*entry)(void**), void** arguments, unsigned grid, unsi
   const int fault = sigsetjmp(launch_place, 1);
   launching = !fault;
   if (fault) {
-    for (unsigned rank = 0; rank < cluster; ++rank)
-      for (unsigned thread = 0; thread < block; ++thread) fibers_by_rank[rank][thread].started = false;
+    for (Fiber* own : fibers_by_rank)
+      for (unsigned thread = 0; own && thread < block; ++thread) own[thread].started = false;
+  } else if (cluster == 1) {
+    run_grid(shared_bytes);
   } else {
     for (unsigned first = 0; first < grid; first += cluster) run_cluster(first, cluster, shared_bytes);
   }
@@ -177,6 +222,20 @@ int emulator_launch(void (*entry)(void**), void** arguments, unsigned grid, unsi
 }
 
 void emulator_sync_block() { pause_as(AT_BARRIER); }
+
+void emulator_sync_named(unsigned barrier, unsigned threads) {
+  if (!barrier || barrier >= NAMED_BARRIERS || threads % WARP) fail(LAUNCH_FAILED, "an invalid named barrier");
+  fibers[threadIdx.x].barrier = barrier, fibers[threadIdx.x].barrier_threads = threads;
+  pause_as(AT_NAMED_BARRIER);
+}
+
+void emulator_yield_block(int tries) {
+  if (tries == MOST_YIELDS) fail(LAUNCH_FAILED, "a wait for other blocks that never ends");
+  pause_as(YIELDED);
+}
+
+// How many blocks that yield fit on the GPU, up to 8, and the seed of the order in which they run.
+void emulator_share_gpu(unsigned blocks, unsigned seed) { most_resident = blocks, random_state = seed; }
 
 void emulator_sync_cluster() { pause_as(AT_CLUSTER_BARRIER); }
 

@@ -9,7 +9,10 @@ extern unsigned char* emulator_dynamic_shared;
 struct alignas(8) Offer { unsigned char bytes[32]; };
 
 void emulator_sync_block();
+void emulator_sync_named(unsigned barrier, unsigned threads);
 void emulator_sync_cluster();
+// Lets other blocks start or go on, once no other thread of this one can. So many `tries` have failed so far.
+void emulator_yield_block(int tries);
 // The dynamic shared memory of a block of this cluster. The blocks all share one copy of their static shared memory.
 unsigned char* emulator_shared_of_block(unsigned rank);
 // Lets the other warps run, while this thread waits for them. So many `tries` have failed so far.

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+from cudnn_compile.backends.generated import persistent
 from cudnn_compile.backends.generated.families import FAMILIES
 from cudnn_compile.backends.generated.proposals import PLAIN, proposals
 from cudnn_compile.backends.interface import Candidate, Offer, Priority, Toolchain
@@ -18,7 +19,7 @@ class GeneratedBackend:
 
     @property
     def family_names(self) -> list[str]:
-        return sorted({family.name for family in FAMILIES})
+        return sorted({persistent.FAMILY, *(family.name for family in FAMILIES)})
 
     def has_family(self, name: str) -> bool:
         return name in self.family_names

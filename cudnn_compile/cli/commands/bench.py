@@ -43,6 +43,8 @@ def _bench_at_one_size(plan: PlanFile, pools: WorkerPools, every_step: bool) -> 
     profile = Profile(replace(plan, steps=steps))
     has_several = len(profile.whole.members) > 1
     lines = [plans.timing(total, plan.floor_us)]
+    if plan.has_runs:
+        lines.append("  that is with the persistent kernel; below, each step has launches of its own")
     if every_step or not has_several:
         lines += plans.step_lines(steps)
     if has_several:

@@ -141,6 +141,8 @@ def _describe(parent: Element, plan: PlanFile, fold: bool) -> None:
     if shown.band:
         _add(parent, "p", f"For {plans.band_text(shown.band)}.")
     _add(parent, "p", "A bar is a step's time; its dark part is the least this GPU could take.")
+    for line in plans.persistent_lines(plan):
+        _add(parent, "p", line.strip())
     longest_us = max(max(step.time_us or 0, step.floor_us) for step in shown.steps) or 1
     for folded in plans.folded_steps(shown.steps, fold=fold):
         _describe_step(parent, folded, longest_us, len(shown.steps) <= _MOST_OPEN)

@@ -291,10 +291,13 @@ class KernelCall:
     """One launch of a kernel. It owns the host memory that the launch reads."""
 
     kernel: "Kernel"
-    grid: int
-    block: int
+    config: Any
     arguments: Sequence[Any]
     pointers: Any  # the array of the arguments' addresses
+
+
+# A call that launches a kernel and returns a status for `check`, and what must be kept alive for it.
+PreparedKernel = tuple[Callable[[], tuple[Any, ...]], KernelCall]
 
 
 class Kernel:
@@ -309,17 +312,19 @@ class Kernel:
         """`name` is a member of CUfunction_attribute."""
         check(cu.cuFuncSetAttribute(self.function, getattr(cu.CUfunction_attribute, name), value))
 
-    def prepare(
-        self, grid: int, block: int, arguments: Sequence[Any], stream: int
-    ) -> tuple[Callable[[], tuple[Any, ...]], KernelCall]:
-        """A call that launches the kernel and returns a status for `check`, and what must be kept alive for it.
+    def own_config(self, block: int, stream: int) -> Any:
+        """A CUlaunchConfig that nothing else uses, so that its grid may be set."""
+        return _configure.__wrapped__(1, block, self.shared_bytes, stream, self._dependent_launch)
 
-        `arguments` are ctypes objects, which are read at each launch.
-        """
+    def prepare(self, grid: int, block: int, arguments: Sequence[Any], stream: int) -> PreparedKernel:
+        """`arguments` are ctypes objects, which are read at each launch."""
+        return self.prepare_with(_configure(grid, block, self.shared_bytes, stream, self._dependent_launch), arguments)
+
+    def prepare_with(self, config: Any, arguments: Sequence[Any]) -> PreparedKernel:
+        """`config` is read at each launch too."""
         pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-        config = _configure(grid, block, self.shared_bytes, stream, self._dependent_launch)
         call = partial(cu.cuLaunchKernelEx, config, self.function, ctypes.addressof(pointers), 0)
-        return call, KernelCall(self, grid, block, arguments, pointers)
+        return call, KernelCall(self, config, arguments, pointers)
 
 
 @lru_cache(1024)

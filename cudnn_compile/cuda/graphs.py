@@ -33,7 +33,11 @@ def chain(context: driver.Context, calls: Sequence[driver.KernelCall]) -> driver
 def _add_kernel(graph: Any, call: driver.KernelCall, after: list[Any]) -> Any:
     node = cu.CUDA_KERNEL_NODE_PARAMS()
     node.func = call.kernel.function
-    node.gridDimX, node.blockDimX, node.sharedMemBytes = call.grid, call.block, call.kernel.shared_bytes
+    node.gridDimX, node.blockDimX, node.sharedMemBytes = (
+        call.config.gridDimX,
+        call.config.blockDimX,
+        call.kernel.shared_bytes,
+    )
     node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
     node.kernelParams = ctypes.addressof(call.pointers)
     return check(cu.cuGraphAddKernelNode(graph, after, len(after), node))

@@ -39,8 +39,14 @@ class CudnnLoader:
             self._plans[launch.plan] = cudnn.ExecutionPlan(self._handle, launch.plan.decode())
 
     def prepare(
-        self, launch: CudnnLaunch, addresses: Mapping[str, int], scalars: Mapping[str, Scalar], stream: int
+        self,
+        launch: CudnnLaunch,
+        addresses: Mapping[str, int],
+        scalars: Mapping[str, Scalar],
+        stream: int,
+        sizes: object = None,
     ) -> Prepared:
+        """An engine's own sizes never vary."""
         pointers, on_host = {}, []
         for uid, argument in calling.variant_pack(launch, scalars).items():
             if isinstance(argument, calling.Address):

@@ -10,6 +10,7 @@ from cudnn_compile.cuda import driver
 from cudnn_compile.diagnostics import DeviceError
 from cudnn_compile.plan.steps import Executable, Launch
 from cudnn_compile.runtime.launches import Prepared, as_graph
+from cudnn_compile.runtime.live_sizes import LiveSizes
 from cudnn_compile.runtime.loaded import Loaded
 from cudnn_compile.runtime.scalars import Scalar
 from cudnn_compile.sizes import at, sizes_in
@@ -34,11 +35,14 @@ class _Followed:
     def __init__(self, launch: Launch, places: Mapping[str, Place], parameter_slots: Mapping[str, int]) -> None:
         self.launch = launch
         self.places = {name: places[name] for name in launch.tensors if name in places}
-        sizes = sizes_in((launch, self.places)) if parameter_slots else ()
-        self.parameters = {name: parameter_slots[name] for size in sizes for name in size.polynomial.names}
-        self.slots = sorted(
-            {*(slot for slot, _ in self.places.values() if slot is not None), *self.parameters.values()}
-        )
+
+        def slots_of(value: object) -> set[int]:
+            sizes = sizes_in(value) if parameter_slots else ()
+            return {parameter_slots[name] for size in sizes for name in size.polynomial.names}
+
+        # It is prepared again when one of `slots` changes, as a window's offset may. It follows `size_slots` by itself.
+        self.slots = sorted({slot for slot, _ in self.places.values() if slot is not None} | slots_of(self.places))
+        self.size_slots = slots_of(launch)
         self.own_addresses = operator.itemgetter(*self.slots) if self.slots else lambda addresses: ()
         self.remembered: dict[Any, Prepared | None] = {}
         self.prepared: Prepared | None = None  # None if it has nothing to do
@@ -53,8 +57,8 @@ class _Followed:
 class Launcher:
     """An executable's launches on one stream. It is called with its context current, by one thread at a time.
 
-    Only the launches whose tensors have moved, or whose sizes have changed, are prepared again. Now and then,
-    consecutive kernels that have stayed as they were become one CUDA graph, which lasts until one of them changes.
+    Only the launches whose tensors have moved are prepared again. Now and then, consecutive kernels whose tensors and
+    sizes have stayed as they were become one CUDA graph, which lasts until one of them changes.
     """
 
     def __init__(
@@ -77,6 +81,11 @@ class Launcher:
         for followed in self._launches:
             for slot in followed.slots:
                 self._users[slot].append(followed)
+        self._parameter_slots, self._sizes = parameter_slots, LiveSizes({}) if parameter_slots else None
+        self._sized = {
+            slot: [followed for followed in self._launches if slot in followed.size_slots]
+            for slot in parameter_slots.values()
+        }
         self._addresses: tuple[int, ...] | None = None  # None until every launch is prepared for the same call
         self._graphs: dict[tuple[_Followed, ...], Prepared] = {}
         self._calls: list[Callable[[], Any]] = []
@@ -99,7 +108,10 @@ class Launcher:
             moved = set(self._launches)
         else:
             moved = set().union(*compress(self._users, map(operator.ne, addresses, before)))
-        has_own_calls = before is not None
+        resized = self._resize(before, addresses)
+        has_own_calls = before is not None and all(
+            followed.position is not None for followed in resized if followed.prepared
+        )
         for followed in moved:
             followed.prepared, followed.has_moved = self._prepare(followed, addresses), before is not None
             if followed.position is None or followed.prepared is None:
@@ -107,22 +119,35 @@ class Launcher:
             else:
                 self._calls[followed.position] = followed.prepared.call
         if not has_own_calls:
-            self._graphs = {members: graph for members, graph in self._graphs.items() if moved.isdisjoint(members)}
+            changed = moved.union(resized)
+            self._graphs = {members: graph for members, graph in self._graphs.items() if changed.isdisjoint(members)}
             self._list_calls()
         self._addresses = addresses
+
+    def _resize(self, before: tuple[int, ...] | None, now: tuple[int, ...]) -> list[_Followed]:
+        """Gives the prepared launches the call's sizes. Returns those that this changes."""
+        if self._sizes is None:
+            return []
+        self._sizes.change({name: now[slot] for name, slot in self._parameter_slots.items()})
+        resized = [
+            each for slot, users in self._sized.items() if before and before[slot] != now[slot] for each in users
+        ]
+        for followed in resized:
+            followed.has_moved = True
+        return resized
 
     def _prepare(self, followed: _Followed, addresses: tuple[int, ...]) -> Prepared | None:
         key, remembered = followed.own_addresses(addresses), followed.remembered
         if key not in remembered:
             if len(remembered) == _REMEMBERED:
                 del remembered[next(iter(remembered))]
-            launch, places = followed.launch, followed.places
-            if followed.parameters:
-                launch, places = at((launch, places), {n: addresses[slot] for n, slot in followed.parameters.items()})
+            places = at(followed.places, self._sizes.setting) if self._sizes else followed.places
             located = {
                 name: offset if slot is None else addresses[slot] + offset for name, (slot, offset) in places.items()
             }
-            remembered[key] = self._loaded.prepare_launch(launch, located, self._scalars, self._stream)
+            remembered[key] = self._loaded.prepare_launch(
+                followed.launch, located, self._scalars, self._stream, self._sizes
+            )
         return remembered[key]
 
     def _review(self) -> None:

@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import Any, NamedTuple, Protocol
 
 from cudnn_compile.cuda import driver, graphs
+from cudnn_compile.runtime.live_sizes import LiveSizes
 from cudnn_compile.runtime.scalars import Scalar
 
 
@@ -23,8 +24,14 @@ class Loader(Protocol):
         """Puts the launch's code on the GPU, unless an equal launch has done so."""
 
     def prepare(
-        self, launch: Any, addresses: Mapping[str, int], scalars: Mapping[str, Scalar], stream: int
-    ) -> Prepared: ...
+        self,
+        launch: Any,
+        addresses: Mapping[str, int],
+        scalars: Mapping[str, Scalar],
+        stream: int,
+        sizes: LiveSizes | None,
+    ) -> Prepared:
+        """A launch whose sizes vary follows `sizes`."""
 
     def close(self) -> None:
         """Unloads the code, which the GPU must have finished with."""

@@ -8,7 +8,10 @@ from cudnn_compile.plan.steps import CudnnLaunch, Executable, KernelLaunch, Laun
 from cudnn_compile.runtime.cudnn_loader import CudnnLoader
 from cudnn_compile.runtime.kernel_loader import KernelLoader
 from cudnn_compile.runtime.launches import Launches, Loader, Prepared
+from cudnn_compile.runtime.live_sizes import LiveSizes
 from cudnn_compile.runtime.scalars import Scalar
+from cudnn_compile.sizes import at
+from cudnn_compile.sizes.bands import Setting
 
 _LOADER_TYPES: Mapping[str, Callable[[driver.Context], Loader]] = {
     KernelLaunch.kind: KernelLoader,
@@ -40,23 +43,30 @@ class Loaded:
         workspace: int,
         stream: int,
         part: Executable | None = None,
+        setting: Setting | None = None,
     ) -> Launches:
         """`addresses` has those of the inputs and outputs, and `workspace` is where the temporary buffers lie.
 
-        A `part` has only some of the executable's launches, to run in its place.
+        A `part` has only some of the executable's launches, to run in its place. `setting` is for one whose sizes vary.
         """
         executable = part or self.executable
         located = executable.workspace.locate(addresses, workspace)
-        prepared = (self.prepare_launch(launch, located, scalars, stream) for launch in executable.launches)
+        located, sizes = (at(located, setting), LiveSizes(setting)) if setting else (located, None)
+        prepared = (self.prepare_launch(launch, located, scalars, stream, sizes) for launch in executable.launches)
         return Launches(launch for launch in prepared if launch)
 
     def prepare_launch(
-        self, launch: Launch, addresses: Mapping[str, int], scalars: Mapping[str, Scalar], stream: int
+        self,
+        launch: Launch,
+        addresses: Mapping[str, int],
+        scalars: Mapping[str, Scalar],
+        stream: int,
+        sizes: LiveSizes | None,
     ) -> Prepared | None:
         """`addresses` has all of the launch's tensors. None if it has nothing to do there."""
         if _copies_onto_itself(launch, addresses):
             return None
-        return self._loaders[launch.kind].prepare(launch, addresses, scalars, stream)
+        return self._loaders[launch.kind].prepare(launch, addresses, scalars, stream, sizes)
 
     def close(self) -> None:
         """Unloads the code, once the GPU has finished with it."""

@@ -18,7 +18,6 @@ from cudnn_compile.runtime.launches import Launches
 from cudnn_compile.runtime.loaded import Loaded
 from cudnn_compile.runtime.scalars import Scalar
 from cudnn_compile.runtime.view import View
-from cudnn_compile.sizes import at
 from cudnn_compile.sizes.bands import Setting
 
 MAX_PREPARED_STREAMS = 64  # beyond this many, launches are prepared again
@@ -168,10 +167,8 @@ class Resident:
         if workspace is None:
             workspace = self.workspace(("capture", capture, stream) if capture else stream_key(stream))
         named = self._weight_addresses | dict(zip(self.names, addresses, strict=True))
-        executable = self._executables[sizes.band]
-        if sizes.values:
-            executable = at(executable, dict(zip(self._parameters, sizes.values, strict=True)))
-        return self.loaded.prepare(named, self._scalars, workspace, stream, executable)
+        setting = dict(zip(self._parameters, sizes.values, strict=True))
+        return self.loaded.prepare(named, self._scalars, workspace, stream, self._executables[sizes.band], setting)
 
     @cached_property
     def event(self) -> driver.Event:

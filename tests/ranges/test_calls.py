@@ -1,22 +1,21 @@
 """Calling a plan with ranges."""
 
 from dataclasses import replace
+from itertools import pairwise
 from unittest import mock
 
-import numpy as np
 import pytest
 
-from cudnn_compile import Plan, UsageError, reference, spec
+from cudnn_compile import Plan, UsageError, spec
 from cudnn_compile.cuda import nvrtc
 from cudnn_compile.pipeline import building
 from cudnn_compile.pipeline.running import download, run_on_host_arrays, uploaded
 from cudnn_compile.plan import plan_file
 from cudnn_compile.plan.preparation import shared_preparation
 from cudnn_compile.runtime.loaded import Loaded
-from tests.lowering.graphs import pointwise
 from tests.plans import assert_right, build
 from tests.random_graphs import random_inputs
-from tests.ranges.graphs import ranged, scaled_softmax
+from tests.ranges.graphs import node, ranged, scaled_softmax
 
 GRAPH = spec.load(scaled_softmax())
 
@@ -83,20 +82,19 @@ def test_the_bands_share_what_they_prepare_of_the_weights(content):
             assert_right(GRAPH.at({"T": length}), inputs, run_on_host_arrays(model, inputs))
 
 
-def test_only_the_launches_whose_sizes_changed_are_prepared_again(pools):
-    ranges = {"T": (2, 4, 9), "L": (2, 4, 9)}
-    nodes = pointwise("ABS", "x"), {"tag": "SOFTMAX", "inputs": {"X": "cache"}, "outputs": {"Y": "z"}}
-    graph = spec.load(ranged(ranges, {"x": ["T"], "cache": ["L"]}, *nodes, outputs="yz"))
-    inputs = random_inputs(graph.at({"T": 9, "L": 9}), seed=0)
+def test_a_call_at_new_sizes_prepares_nothing_and_leaves_no_stale_cuda_graph(pools):
+    nodes = [node("SOFTMAX", x, y, axis=number % 2) for number, (x, y) in enumerate(pairwise("xabcy"))]
+    graph = spec.load(ranged({"T": (2, 4, 9)}, {"x": ["T", 8]}, *nodes))
+    inputs = random_inputs(graph.at({"T": 9}), seed=0)
     with Plan(build(graph, pools)) as plan, uploaded(plan, inputs, 0) as given:
         plan.execute(given)
-        shorter = {name: given[name]._replace(dim=(5,)) for name in ("cache", "z")}
-        with mock.patch.object(Loaded, "prepare_launch", autospec=True, side_effect=Loaded.prepare_launch) as prepare:
-            plan.execute(given | shorter)
-        assert [call.args[1].writes for call in prepare.call_args_list] == [("z",)]
-        fixed = graph.at({"T": 9, "L": 5})
-        expected = reference.evaluate(fixed, inputs | {"cache": inputs["cache"][:5]})["z"]
-        np.testing.assert_allclose(download(given["z"].address, fixed.tensors["z"]), expected, atol=1e-3)
+        with mock.patch.object(Loaded, "prepare_launch", None):
+            for length in (*[9] * 20, 5, 6, *[3] * 70, 9):  # it makes CUDA graphs of the launches that stay the same
+                plan.execute({name: view._replace(dim=(length, 8)) for name, view in given.items()})
+                fixed = graph.at({"T": length})
+                assert_right(
+                    fixed, {"x": inputs["x"][:length]}, {"y": download(given["y"].address, fixed.tensors["y"])}
+                )
 
 
 def test_the_file_keeps_the_bands_and_their_sizes(content, pools):

@@ -130,6 +130,12 @@ class BlockScaleDequantize(Op):
             message = f"`block_size` is {list(self.block_size)}, but needs one or more sizes, each 1 or more"
             use.fault(Code.INVALID_VALUE, "block_size", message)
 
+    def fixed_axes(self, use: Use) -> Iterable[FixedAxes]:
+        dim, counts = use.inputs["X"].dim, use.inputs["scale"].dim
+        for axis, block in enumerate(self._along_every_axis(dim, counts), -len(dim)):
+            if dim[axis] % block and -axis <= len(counts) and counts[axis] > 1:
+                yield FixedAxes("X", slice(axis, axis + 1 or None), "an axis whose last block may be short")
+
     def _along_every_axis(self, dim: Shape, scale_dim: Shape) -> Shape:
         sizes = (1,) * (len(dim) - len(self.block_size)) + self.block_size
         if len(self.block_size) > 1:

@@ -126,7 +126,7 @@ def _axes(piece: _Piece, region: Graph) -> tuple[Shape, Shape]:
     row_steps, _ = piece.selection.locate((*packed_strides(row_dim), 0))
     column_steps, _ = piece.selection.locate((*(0 for _ in row_dim), 1))
     rows, columns = (
-        tuple(sorted((axis for axis in range(-len(domain), 0) if steps[axis]), key=lambda axis: -steps[axis]))
+        tuple(sorted((axis for axis in range(-len(domain), 0) if steps[axis]), key=steps.__getitem__, reverse=True))
         for steps in (row_steps, column_steps)
     )
     row_sizes = [domain[axis] for axis in rows]

@@ -19,6 +19,7 @@ from cudnn_compile.ops.views import Reshape
 from cudnn_compile.passes.composing import Composition
 from cudnn_compile.passes.editing import Editor
 from cudnn_compile.passes.rules import expand, integers_in_use, multiplications, repackings, share_read, sum_length
+from cudnn_compile.sizes import least, typical
 
 _INDEX_PORTS = {"NONE": (), "GATHER": ("TokenIndex",), "SCATTER": ("TokenIndex", "TokenKs")}
 
@@ -45,7 +46,7 @@ def _come_from_router(routes: dict[str, str], sizes: tuple[int, int, int], graph
     return (
         all(made.get(port) == name and graph.tensors[name].dtype is DType.INT32 for port, name in routes.items())
         and (choices.size, choices.dim[-1]) == (rows, top_k or choices.dim[-1])
-        and choices.size // choices.dim[-1] <= tokens
+        and least(tokens - choices.size // choices.dim[-1]) >= 0
     )
 
 
@@ -149,4 +150,4 @@ def _gradient_multiplications(op: MoeGroupedMatmulBackward, node: Node, graph: G
 def _experts_in_use(op: GroupedMatmul, node: Node, graph: Graph, port: str) -> float:
     """The share of the experts that rows reach if each picks one at random."""
     experts = graph.tensors[node.inputs["B"]].dim[0]
-    return 1 - (1 - 1 / experts) ** _sizes(node, graph.tensors)[0] if port in ("B", "B_scale") else 1.0
+    return 1 - (1 - 1 / experts) ** typical(_sizes(node, graph.tensors)[0]) if port in ("B", "B_scale") else 1.0

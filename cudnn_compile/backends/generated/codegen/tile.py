@@ -1,7 +1,8 @@
 """The CUDA code that loads, computes and stores one thread's share of a program. Every fused kernel is made of it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 from cudnn_compile.backends.generated.codegen.index import (
     ALWAYS,
@@ -81,6 +82,11 @@ class ThreadTile:
     live: Condition = ALWAYS
     known: dict[Value, str] = field(default_factory=dict)  # the expression of each value that is at hand
     _vectors: dict[Load, str] = field(default_factory=dict, init=False)  # the array of each load that took vectors
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Those that make a subclass's tile in the same place."""
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.init}
 
     @property
     def _element(self) -> Index:

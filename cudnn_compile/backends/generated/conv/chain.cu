@@ -18,7 +18,6 @@ constexpr int TALL = BANDS * BAND, ACROSS = STRIPS * WIDE, BAND_SPAN = $band_spa
 // The patch lies under the tile. The window is as much of the image as any patch holds.
 constexpr int PATCH_ROWS = $patch_rows, PATCH_COLUMNS = $patch_columns, PATCH = PATCH_ROWS * PATCH_COLUMNS;
 constexpr int WINDOW_ROWS = $window_rows, WINDOW_COLUMNS = $window_columns, WINDOW = WINDOW_ROWS * WINDOW_COLUMNS;
-constexpr i64 X_IMAGE = $x_image, X_ROW = $x_row, X_COLUMN = $x_column;
 
 // The warps share out the slabs of 16 pixels of a product, and its octets of channels, ABREAST warps to a slab.
 template <int PIXELS, int ABREAST_, int OCTETS_> struct WarpTiles {
@@ -69,6 +68,7 @@ template <int ROWS, int COLUMNS, int TO_PITCH, class From> INLINE void stage(T (
 extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($parameters) {
   DYNAMIC_SHARED(memory);
   Shared& shared = *(Shared*)memory;
+  const i64 X_IMAGE = $x_image, X_ROW = $x_row, X_COLUMN = $x_column;
   constexpr u32 TILES_ACROSS = (Columns::RESULT - 1) / ACROSS + 1, TILES_DOWN = (Rows::RESULT - 1) / TALL + 1;
   const u32 tile = blockIdx.x / SHARES, tile_column = tile % TILES_ACROSS, tile_row = tile / TILES_ACROSS % TILES_DOWN;
   const Index image = tile / (TILES_ACROSS * TILES_DOWN);

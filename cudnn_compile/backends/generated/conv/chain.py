@@ -154,7 +154,7 @@ class _Chain:
         launch = source.launch(
             "conv/chain",
             [epilogue.program for epilogue in self.epilogues],
-            grid=shape.tiles * ceil_div(conv.channels, shape.own_chunks * shape.chunk),
+            grid=conv.images * shape.tiles * ceil_div(conv.channels, shape.own_chunks * shape.chunk),
             block=32 * shape.warps,
             shared_bytes=shape.shared_bytes,
             carveout=100,
@@ -205,7 +205,7 @@ def _chain_of(region: Graph, device: Device) -> _Chain | None:
     return _Chain(links[0] if at else None, conv, links[-1] if at + 1 < len(links) else None) if conv else None
 
 
-@family("chain", slowdown=2, contractions=(ConvFprop,), fuses=("chain",), needs=("mma",))
+@family("chain", slowdown=2, contractions=(ConvFprop,), fuses=("chain",), needs=("mma",), reads_sizes=True)
 def _propose(region: Graph, device: Device) -> Iterator[Generated]:
     chain = _chain_of(region, device) if len(region.contractions) > 1 else None
     if chain is None or not chain.suits_kernel:

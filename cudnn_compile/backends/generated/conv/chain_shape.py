@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from cudnn_compile.backends.generated.conv.slides import Depthwise
 from cudnn_compile.rounding import ceil_div, even_share, round_up
+from cudnn_compile.sizes import typical
 
 _REGISTERS_OF_A_SCHEDULER = 16384
 _SPARE_REGISTERS = 34
@@ -133,8 +134,9 @@ class ChainShape:
 
     @property
     def tiles(self) -> int:
+        """Of one image."""
         conv = self.sizes.conv
-        return conv.images * ceil_div(conv.rows.result, self.tile[0]) * ceil_div(conv.columns.result, self.tile[1])
+        return ceil_div(conv.rows.result, self.tile[0]) * ceil_div(conv.columns.result, self.tile[1])
 
     @cached_property
     def _chunk_cycles(self) -> float:
@@ -160,7 +162,7 @@ class ChainShape:
 
     def _cycles_with(self, own_chunks: int) -> float:
         conv = self.sizes.conv
-        blocks = self.tiles * ceil_div(conv.channels, own_chunks * self.chunk)
+        blocks = typical(conv.images) * self.tiles * ceil_div(conv.channels, own_chunks * self.chunk)
         turns = ceil_div(blocks, conv.filtering.work.device.multiprocessors)
         together = min(turns, self.resident)
         ends = self.window[0] * self.window[1] * (self._steps / 2 + 0.5)

@@ -10,8 +10,7 @@ constexpr int SHIFT = Columns::FIRST & 3;  // a patch starts so many columns ear
 constexpr int VECTOR = $vector, PIECES = PATCH_COLUMNS / VECTOR, BATCH = $batch;  // how it is loaded
 constexpr bool CHANNELS_LAST = $channels_last;
 constexpr u32 ACROSS = (Columns::RESULT - 1) / (STRIPS * WIDE) + 1, BANDS = (Rows::RESULT - 1) / TALL + 1;
-constexpr Index CHANNELS = $channels, ALL_PLANES = $all_planes;
-constexpr i64 X_IMAGE = $x_image, X_CHANNEL = $x_channel, X_ROW = $x_row, X_COLUMN = $x_column;
+constexpr Index CHANNELS = $channels;
 
 struct alignas(16) Shared { float patches[PLANES][PATCH_ROWS][PITCH], filters[PLANES][Rows::TAPS][FILTER_PITCH]; };
 static_assert(sizeof(Shared) == $room);
@@ -19,7 +18,8 @@ static_assert(sizeof(Shared) == $room);
 extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
   DYNAMIC_SHARED(memory);
   Shared& shared = *(Shared*)memory;
-  const Index first_plane = (Index)(blockIdx.x / (ACROSS * BANDS)) * PLANES;
+  const i64 X_IMAGE = $x_image, X_CHANNEL = $x_channel, X_ROW = $x_row, X_COLUMN = $x_column;
+  const Index ALL_PLANES = $all_planes, first_plane = (Index)(blockIdx.x / (ACROSS * BANDS)) * PLANES;
   const u32 first_strip = blockIdx.x % ACROSS * STRIPS, first_row = blockIdx.x / ACROSS % BANDS * TALL;
   const int start = Rows::start(first_row), top = max(start, 0), left = Columns::start(first_strip * WIDE) - SHIFT;
   const auto plane_at = [&](u32 within) { return min(first_plane + within, ALL_PLANES - 1); };

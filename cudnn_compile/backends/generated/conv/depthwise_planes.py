@@ -15,6 +15,7 @@ from cudnn_compile.devices import Device
 from cudnn_compile.ir import Graph
 from cudnn_compile.ops.convolution import ConvDgrad, ConvFprop
 from cudnn_compile.rounding import ceil_div, even_share, round_up
+from cudnn_compile.sizes import most
 
 _MOST_SHARED_BYTES = 64 << 10
 _MOST_THREADS = 256
@@ -62,7 +63,7 @@ class _Planes:
     @property
     def planes(self) -> int:
         fitting = min(self.most_runs // (self.tall * self.strips), _MOST_SHARED_BYTES // self.plane_bytes)
-        return max(1, min(fitting, self.conv.images * self.conv.channels))
+        return max(1, min(fitting, most(self.conv.images) * self.conv.channels))
 
     @property
     def threads(self) -> int:
@@ -129,7 +130,7 @@ class _Planes:
         return Generated(f"{self.planes} planes of {self.tall}x{self.strips} runs of {self.wide}", (launch,))
 
 
-@family("depthwise", slowdown=1.6, contractions=(ConvFprop, ConvDgrad))
+@family("depthwise", slowdown=1.6, contractions=(ConvFprop, ConvDgrad), reads_sizes=True)
 def _propose(region: Graph, device: Device) -> Iterator[Generated]:
     conv = Depthwise.of(Filtering(Contraction.of(region, device)))
     if conv is None or conv.taps > _MOST_TAPS or (conv.filtering.sums_channels_last and conv.taps < _LARGE_FILTER):

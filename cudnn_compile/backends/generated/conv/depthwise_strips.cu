@@ -10,12 +10,12 @@ constexpr int THREADS = $threads, WIDTH = $width, WIDE = $wide, SPAN = $span, LA
 constexpr int BAND = $band, LAG = $lag, OPEN = (LAG + 1) * Rows::UP;  // steps, steps, and rows of results under way
 constexpr int TAPS = Rows::TAPS * Columns::TAPS, CHUNK = LANES * WIDTH;
 constexpr u32 STRIPS = (Columns::RESULT - 1) / WIDE + 1, BANDS = (Rows::RESULT - 1) / (BAND * Rows::UP) + 1;
-constexpr Index IMAGES = $images, CHANNELS = $channels, CHUNKS = (CHANNELS - 1) / CHUNK + 1;
-constexpr i64 X_IMAGE = $x_image, X_ROW = $x_row, X_COLUMN = $x_column;
+constexpr Index CHANNELS = $channels, CHUNKS = (CHANNELS - 1) / CHUNK + 1;
 
 extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($parameters) {
   __shared__ __align__(16) float filters[TAPS][CHUNK + WIDTH];
-  const Index thread = (Index)(blockIdx.x / CHUNKS) * THREADS + threadIdx.x, place = thread / LANES;
+  const i64 X_IMAGE = $x_image, X_ROW = $x_row, X_COLUMN = $x_column;
+  const Index IMAGES = $images, thread = (Index)(blockIdx.x / CHUNKS) * THREADS + threadIdx.x, place = thread / LANES;
   const Index first_channel = blockIdx.x % CHUNKS * CHUNK, own_channel = first_channel + thread % LANES * WIDTH;
   const bool is_real = place < IMAGES * BANDS * STRIPS && own_channel < CHANNELS;
   const Index image = is_real ? place / (BANDS * STRIPS) : 0, vector = is_real ? own_channel / WIDTH : 0;

@@ -14,6 +14,7 @@ from cudnn_compile.backends.generated.conv.geometry import is_aligned
 from cudnn_compile.backends.generated.conv.slides import Depthwise
 from cudnn_compile.backends.generated.families import Generated, family
 from cudnn_compile.backends.generated.gemm.contraction import Contraction, Epilogue
+from cudnn_compile.backends.generated.gemm.estimates import band_average
 from cudnn_compile.devices import Device
 from cudnn_compile.ir import Graph
 from cudnn_compile.ops.convolution import ConvDgrad, ConvFprop
@@ -39,7 +40,7 @@ class _Strips:
     def _span(self) -> int:
         return self.conv.columns.span(self.wide)
 
-    @property
+    @cached_property
     def resident(self) -> int:
         """The blocks that a multiprocessor has the registers for."""
         conv, rows = self.conv, self.conv.rows
@@ -63,9 +64,9 @@ class _Strips:
         """A thread's multiply-adds in a step."""
         return self.conv.taps * self.wide * self.width // self.conv.columns.up
 
-    def _blocks(self, band: int) -> int:
+    def _blocks(self, band: int, images: int) -> int:
         conv = self.conv
-        places = conv.images * ceil_div(conv.rows.result, band * conv.rows.up)
+        places = images * ceil_div(conv.rows.result, band * conv.rows.up)
         places *= ceil_div(conv.columns.result, self.wide)
         return ceil_div(places * self._lanes, _THREADS) * ceil_div(conv.channels, self._lanes * self.width)
 
@@ -77,8 +78,12 @@ class _Strips:
         steps = min(band + rows.lag, ceil_div(rows.image, rows.down))
         staging = 300 + conv.taps * (1 + 5 * self._lanes * self.width / _THREADS)
         of_a_warp = staging + steps * (self._terms + loading + 20) + band * storing
-        warps = ceil_div(self._blocks(band), conv.filtering.work.device.multiprocessors)
-        return of_a_warp * warps * (1 + 1 / min(warps, self.resident))
+
+        def cost_at(images: int) -> float:
+            warps = ceil_div(self._blocks(band, images), conv.filtering.work.device.multiprocessors)
+            return of_a_warp * warps * (1 + 1 / min(warps, self.resident))
+
+        return band_average(cost_at, conv.images)
 
     @cached_property
     def _band(self) -> int:
@@ -109,12 +114,13 @@ class _Strips:
     def generate(self) -> Generated:
         conv, source, image = self.conv, KernelSource(), self.conv.filtering.image
         work, epilogue = conv.filtering.work, conv.filtering.work.epilogue()
+        blocks = self._blocks(self._band, conv.images)
         launch = source.launch(
             "conv/depthwise_strips",
             [epilogue.program],
-            grid=self._blocks(self._band),
+            grid=blocks,
             block=_THREADS,
-            extent=self._blocks(self._band) * _THREADS,
+            extent=blocks * _THREADS,
             in_place=work.in_place([epilogue]),
             **self._ending(source, epilogue),
             slides=conv.declarations(),
@@ -140,7 +146,7 @@ class _Strips:
         return Generated(f"strips of {tall}x{self.wide}, {self.width} channels, depth {self.depth}", (launch,))
 
 
-@family("depthwise", slowdown=1.25, contractions=(ConvFprop, ConvDgrad))
+@family("depthwise", slowdown=1.25, contractions=(ConvFprop, ConvDgrad), reads_sizes=True)
 def _propose(region: Graph, device: Device) -> Iterator[Generated]:
     conv = Depthwise.of(Filtering(Contraction.of(region, device)))
     if conv is None or not conv.filtering.sums_channels_last:

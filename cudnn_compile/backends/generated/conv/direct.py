@@ -59,7 +59,7 @@ def _direct(filtering: Filtering, most_pixels: int) -> Generated:
     return Generated(f"{count}x{width} elements", (launch,))
 
 
-@family("direct", slowdown=2.2, contractions=(ConvFprop, ConvDgrad))
+@family("direct", slowdown=2.2, contractions=(ConvFprop, ConvDgrad), reads_sizes=True)
 def _propose(region: Graph, device: Device) -> Iterator[Generated]:
     filtering = Filtering(Contraction.of(region, device))
     if filtering.is_narrow and filtering.groups > 1:

@@ -1,11 +1,11 @@
 """The sizes of a convolution over one or two spatial axes, by name."""
 
 from dataclasses import asdict, dataclass
-from math import gcd
 
 from cudnn_compile.backends.generated.codegen.source import filled
 from cudnn_compile.ir import Tensor
 from cudnn_compile.ops.convolution import Convolution
+from cudnn_compile.sizes import gcd
 
 
 @dataclass(frozen=True)

@@ -152,7 +152,7 @@ class _Narrow:
         return Generated(f"{tall}x{wide} pixels, {resident} resident", (launch,), slowdown=slowdown)
 
 
-@family("narrow", slowdown=1.3, contractions=(ConvFprop, ConvDgrad), needs=("mma",))
+@family("narrow", slowdown=1.3, contractions=(ConvFprop, ConvDgrad), needs=("mma",), reads_sizes=True)
 def _propose(region: Graph, device: Device) -> Iterator[Generated]:
     work = Contraction.of(region, device)
     filtering = Filtering(work)

@@ -6,6 +6,7 @@ from math import gcd, prod
 
 from cudnn_compile.backends.generated.codegen.index import Index
 from cudnn_compile.backends.generated.conv.geometry import Geometry, is_aligned
+from cudnn_compile.backends.generated.gemm.estimates import band_average
 from cudnn_compile.backends.generated.gemm.tma import BOX_LINES, Coordinates
 from cudnn_compile.ir import Tensor
 from cudnn_compile.plan.steps import TensorMap
@@ -33,18 +34,25 @@ class Patches:
         tall = gcd(self.rows, BOX_LINES // wide)
         sides = [1 << power for power in reversed(range(BOX_LINES.bit_length()))] if self.may_overhang else []
         planes = [(wide, tall), *((w, h) for w in sides for h in sides if w * h <= BOX_LINES)]
-        return min(((w, h, BOX_LINES // (w * h)) for w, h in planes), key=self._count_of)
+        return min(((w, h, BOX_LINES // (w * h)) for w, h in planes), key=self._average_count)
 
     def _count_of(self, shape: tuple[int, int, int]) -> int:
         return prod(map(ceil_div, (self.columns, self.rows, self.images), shape))
+
+    def _average_count(self, shape: tuple[int, int, int]) -> float:
+        return band_average(float, self._count_of(shape))
 
     @property
     def count(self) -> int:
         return self._count_of(self.shape)
 
-    @property
-    def is_wasteful(self) -> bool:
-        return self.count * BOX_LINES > 2 * self.images * self.rows * self.columns
+    def cover_more_than(self, times: float, spare: int = 0) -> bool:
+        """Whether the patches have more than so many `times` the real pixels, and a number to `spare`."""
+
+        def excess(count: int, images: int) -> float:
+            return count * BOX_LINES / (times * images * self.rows * self.columns + spare)
+
+        return band_average(excess, self.count, self.images) > 1
 
     def corner(self, number: Index) -> Coordinates:
         """The first column, row and image of a patch."""

@@ -102,7 +102,7 @@ def _by_patches(filtering: Filtering) -> TmaProduct | None:
         return None
     patches = Patches(shape.images, shape.p, shape.q, may_overhang=True)
     taps, chunks, pixels = shape.r * shape.s, ceil_div(shape.c, _CHANNELS), patches.count * BOX_LINES
-    is_wasteful = pixels > _MOST_OVERHANG * shape.images * shape.p * shape.q + BOX_LINES
+    is_wasteful = patches.cover_more_than(_MOST_OVERHANG, spare=BOX_LINES)
     is_wasteful |= taps > 1 and chunks * _CHANNELS > _MOST_OVERHANG * shape.c
     filters = _filters(filtering, taps, chunks)
     if filters is None or is_wasteful or pixels >= 2**31:

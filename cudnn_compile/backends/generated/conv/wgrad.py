@@ -66,7 +66,8 @@ def _tma_product(op: ConvWgrad, work: Contraction) -> TmaProduct | None:
     shape = geometry_of(op, x, dy, dw)
     patches = Patches(shape.images, shape.p, shape.q)
     taps = shape.r * shape.s
-    if (taps > 1 and shape.c % BOX_LINES) or patches.is_wasteful or max(shape.stride_h, shape.stride_w) > MOST_STRIDE:
+    is_wasteful = patches.cover_more_than(2)
+    if (taps > 1 and shape.c % BOX_LINES) or is_wasteful or max(shape.stride_h, shape.stride_w) > MOST_STRIDE:
         return None
 
     def in_dy(box: Box) -> tuple[TensorMap, Coordinates]:

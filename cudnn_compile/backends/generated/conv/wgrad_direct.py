@@ -1,7 +1,6 @@
 """Direct kernels for the weight gradients that make poor matrix products: depthwise ones, and those on few channels."""
 
 from collections.abc import Iterator
-from math import gcd
 from typing import Any
 
 from cudnn_compile.backends.generated.codegen.source import KernelSource
@@ -13,6 +12,7 @@ from cudnn_compile.ir import Graph, Tensor
 from cudnn_compile.ops.convolution import ConvWgrad
 from cudnn_compile.plan.steps import KernelLaunch
 from cudnn_compile.rounding import ceil_div, even_share, round_up
+from cudnn_compile.sizes import gcd, least, most, typical, varies
 
 
 def _channels_last_geometry(work: Contraction) -> Geometry | None:
@@ -28,13 +28,13 @@ def _suits_tensor_cores(work: Contraction, shape: Geometry) -> bool:
     return work.is_16bit_product(work["X"], work["DY"]) and shape.k % 8 == 0 and is_aligned(work["DY"], 8)
 
 
-@family("depthwise", slowdown=1.1, contractions=(ConvWgrad,), needs=("mma",))
+@family("depthwise", slowdown=1.1, contractions=(ConvWgrad,), needs=("mma",), reads_sizes=True)
 def _propose_depthwise(region: Graph, device: Device) -> Iterator[Generated]:
     work = Contraction.of(region, device)
     shape = _channels_last_geometry(work)
     if not (shape and work.result.dim[1] == 1 and shape.k == shape.c and shape.x_channel == 1):
         return
-    if _suits_tensor_cores(work, shape) and is_aligned(work["X"], 8) and shape.images >= 4 and shape.p >= 4:
+    if _suits_tensor_cores(work, shape) and is_aligned(work["X"], 8) and typical(shape.images) >= 4 and shape.p >= 4:
         yield from _banded(work, shape)
     for channels in (2, 1, 4):
         # Teams of one warp, or as wide as a pixel: then no lane idles, and a block reads whole rows of memory.
@@ -43,7 +43,7 @@ def _propose_depthwise(region: Graph, device: Device) -> Iterator[Generated]:
             yield from _depthwise(work, shape, channels, lanes)
 
 
-@family("narrow", slowdown=1.12, contractions=(ConvWgrad,), needs=("mma",))
+@family("narrow", slowdown=1.12, contractions=(ConvWgrad,), needs=("mma",), reads_sizes=True)
 def _propose_narrow(region: Graph, device: Device) -> Iterator[Generated]:
     work = Contraction.of(region, device)
     shape = _channels_last_geometry(work)
@@ -106,7 +106,7 @@ def _depthwise(work: Contraction, shape: Geometry, channels: int, lanes: int) ->
     if not teams:
         return
     slices = work.affordable(max(1, work.device.multiprocessors // groups))
-    strips = shape.images * ceil_div(shape.q, wide)
+    strips = typical(shape.images) * ceil_div(shape.q, wide)
 
     def duration(tall: int) -> float:
         return ceil_div(strips * ceil_div(shape.p, tall), slices * teams) * (tall + window / 2 + 1)
@@ -149,7 +149,7 @@ def _banded(work: Contraction, shape: Geometry) -> Iterator[Generated]:
 
         def duration(tall: int, at_once: int = at_once) -> float:
             """Memory is the limit, and two thirds of the multiprocessors can keep it busy."""
-            full, rest = divmod(groups * strips * ceil_div(shape.p, tall), at_once)
+            full, rest = divmod(groups * typical(strips) * ceil_div(shape.p, tall), at_once)
             return (full + max(rest / at_once, 2 / 3 * (rest > 0))) * (tall + window / 2 + 3)
 
         for tall in sorted(_band_heights(shape), key=duration)[:2]:
@@ -193,9 +193,9 @@ def _narrow(work: Contraction, shape: Geometry, resident: int) -> Iterator[Gener
         return
     groups, strips = ceil_div(shape.k, filters), shape.images * ceil_div(shape.q, wide)
     slices = work.affordable(max(1, resident * work.device.multiprocessors // groups))
-    tall = min(fitting, key=lambda tall: ceil_div(strips * ceil_div(shape.p, tall), slices) * (tall + 0.5))
+    tall = min(fitting, key=lambda tall: ceil_div(typical(strips) * ceil_div(shape.p, tall), slices) * (tall + 0.5))
     items = strips * ceil_div(shape.p, tall)
-    slices = even_share(items, slices)
+    slices = min(slices, most(items)) if varies(items) else even_share(items, slices)
     yield _sliced(
         work,
         shape,
@@ -213,6 +213,7 @@ def _narrow(work: Contraction, shape: Geometry, resident: int) -> Iterator[Gener
         blocks_per_sm=resident,
         patch_rows=shape.reach(tall),
         pitch=pitch,
+        may_idle=least(items) < slices,
         packed=packed,
         shift=shift,
     )

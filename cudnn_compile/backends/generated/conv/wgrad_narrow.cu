@@ -9,7 +9,7 @@ constexpr int FILTERS = $filters;  // of the K, how many a block takes: a multip
 constexpr int TAPS = R * S * C, EACH = (TAPS + 8 * WARPS - 1) / (8 * WARPS);  // fragments of eight taps a warp
 constexpr int STRIPS = (Q + WIDE - 1) / WIDE, BANDS = (P + TALL - 1) / TALL, GROUPS = (K + FILTERS - 1) / FILTERS;
 constexpr int PATCH_ROWS = $patch_rows, PITCH = $pitch, DY_PITCH = FILTERS + 8;
-constexpr int ITEMS = IMAGES * BANDS * STRIPS, PATCH = TALL * WIDE * DY_PITCH, STAGE = PATCH + PATCH_ROWS * PITCH;
+constexpr int PATCH = TALL * WIDE * DY_PITCH, STAGE = PATCH + PATCH_ROWS * PITCH;
 // With PACKED, rows of X are dense and aligned. They are copied 16 bytes at a time, starting SHIFT elements early.
 constexpr bool PACKED = $packed;
 constexpr int SHIFT = $shift;
@@ -18,7 +18,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, $blocks_per_sm) $entry($pa
   DYNAMIC_SHARED(memory);
   const u16 *x = (const u16*)$x, *dy = (const u16*)$dy;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const int slice = blockIdx.x / GROUPS, first_filter = blockIdx.x % GROUPS * FILTERS;
+  const int ITEMS = IMAGES * BANDS * STRIPS, slice = blockIdx.x / GROUPS, first_filter = blockIdx.x % GROUPS * FILTERS;
   constexpr int PIXEL = STRIDE_W * C;  // elements of the patch between neighbouring pixels of DY
   int taps[EACH];
   FOR(t, EACH) {
@@ -49,7 +49,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, $blocks_per_sm) $entry($pa
     cp_async_commit();
   };
   grid_dependency_wait();
-  fetch(slice, 0);
+  if (!$may_idle || slice < ITEMS) fetch(slice, 0);
 
   for (int item = slice, side = 0; item < ITEMS; item += SLICES, side ^= 1) {
     const int first_q = item % STRIPS * WIDE, first_p = item / STRIPS % BANDS * TALL;

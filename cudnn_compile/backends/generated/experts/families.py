@@ -17,11 +17,13 @@ from cudnn_compile.devices import Device
 from cudnn_compile.ir import Graph
 from cudnn_compile.ops.experts import GroupedMatmul, GroupedWgrad
 from cudnn_compile.rounding import ceil_div
+from cudnn_compile.sizes import typical
 
 
 def _usual_rows(work: RowTiles) -> int:
     """Those of a group that has any, if the rows are spread evenly."""
-    return ceil_div(work.rows, work.groups_in_use)
+    rows = typical(work.rows)
+    return ceil_div(rows, min(rows, work["Offsets"].size))
 
 
 def _work(region: Graph, device: Device, least: int, most: int, *, literal_types: bool = False) -> Contraction:
@@ -33,13 +35,13 @@ def _work(region: Graph, device: Device, least: int, most: int, *, literal_types
     return replace(work, tile_rows=max(least, min(wanted, most)))
 
 
-@family("plain", slowdown=40, contractions=(GroupedMatmul, GroupedWgrad))
+@family("plain", slowdown=40, contractions=(GroupedMatmul, GroupedWgrad), reads_sizes=True)
 def _plain(region: Graph, device: Device) -> Iterator[Generated]:
     work = _work(region, device, 16, 64, literal_types=True)
     yield simt_gemm(work, product_of(work), 4, names_tile=False)
 
 
-@family("gemm", slowdown=3, contractions=(GroupedMatmul, GroupedWgrad))
+@family("gemm", slowdown=3, contractions=(GroupedMatmul, GroupedWgrad), reads_sizes=True)
 def _simt(region: Graph, device: Device) -> Iterator[Generated]:
     most = 8 if Contraction.of(region, device).sum_type == "float" else 4
     work = _work(region, device, 16, 16 * most)
@@ -47,12 +49,19 @@ def _simt(region: Graph, device: Device) -> Iterator[Generated]:
     yield replace(simt_gemm(work, product_of(work), most), slowdown=12 if wastes_tensor_cores else None)
 
 
-@family("mma", slowdown=1.4, contractions=(GroupedMatmul, GroupedWgrad), fuses=("siblings",), needs=("mma",))
+@family(
+    "mma",
+    slowdown=1.4,
+    contractions=(GroupedMatmul, GroupedWgrad),
+    fuses=("siblings",),
+    needs=("mma",),
+    reads_sizes=True,
+)
 def _mma(region: Graph, device: Device) -> Iterator[Generated]:
     return mma_kernels(_work(region, device, 16, 128))
 
 
-@family("stream", slowdown=1.1, contractions=(GroupedMatmul,), fuses=("siblings",), needs=("mma",))
+@family("stream", slowdown=1.1, contractions=(GroupedMatmul,), fuses=("siblings",), needs=("mma",), reads_sizes=True)
 def _stream(region: Graph, device: Device) -> Iterator[Generated]:
     usual = _usual_rows(RowTiles.of(region, device))
     if usual <= MOST_ROWS:
@@ -60,7 +69,7 @@ def _stream(region: Graph, device: Device) -> Iterator[Generated]:
             yield replace(kernel, slowdown=1.4 if usual > 16 else None)
 
 
-@family("hopper", slowdown=1.3, contractions=(GroupedMatmul,), fuses=("siblings",), needs=("wgmma",))
+@family("hopper", slowdown=1.3, contractions=(GroupedMatmul,), fuses=("siblings",), needs=("wgmma",), reads_sizes=True)
 def _hopper(region: Graph, device: Device) -> Iterator[Generated]:
     work = RowTiles.of(region, device)
     if len(work.branches) > 1:
@@ -71,7 +80,7 @@ def _hopper(region: Graph, device: Device) -> Iterator[Generated]:
         yield from hopper_kernels(replace(work, tile_rows=64))
 
 
-@family("hopper", slowdown=1.3, contractions=(GroupedWgrad,), needs=("wgmma",))
+@family("hopper", slowdown=1.3, contractions=(GroupedWgrad,), needs=("wgmma",), reads_sizes=True)
 def _hopper_wgrad(region: Graph, device: Device) -> Iterator[Generated]:
     work = GroupSums.of(region, device)
     if isinstance(work.node.op, GroupedWgrad) and work.node.op.has_valid_routes:

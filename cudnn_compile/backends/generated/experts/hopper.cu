@@ -9,7 +9,7 @@
 constexpr int SLABS = 1, CONSUMERS = $consumers, STAGES = $stages, TILE_ROWS = 64 * CONSUMERS, STAGE_BYTES = $stage_bytes;
 constexpr bool GATHERED = $gathered;
 constexpr int LOADERS = GATHERED ? 128 : 32, TMA_BYTES = STAGE_BYTES - (GATHERED ? 128 * TILE_ROWS : 0);
-constexpr u32 ROWS = $rows, CLUSTER = 1, rank = 0;
+constexpr u32 CLUSTER = 1, rank = 0;
 $declarations
 typedef TmaPipeline<STAGES, STAGE_BYTES, CLUSTER> Pipeline;
 typedef $main_loop MainLoop;
@@ -87,7 +87,7 @@ extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1) $entry($p
       u32 sources[2], targets[2];
       FOR(half, 2) {
         const u32 m = 64 * first_slab + 16 * warp_in_group + 8 * half + lane / 4, row = rows.first + min(m, rows.count - 1);
-        sources[half] = source_of(row), targets[half] = m < rows.count ? target_of(row) : ROWS;
+        sources[half] = source_of(row), targets[half] = m < rows.count ? target_of(row) : $rows;
       }
       const auto source_row = [&](u32 m) { return m & 8 ? sources[1] : sources[0]; };
       const auto target_row = [&](u32 m) { return m & 8 ? targets[1] : targets[0]; };

@@ -8,6 +8,7 @@ from cudnn_compile.backends.generated.codegen.index import ZERO, variable
 from cudnn_compile.backends.generated.codegen.source import Access, KernelSource
 from cudnn_compile.backends.generated.experts.grouped import RowTiles
 from cudnn_compile.backends.generated.families import Generated
+from cudnn_compile.backends.generated.gemm.estimates import band_average
 from cudnn_compile.backends.generated.gemm.hopper import HopperKernel
 from cudnn_compile.backends.generated.gemm.hopper_tiling import Tiling, fits
 from cudnn_compile.backends.generated.gemm.matrices import Matrices, Matrix
@@ -77,9 +78,9 @@ def hopper_kernels(work: RowTiles) -> Iterator[Generated]:
     is_scaled = bool(product.a.scale or product.b.scale)
     shapes = (Tiling(bn, work.tile_rows // 64, stepwise=is_scaled) for bn in range(granule, 257, granule))
 
-    def cost(tiling: Tiling) -> int:
+    def cost(tiling: Tiling) -> float:
         """A step takes as long as its loads do, or its WGMMAs."""
-        waves = ceil_div(work.most_tiles * ceil_div(columns, tiling.bn), work.device.multiprocessors)
+        waves = band_average(ceil_div, work.most_tiles * ceil_div(columns, tiling.bn), work.device.multiprocessors)
         return waves * max(tiling.bm * tiling.bn, 85 * (tiling.bm + tiling.bn))
 
     for tiling in sorted((shape for shape in shapes if fits(work, product, shape)), key=cost)[:_TRIED]:

@@ -1,8 +1,7 @@
 // A stable counting sort of the tokens' choices by expert. A block finds the rows of one expert, and each of its warps
 // those in one stretch of the choices.
-constexpr u32 WARPS = $threads / 32, CHOICES = $choices, TOP_K = $top_k;
+constexpr u32 WARPS = $threads / 32, TOP_K = $top_k;
 constexpr u32 AT_ONCE = $at_once;  // the loads that a thread has in flight
-constexpr u32 STRETCH = (CHOICES + 32 * WARPS * AT_ONCE - 1) / (32 * WARPS * AT_ONCE) * (32 * AT_ONCE);
 
 INLINE u32 warp_sum(u32 part) {
   UNROLL for (int apart = 16; apart; apart /= 2) part += __shfl_xor_sync(~0u, part, apart);
@@ -11,6 +10,7 @@ INLINE u32 warp_sum(u32 part) {
 
 extern "C" __global__ void __launch_bounds__($threads) $entry($parameters) {
   __shared__ u32 of_earlier_experts[WARPS], of_this_expert[WARPS];
+  const u32 CHOICES = $choices, STRETCH = (CHOICES + 32 * WARPS * AT_ONCE - 1) / (32 * WARPS * AT_ONCE) * (32 * AT_ONCE);
   const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, expert = blockIdx.x;
   // Calls `visit(number, expert)` for each choice of the stretch, 32 neighbours at a time. Past the last, none is chosen.
   const auto each_choice = [&](auto visit) {

@@ -13,11 +13,11 @@ def element(tensor: Tensor, number: Index) -> Access:
 def clamped(source: KernelSource, tensor: Tensor, number: str, count: int) -> str:
     """An element of a list of indices, as the nearest number below `count`."""
     source.headers["groups.cuh"] = None
-    return f"clamped<{count}>({source.read(element(tensor, variable(number, tensor.size)))})"
+    return f"clamped({source.read(element(tensor, variable(number, tensor.size)))}, {count})"
 
 
 def groups(source: KernelSource, offsets: Tensor, rows: int, tile_rows: int = 1) -> str:
     """An expression for the `Groups` of groups.cuh."""
     source.headers["groups.cuh"] = None
     offset = source.read(element(offsets, variable("group", offsets.size)))
-    return f"groups_from<{offsets.size}, {rows}, {tile_rows}>([=](u32 group) {{ return {offset}; }})"
+    return f"groups_from<{offsets.size}, {tile_rows}>({rows}, [=](u32 group) {{ return {offset}; }})"

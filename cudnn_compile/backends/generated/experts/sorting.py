@@ -10,6 +10,7 @@ from cudnn_compile.devices import Device
 from cudnn_compile.ir import Graph, Tensor
 from cudnn_compile.ops.experts import MoeRoute, ValidRoutes
 from cudnn_compile.rounding import ceil_div
+from cudnn_compile.sizes import most, typical
 
 _THREADS = 256
 
@@ -24,13 +25,13 @@ def _ports(region: Graph) -> dict[str, Tensor]:
     return {port: tensor for port, tensor in connected.items() if tensor.role != "virtual"}
 
 
-@family("route", slowdown=2, standalone=(MoeRoute,))
-@family("plain", slowdown=3, standalone=(MoeRoute,))
+@family("route", slowdown=2, standalone=(MoeRoute,), reads_sizes=True)
+@family("plain", slowdown=3, standalone=(MoeRoute,), reads_sizes=True)
 def _route(region: Graph, device: Device) -> Iterator[Generated]:
     source, ports, op = KernelSource(), _ports(region), region.nodes[0].op
     assert isinstance(op, MoeRoute)
     choices = ports["Experts"]
-    warps = min(32, ceil_div(choices.size, 128))
+    warps = min(32, ceil_div(most(choices.size), 128))
     values = {"TokenIndex": "number / TOP_K", "TokenKs": "number % TOP_K"}
     offsets = ports.get("FirstTokenOffset")
     launch = source.launch(
@@ -39,7 +40,7 @@ def _route(region: Graph, device: Device) -> Iterator[Generated]:
         block=32 * warps,
         choices=choices.size,
         top_k=choices.dim[-1],
-        at_once=min(16, ceil_div(choices.size, 32 * warps)),
+        at_once=min(16, ceil_div(typical(choices.size), 32 * warps)),
         chosen=routes.clamped(source, choices, "number", op.experts),
         store_offset=_store(source, offsets, "expert", "first_row") if offsets else "",
         store_row=" ".join(
@@ -49,8 +50,8 @@ def _route(region: Graph, device: Device) -> Iterator[Generated]:
     yield Generated("", (launch,))
 
 
-@family("route", slowdown=1, standalone=(ValidRoutes,))
-@family("plain", slowdown=3, standalone=(ValidRoutes,))
+@family("route", slowdown=1, standalone=(ValidRoutes,), reads_sizes=True)
+@family("plain", slowdown=3, standalone=(ValidRoutes,), reads_sizes=True)
 def _valid_routes(region: Graph, device: Device) -> Iterator[Generated]:
     source, ports, op = KernelSource(), _ports(region), region.nodes[0].op
     assert isinstance(op, ValidRoutes)

@@ -4,7 +4,7 @@ Each warp raises the result with an atomic maximum, whose outcome does not depen
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cudnn_compile.backends.generated.codegen.source import KernelSource
@@ -48,7 +48,7 @@ class _AmaxEpilogue(Epilogue):
 
     def tile(self, source: KernelSource, position: Position, sums: Sequence[str], **rest: Any) -> ThreadTile:
         tile = super().tile(source, position, sums, **rest)
-        return _AmaxTile(**{field.name: getattr(tile, field.name) for field in fields(tile)}, measured=self.measured)
+        return _AmaxTile(**tile.arguments, measured=self.measured)
 
 
 @dataclass(frozen=True)
@@ -86,11 +86,11 @@ def _kernels(region: Graph, device: Device, of: Callable[[Contraction], Iterator
         yield replace(kernel, launches=(clearing, *kernel.launches))
 
 
-@family("hopper", slowdown=1.15, contractions=(Matmul,), fuses=("amax",), needs=("wgmma",))
+@family("hopper", slowdown=1.15, contractions=(Matmul,), fuses=("amax",), needs=("wgmma",), reads_sizes=True)
 def _hopper(region: Graph, device: Device) -> Iterator[Generated]:
     return _kernels(region, device, hopper_kernels)
 
 
-@family("mma", slowdown=1.4, contractions=(Matmul,), fuses=("amax",), needs=("mma",))
+@family("mma", slowdown=1.4, contractions=(Matmul,), fuses=("amax",), needs=("mma",), reads_sizes=True)
 def _mma(region: Graph, device: Device) -> Iterator[Generated]:
     return _kernels(region, device, mma_kernels)

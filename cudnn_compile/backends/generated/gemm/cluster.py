@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from math import gcd, lcm
+from functools import cached_property
+from math import lcm
 
 from cudnn_compile.backends.generated.codegen.index import variable
 from cudnn_compile.backends.generated.codegen.source import MOST_CLUSTERED, KernelSource, cluster_attribute, filled
@@ -10,8 +11,10 @@ from cudnn_compile.backends.generated.codegen.tile import vector_number
 from cudnn_compile.backends.generated.families import Generated, family
 from cudnn_compile.backends.generated.gemm.accumulators import within_domain
 from cudnn_compile.backends.generated.gemm.contraction import Contraction, Epilogue
+from cudnn_compile.backends.generated.gemm.estimates import band_average
 from cudnn_compile.backends.generated.gemm.hopper import ALIGNMENT, HopperKernel, tma_branches
 from cudnn_compile.backends.generated.gemm.hopper_tiling import Tiling, promotes
+from cudnn_compile.backends.generated.gemm.scheduler import usable_slices
 from cudnn_compile.backends.generated.gemm.tma import BOX_LINES, LINE_BYTES, TmaProduct
 from cudnn_compile.devices import Device
 from cudnn_compile.ir import Graph
@@ -19,6 +22,7 @@ from cudnn_compile.ops.convolution import Convolution
 from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.passes.cost import expected_us
 from cudnn_compile.rounding import ceil_div, round_up
+from cudnn_compile.sizes import gcd, least, most, typical
 
 _MOST_PRODUCTS = 2**31  # multiply-adds: about 5 µs of the tensor cores
 _FEWEST_ROWS = 9  # fewer are streamed
@@ -57,17 +61,18 @@ class _ClusterKernel(HopperKernel):
         sums = tiling.bn // 2 * (2 if promotes(self.work, first, tiling) else 1)
         held = self._count * self._width * first.sides
         has_room = held <= _MOST_HELD and sums + held <= (128 if tiling.consumers == 1 else 80)
-        return has_room and tiling.bm < first.a.lines + 64 and tiling.slices == self._even_slices
+        return (
+            has_room and tiling.bm < first.a.lines + 64 and tiling.slices == usable_slices(first.steps, tiling.slices)
+        )
 
-    @property
-    def _even_slices(self) -> int:
-        return ceil_div(self._first.steps, ceil_div(self._first.steps, self.tiling.slices))
-
-    @property
+    @cached_property
     def cycles(self) -> float:
-        tiling, blocks, multiprocessors = self.tiling, self._scheduler.count, self.work.device.multiprocessors
+        return band_average(self._cycles_at, self._scheduler.count, self._first.steps)
+
+    def _cycles_at(self, blocks: int, all_steps: int) -> float:
+        tiling, multiprocessors = self.tiling, self.work.device.multiprocessors
         usable = multiprocessors if tiling.slices <= 2 else multiprocessors // 16 * 16 or multiprocessors
-        waves, steps = ceil_div(blocks, usable), ceil_div(self._first.steps, tiling.slices)
+        waves, steps = ceil_div(blocks, usable), ceil_div(all_steps, tiling.slices)
         loading = self._stage_bytes * max(waves / _BYTES_TO_ONE, blocks / multiprocessors / _BYTES_TO_EACH)
         step = max(loading, waves * tiling.bm * max(tiling.bn, 32) * self._first.terms / _PRODUCTS)
         sums = self._a_rows * tiling.bn
@@ -106,7 +111,7 @@ class _ClusterKernel(HopperKernel):
         epilogues = [branch.epilogue() for branch in self.work.branches]
         barrier_bytes, unloaded_bytes = 16 * _MOST_STAGES, (tiling.bm - self._a_rows) * LINE_BYTES
         room = self.work.device.shared_memory // 2 - 1024 - ALIGNMENT - barrier_bytes - unloaded_bytes
-        stages = min(ceil_div(scheduler.steps, tiling.slices), room // self._stage_bytes, _MOST_STAGES)
+        stages = min(ceil_div(most(scheduler.steps), tiling.slices), room // self._stage_bytes, _MOST_STAGES)
         used_bytes = max(stages * self._stage_bytes + unloaded_bytes, 4 * tiling.bm * (tiling.bn + 8))
         pipeline = self._pipeline_settings(source)
         launch = source.launch(
@@ -132,11 +137,11 @@ class _ClusterKernel(HopperKernel):
 def _kernels(work: Contraction, branches: Sequence[TmaProduct], most_slices: int) -> Iterator[_ClusterKernel]:
     first = branches[0]
     granule = lcm(8 if first.b.along_k else BOX_LINES, *(product.b.run for product in branches)) * first.sides
-    widest = round_up(max(product.b.lines for product in branches) * first.sides, granule)
+    widest = round_up(max(most(product.b.lines) for product in branches) * first.sides, granule)
     for bn in sorted({min(round_up(each, granule), widest) for each in (16, 24, 32, 48, 64, 96, 128)}):
         prefetched = _PREFETCHED_BYTES // (bn * LINE_BYTES)
         for consumers in (1, 2):
-            for slices in range(1, min(most_slices, first.steps) + 1):
+            for slices in range(1, min(most_slices, least(first.steps)) + 1):
                 tiling = Tiling(bn, consumers, slices=slices, prefetched_steps=prefetched)
                 if (kernel := _ClusterKernel(work, branches, tiling)).is_sensible:
                     yield kernel
@@ -152,7 +157,9 @@ def _for_latency(work: Contraction, branches: Sequence[TmaProduct]) -> list[_Clu
     return [kernel for kernel in best if kernel.cycles <= min(1.5 * best[0].cycles, hopeless)]
 
 
-@family("cluster", slowdown=1.2, contractions=(Matmul, Convolution), fuses=("siblings",), needs=("wgmma",))
+@family(
+    "cluster", slowdown=1.2, contractions=(Matmul, Convolution), fuses=("siblings",), needs=("wgmma",), reads_sizes=True
+)
 def _cluster(region: Graph, device: Device) -> Iterator[Generated]:
     work = Contraction.of(region, device)
     if not (branches := tma_branches(work)):
@@ -161,11 +168,12 @@ def _cluster(region: Graph, device: Device) -> Iterator[Generated]:
     is_plain = first.a.tensor.dtype.is_16bit and not (first.a.scale or first.b.scale)
     if not is_plain or first.a.lines < _FEWEST_ROWS:
         return
-    is_small = first.batches * first.a.lines * columns * first.steps * first.terms <= _MOST_PRODUCTS
+    is_small = typical(first.batches * first.a.lines * columns * first.steps * first.terms) <= _MOST_PRODUCTS
     tiles = first.batches * ceil_div(first.a.lines, 128) * ceil_div(columns, 128)
-    if is_small and tiles <= device.multiprocessors:
+    if is_small and typical(tiles) <= device.multiprocessors:
         yield from (kernel.generate() for kernel in _for_latency(work, branches))
-    elif first.steps <= _SHALLOW_STEPS:  # its time is in the epilogue, for which many small blocks have more warps
+    elif typical(first.steps) <= _SHALLOW_STEPS:
+        # Its time is in the epilogue, for which many small blocks have more warps.
         whole = [each for each in _kernels(work, branches, most_slices=1) if each.tiling.bn <= 64]
         for consumers in (1, 2):
             alike = (each for each in whole if each.tiling.consumers == consumers)

@@ -7,7 +7,7 @@ itself, so its atomic additions always come in the same order.
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from math import prod
 from typing import Any
@@ -45,6 +45,7 @@ from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.passes.column_sums import ColumnSums, column_sums
 from cudnn_compile.passes.cost import LAUNCH_US, floor_us
 from cudnn_compile.plan.steps import KernelLaunch
+from cudnn_compile.sizes import typical, varies
 
 _WARPS = 8  # of a block of `hopper` that run its epilogue, at most. They follow the four of its producer.
 _WIDTH = 8
@@ -99,8 +100,7 @@ class _SummingEpilogue(Epilogue):
         tile = super().tile(source, position, sums, **rest)
         if tile.width != _WIDTH or tile.count % 2 or position[-1][0] != self.columns:
             raise _UnsuitedError
-        settings = {each.name: getattr(tile, each.name) for each in fields(tile)}
-        return _SummingTile(**settings, terms=self.terms, partial_sums=self.partial_sums)
+        return _SummingTile(**tile.arguments, terms=self.terms, partial_sums=self.partial_sums)
 
 
 @dataclass(frozen=True)
@@ -221,7 +221,8 @@ def _kernels(region: Graph, parts: ColumnSums, device: Device) -> Iterator[Gener
     program = build_program(parts.rest, literal_types=False)
     after, terms = _AfterTheProduct(program, parts.axis, device), list(filter(None, map(_term, program.sums)))
     stored, partial_sums = parts.product.having("output"), after.partial_sums
-    if len(terms) < len(program.sums) or not terms or _LEAST_SAVING * partial_sums.nbytes > stored[0].nbytes:
+    is_worthwhile = not varies(partial_sums.size) and _LEAST_SAVING * partial_sums.nbytes <= typical(stored[0].nbytes)
+    if len(terms) < len(program.sums) or not terms or not is_worthwhile:
         return
     work = replace(_Summing.of(parts.product, device), terms=terms, partial_sums=partial_sums, columns=(parts.axis,))
     finish, each = after.finish(), partial_sums.nbytes // len(terms)
@@ -234,7 +235,14 @@ def _kernels(region: Graph, parts: ColumnSums, device: Device) -> Iterator[Gener
         yield Generated(f"{kernel.configuration}, with sums", launches, buffers, slowdown, windows)
 
 
-@family("hopper", slowdown=1.15, contractions=(Matmul, ConvFprop, ConvDgrad), fuses=("column sums",), needs=("wgmma",))
+@family(
+    "hopper",
+    slowdown=1.15,
+    contractions=(Matmul, ConvFprop, ConvDgrad),
+    fuses=("column sums",),
+    needs=("wgmma",),
+    reads_sizes=True,
+)
 def _hopper(region: Graph, device: Device) -> Iterator[Generated]:
     if parts := column_sums(region):
         with suppress(_UnsuitedError):

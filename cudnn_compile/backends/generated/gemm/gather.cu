@@ -17,14 +17,14 @@ INLINE void split(float x, float& whole, float& first, float& second, float& thi
   third = (rest - second) * 128;
 }
 
-// The matrix has BATCHES by OUTER rows of INNER elements.
-template <Index BATCHES, Index OUTER, Index INNER, class Read> INLINE void gather(T* to, Index thread, Read read) {
-  constexpr Index RUNS = (INNER + 7) / 8, PLANE = BATCHES * OUTER * RUNS;
-  if (thread >= PLANE) return;
+// The matrix has `batches` by `outer` rows of `inner` elements.
+template <class Read> INLINE void gather(T* to, Index batches, Index outer, Index inner, Index thread, Read read) {
+  const Index runs = (inner + 7) / 8, plane_runs = batches * outer * runs;
+  if (thread >= plane_runs) return;
   float planes[4][8];
-  read(thread / RUNS / OUTER, thread / RUNS % OUTER, thread % RUNS, planes[0]);
+  read(thread / runs / outer, thread / runs % outer, thread % runs, planes[0]);
   if constexpr (PLANES > 1) FOR(e, 8) split(planes[0][e], planes[0][e], planes[1][e], planes[2][e], planes[3][e]);
-  FOR(plane, PLANES) store(to + (plane * PLANE + thread) * 8, planes[plane]);
+  FOR(plane, PLANES) store(to + (plane * plane_runs + thread) * 8, planes[plane]);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {

@@ -11,7 +11,7 @@ from functools import cached_property
 from cudnn_compile.backends.generated.codegen.index import variable
 from cudnn_compile.backends.generated.codegen.source import (
     KernelSource,
-    template,
+    filled,
 )
 from cudnn_compile.backends.generated.families import Generated, family
 from cudnn_compile.backends.generated.gemm.contraction import Contraction
@@ -28,6 +28,7 @@ from cudnn_compile.ops.convolution import ConvDgrad, Convolution
 from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.plan.steps import KernelLaunch, TensorMap
 from cudnn_compile.rounding import ceil_div, round_up
+from cudnn_compile.sizes import typical
 
 _THREADS = 256
 _TERMS = 64  # in a step
@@ -85,7 +86,7 @@ class _Copy:
     def call(self, source: KernelSource, thread: str) -> str:
         read = f"[&](Index batch, Index outer, Index chunk, float (&values)[{CHUNK}]) {{ {self._reading(source)} }}"
         sizes = ", ".join(map(str, self.tensor.dim[1:]))
-        return f"gather<{sizes}>({source.parameter(self.tensor, written=True)}, {thread}, {read});"
+        return f"gather({source.parameter(self.tensor, written=True)}, {sizes}, {thread}, {read});"
 
     def for_tma(self) -> TmaOperand | None:
         dim, stride = self.tensor.dim, self.tensor.stride
@@ -119,9 +120,9 @@ def _gather(a: _Copy | None, b: _Copy) -> KernelLaunch:
 
 
 def _through_copies(work: Contraction, product: Product, dtype: DType, *, split: bool) -> Iterator[Generated]:
-    m, n = product.a.lines, product.b.lines
-    is_thin = min(m, n) < (_LEAST_SPLIT_SIDE if split else _LEAST_SIDE) or product.k < _LEAST_SIDE
-    if is_thin or product.batches * m * n * product.k < _LEAST_PRODUCTS:
+    batches, m, n, k = map(typical, (product.batches, product.a.lines, product.b.lines, product.k))
+    is_thin = min(m, n) < (_LEAST_SPLIT_SIDE if split else _LEAST_SIDE) or k < _LEAST_SIDE
+    if is_thin or batches * m * n * k < _LEAST_PRODUCTS:
         return
     planes = _PLANES if split else 1
     a, b = _Copy("a", product, product.a, dtype, planes), _Copy("b", product, product.b, dtype, planes)
@@ -134,7 +135,7 @@ def _through_copies(work: Contraction, product: Product, dtype: DType, *, split:
     steps = ceil_div(product.k, _TERMS)
     copied = TmaProduct(left, right, steps, product.batches, product.position)
     if split:
-        copied = replace(copied, steps=_PAIRS * steps, chains=(f"SplitChains<{steps}>", template("gemm/split.cuh")))
+        copied = replace(copied, steps=_PAIRS * steps, chains=("SplitChains", filled("gemm/split.cuh", steps=steps)))
     yield from _after_copying(work, copied, a, b)
 
 
@@ -145,7 +146,7 @@ def _after_copying(work: Contraction, product: TmaProduct, a: _Copy | None, b: _
         yield Generated(multiplying.configuration, (gathering, *multiplying.launches), (*copies, *multiplying.buffers))
 
 
-@family("split", slowdown=1.8, contractions=(Matmul, Convolution), needs=("wgmma",))
+@family("split", slowdown=1.8, contractions=(Matmul, Convolution), needs=("wgmma",), reads_sizes=True)
 def _split(region: Graph, device: Device) -> Iterator[Generated]:
     work = Contraction.of(region, device)
     product = product_of(work)
@@ -154,7 +155,7 @@ def _split(region: Graph, device: Device) -> Iterator[Generated]:
 
 
 # A MATMUL's copies are a cut instead, after which cuDNN competes too.
-@family("gathered", slowdown=2.6, contractions=(Convolution,), needs=("wgmma",))
+@family("gathered", slowdown=2.6, contractions=(Convolution,), needs=("wgmma",), reads_sizes=True)
 def _gathered(region: Graph, device: Device) -> Iterator[Generated]:
     work = Contraction.of(region, device)
     product = product_of(work)
@@ -162,7 +163,7 @@ def _gathered(region: Graph, device: Device) -> Iterator[Generated]:
         yield from _through_copies(work, product, product.a.tensor.dtype, split=False)
 
 
-@family("gathered", slowdown=1.2, contractions=(ConvDgrad,), needs=("wgmma",))
+@family("gathered", slowdown=1.2, contractions=(ConvDgrad,), needs=("wgmma",), reads_sizes=True)
 def _with_turned_filters(region: Graph, device: Device) -> Iterator[Generated]:
     """A data gradient reads its filters across K, in tiles of a multiple of 64 channels. A copy along K allows any."""
     work = Contraction.of(region, device)
@@ -175,7 +176,7 @@ def _with_turned_filters(region: Graph, device: Device) -> Iterator[Generated]:
         direct.b.tensor == product.b.tensor
         and channels > 256
         and channels % 128
-        and direct.a.lines >= _LEAST_TURNED_ROWS
+        and typical(direct.a.lines) >= _LEAST_TURNED_ROWS
     ):
         copy = _Copy("b", product, replace(product.b, along_k=True), direct.b.tensor.dtype, planes=1)
         if filters := copy.for_tma():

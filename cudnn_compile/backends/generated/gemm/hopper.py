@@ -25,7 +25,7 @@ from cudnn_compile.ops.convolution import Convolution
 from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.plan.steps import KernelLaunch
 from cudnn_compile.rounding import ceil_div, round_up
-from cudnn_compile.sizes import least
+from cudnn_compile.sizes import least, most
 
 ALIGNMENT = 1024  # of a stage, for the swizzle
 _BAND_ROWS = 2048
@@ -70,7 +70,9 @@ class HopperKernel:
     def _a_rows(self) -> int:
         """A short A is loaded only as far as it goes. The rest of its slab feeds sums that nobody reads."""
         bm = self.tiling.bm
-        return min(bm, round_up(self._first.a.lines, 8)) if self._a_is_one_box and not self._first.widens_a else bm
+        return (
+            min(bm, round_up(most(self._first.a.lines), 8)) if self._a_is_one_box and not self._first.widens_a else bm
+        )
 
     @property
     def _a_line_bytes(self) -> int:
@@ -216,6 +218,8 @@ def hopper_kernels(work: Contraction) -> Iterator[Generated]:
             yield HopperKernel(work, branches, tiling).generate()
 
 
-@family("hopper", slowdown=1.15, contractions=(Matmul, Convolution), fuses=("siblings",), needs=("wgmma",))
+@family(
+    "hopper", slowdown=1.15, contractions=(Matmul, Convolution), fuses=("siblings",), needs=("wgmma",), reads_sizes=True
+)
 def _hopper(region: Graph, device: Device) -> Iterator[Generated]:
     return hopper_kernels(Contraction.of(region, device))

@@ -5,10 +5,13 @@ from dataclasses import dataclass, replace
 from math import lcm
 
 from cudnn_compile.backends.generated.gemm.contraction import Contraction
+from cudnn_compile.backends.generated.gemm.estimates import band_average
+from cudnn_compile.backends.generated.gemm.scheduler import usable_slices
 from cudnn_compile.backends.generated.gemm.tma import BOX_LINES, TmaProduct
 from cudnn_compile.dtypes import DType
 from cudnn_compile.passes.cost import LAUNCH_US, floor_us
 from cudnn_compile.rounding import ceil_div, even_share, round_up
+from cudnn_compile.sizes import most, typical, varies
 
 _MOST_ACCUMULATORS = 192  # in a thread's 232 registers
 _MOST_CHAINED = 160  # columns of all slabs, where FLOAT totals take as many registers again as 16-bit sums
@@ -68,6 +71,12 @@ def fits(work: Contraction, product: TmaProduct, tiling: Tiling) -> bool:
     return totals_and_sums + column_scales + (16 if product.widens_a else 0) <= _MOST_ACCUMULATORS
 
 
+def _tiles(tiling: Tiling, batches: int, rows: int, *columns: int) -> int:
+    """A cluster's count as one."""
+    across = sum(ceil_div(each, tiling.bn) for each in columns)
+    return ceil_div(rows, tiling.bm * tiling.cluster) * across * batches * tiling.slices
+
+
 @dataclass(frozen=True)
 class _Model:
     work: Contraction
@@ -87,30 +96,35 @@ class _Model:
     def columns(self) -> int:
         return sum(product.b.lines * product.sides for product in self.branches)
 
-    def _tiles(self, tiling: Tiling) -> int:
-        """A cluster's count as one."""
-        across = sum(ceil_div(product.b.lines * product.sides, tiling.bn) for product in self.branches)
-        return ceil_div(self.first.a.lines, tiling.bm * tiling.cluster) * across * self.first.batches * tiling.slices
+    @property
+    def _sizes(self) -> tuple[int, ...]:
+        """The batches, the rows, and the columns of each branch."""
+        return self.first.batches, self.first.a.lines, *(product.b.lines * product.sides for product in self.branches)
 
     def with_split_k(self, tiling: Tiling) -> Tiling:
         """Splits K where the tiles alone would leave most of the GPU idle."""
-        room = self.work.device.multiprocessors // tiling.cluster // self._tiles(tiling)
-        slices = self.work.affordable(max(1, min(room, self.first.steps // 8)))
-        return replace(tiling, slices=even_share(self.first.steps, slices))
+        room = self.work.device.multiprocessors // tiling.cluster // _tiles(tiling, *map(typical, self._sizes))
+        slices = self.work.affordable(max(1, min(room, typical(self.first.steps) // 8)))
+        return replace(tiling, slices=usable_slices(self.first.steps, slices))
 
     def cost(self, tiling: Tiling) -> float:
         """In units of one multiply-add of each of a step's terms."""
-        waves = ceil_div(self._tiles(tiling), self.work.device.multiprocessors // tiling.cluster)
         loaded = tiling.bm / (2 if self.first.widens_a else 1) + tiling.bn / tiling.cluster
         step = max(tiling.bm * tiling.bn, 72 * loaded) + 16 * (tiling.bm + tiling.bn)
         ending = (1 if tiling.ping_pong else 3) * tiling.bm * tiling.bn
         second_launch = 2e5 if tiling.slices > 1 else 0
-        return waves * (self.first.steps / tiling.slices * step + ending) + second_launch
+
+        def cost_at(steps: int, *sizes: int) -> float:
+            waves = ceil_div(_tiles(tiling, *sizes), self.work.device.multiprocessors // tiling.cluster)
+            return waves * (steps / tiling.slices * step + ending) + second_launch
+
+        return band_average(cost_at, self.first.steps, *self._sizes)
 
     def _best_form(self, shape: Tiling) -> Tiling:
         has_even_boxes = self.first.sides % 2 == 0 or shape.bn % (2 * self.granule) == 0  # for two blocks to share out
         forms = [replace(shape, cluster=2), shape] if has_even_boxes and self.first.a.lines > shape.bm else [shape]
-        return min(map(self.with_split_k, forms), key=self.cost)
+        whole = forms if varies(*self._sizes) else []  # slices that suit the typical size may not suit the others
+        return min([*map(self.with_split_k, forms), *whole], key=self.cost)
 
     def best(self, shapes: Sequence[Tiling], count: int) -> list[Tiling]:
         forms = (self._best_form(shape) for shape in shapes if shape.bn % self.granule == 0)
@@ -118,11 +132,11 @@ class _Model:
 
     def for_few_rows(self, *, stepwise: bool) -> list[Tiling]:
         """The product is bound by reading B: spread its lines evenly over the GPU, in as few waves as fit."""
-        blocks = max(1, self.work.device.multiprocessors // self.first.batches)
-        per_block = even_share(ceil_div(self.columns, blocks), 128 if stepwise else 192)
+        blocks = max(1, self.work.device.multiprocessors // typical(self.first.batches))
+        per_block = even_share(ceil_div(typical(self.columns), blocks), 128 if stepwise else 192)
         even = round_up(max(16, per_block), self.granule)
         spread = Tiling(even, consumers=1, stepwise=stepwise, prefetched_steps=ceil_div(512, even))
-        widest = min(round_up(self.columns, self.granule), max(round_up(128, self.granule), even))
+        widest = min(round_up(most(self.columns), self.granule), max(round_up(128, self.granule), even))
         wide = replace(spread, bn=widest, prefetched_steps=4)
         shapes = (replace(spread, shared_share=0.48), spread, replace(wide, shared_share=0.48))
         return [self.with_split_k(shape) for shape in shapes if shape.bn <= 256]
@@ -136,19 +150,27 @@ def _shapes(sides: int, *, stepwise: bool = False) -> list[Tiling]:
     return [replace(shape, stepwise=stepwise) for shape in shapes if shape.bn % (32 * sides) == 0]
 
 
-def tilings(work: Contraction, branches: Sequence[TmaProduct]) -> list[Tiling]:
-    """The most promising first."""
-    model, first = _Model(work, branches), branches[0]
-    has_scales = bool(first.a.scale or first.b.scale)
-    if first.widens_a:  # A is the weights, and B may have any number of lines, however few
-        fitted = round_up(even_share(model.columns, 128 if has_scales else 256), model.granule)
-        shapes = [Tiling(fitted, slabs=slabs, stepwise=True) for slabs in (1, 2)]
-        shapes += (shape for shape in _shapes(first.sides, stepwise=True) if shape.bn < fitted)
-        return model.best(shapes, 4)
-    if first.a.lines <= 64:
-        return model.for_few_rows(stepwise=has_scales)
+def _for_many_rows(model: _Model, *, has_scales: bool) -> list[Tiling]:
+    work, first = model.work, model.first
     if not first.is_fp8:
         is_tiny = floor_us(work.region, work.device) < LAUNCH_US  # `cluster` is made for those
         return model.best(_shapes(first.sides), 2 if is_tiny else 5)
     stepwise = model.best(_shapes(first.sides, stepwise=True), 4)
     return stepwise if has_scales else sorted(model.best(_shapes(first.sides), 4) + stepwise, key=model.cost)
+
+
+def tilings(work: Contraction, branches: Sequence[TmaProduct]) -> list[Tiling]:
+    """The most promising first."""
+    model, first = _Model(work, branches), branches[0]
+    has_scales = bool(first.a.scale or first.b.scale)
+    if first.widens_a:  # A is the weights, and B may have any number of lines, however few
+        fitted = round_up(even_share(most(model.columns), 128 if has_scales else 256), model.granule)
+        shapes = [Tiling(fitted, slabs=slabs, stepwise=True) for slabs in (1, 2)]
+        shapes += (shape for shape in _shapes(first.sides, stepwise=True) if shape.bn < fitted)
+        return model.best(shapes, 4)
+    if typical(first.a.lines) > 64:
+        return _for_many_rows(model, has_scales=has_scales)
+    few = model.for_few_rows(stepwise=has_scales)
+    if most(first.a.lines) <= 64:
+        return few
+    return sorted([*few, *_for_many_rows(model, has_scales=has_scales)[:3]], key=model.cost)

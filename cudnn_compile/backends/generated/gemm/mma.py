@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
-from math import gcd
+from functools import cached_property, partial
 
 from cudnn_compile.backends.generated.codegen.index import ZERO, variable
 from cudnn_compile.backends.generated.codegen.source import (
@@ -14,9 +13,10 @@ from cudnn_compile.backends.generated.codegen.source import (
 from cudnn_compile.backends.generated.families import Generated, family
 from cudnn_compile.backends.generated.gemm.accumulators import Accumulators
 from cudnn_compile.backends.generated.gemm.contraction import Contraction, Epilogue
+from cudnn_compile.backends.generated.gemm.estimates import band_average
 from cudnn_compile.backends.generated.gemm.mma_loader import Loader
 from cudnn_compile.backends.generated.gemm.product import Product, product_of
-from cudnn_compile.backends.generated.gemm.scheduler import Scheduler
+from cudnn_compile.backends.generated.gemm.scheduler import Scheduler, usable_slices
 from cudnn_compile.devices import Device
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph
@@ -24,7 +24,8 @@ from cudnn_compile.ops.convolution import Convolution
 from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.passes.cost import LAUNCH_US, floor_us
 from cudnn_compile.plan.steps import KernelLaunch
-from cudnn_compile.rounding import ceil_div, even_share, round_up
+from cudnn_compile.rounding import ceil_div, round_up
+from cudnn_compile.sizes import gcd, typical
 
 _SLOWDOWN = 1.4  # over the floor, where mma.sync has the GPU's full rate
 
@@ -127,20 +128,23 @@ class _MmaKernel:
         stages = min(4, room // stage_bytes)
         tiling = _Tiling(bm, columns, warps_m, warps_n, bk, stages, resident)
         scheduler = self._scheduler(tiling)
-        at_once = min(resident, 2) * device.multiprocessors // scheduler.count
-        slices = self.work.affordable(max(1, min(at_once, self._first.k // 512)))
-        return replace(tiling, slices=even_share(scheduler.steps, slices))
+        at_once = min(resident, 2) * device.multiprocessors // typical(scheduler.count)
+        slices = self.work.affordable(max(1, min(at_once, typical(self._first.k) // 512)))
+        return replace(tiling, slices=usable_slices(scheduler.steps, slices))
 
     def _cost(self, tiling: _Tiling) -> float:
+        return band_average(partial(self._cost_at, tiling), self._scheduler(tiling).count, self._first.k)
+
+    def _cost_at(self, tiling: _Tiling, tiles: int, k: int) -> float:
         """In units of one multiply-add. A multiprocessor's tiles take turns on its tensor cores."""
         bm, bn = tiling.bm, tiling.columns * self._sides
-        tiles_each = ceil_div(self._scheduler(tiling).count, self.work.device.multiprocessors)
+        tiles_each = ceil_div(tiles, self.work.device.multiprocessors)
         from_shared_memory = 16 * (bm * tiling.warps_n + bn * tiling.warps_m)
         per_term: float = bm * bn + from_shared_memory + 32 * (bm + bn)
         if min(tiles_each, tiling.resident) * tiling.threads < 256:  # too few warps to hide each other's waits
             per_term *= 1.3
         second_launch = 4e6 if tiling.slices > 1 else 0
-        return tiles_each * (self._first.k / tiling.slices * per_term + 200 * bm * bn) + second_launch
+        return tiles_each * (k / tiling.slices * per_term + 200 * bm * bn) + second_launch
 
     def slowdown(self) -> float:
         first, features = self._first, self.work.device.features
@@ -152,7 +156,7 @@ class _MmaKernel:
         if not all(loader.in_chunks for loader in self.loaders):
             slowdown *= 2.5
             if first.batches > 1:  # the groups of a depthwise convolution fill one column of each tile
-                slowdown *= max(1, 4 / min(first.a.lines, first.b.lines))
+                slowdown *= max(1, 4 / min(typical(first.a.lines), typical(first.b.lines)))
         return slowdown
 
     def tilings(self) -> list[_Tiling]:
@@ -231,6 +235,8 @@ def mma_kernels(work: Contraction) -> Iterator[Generated]:
             yield replace(kernel.generate(tiling), slowdown=slowdown)
 
 
-@family("mma", slowdown=_SLOWDOWN, contractions=(Matmul, Convolution), fuses=("siblings",), needs=("mma",))
+@family(
+    "mma", slowdown=_SLOWDOWN, contractions=(Matmul, Convolution), fuses=("siblings",), needs=("mma",), reads_sizes=True
+)
 def _mma(region: Graph, device: Device) -> Iterator[Generated]:
     return mma_kernels(Contraction.of(region, device))

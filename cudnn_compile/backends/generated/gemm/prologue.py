@@ -13,6 +13,7 @@ from cudnn_compile.ir import Graph, Tensor, packed_strides
 from cudnn_compile.ir.regions import extract, fresh_names
 from cudnn_compile.passes.prologues import recomputable_prologue
 from cudnn_compile.rounding import round_up
+from cudnn_compile.sizes import most
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def prologue_of(region: Graph) -> Prologue | None:
         return None
     a = region.tensors[region.contractions[0].inputs["A"]]
     *rows, k = a.dim
-    pitch = round_up(k, 32) | 32  # keeps neighbouring rows in different banks
+    pitch = round_up(most(k), 32) | 32  # keeps neighbouring rows in different banks
     held = Tensor(next(fresh_names("held", region.tensors)), a.dim, packed_strides((*rows, pitch)), a.dtype, "input")
     inside = set(map(id, before))
     after = [

@@ -22,6 +22,7 @@ from cudnn_compile.ir import Graph
 from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.plan.steps import KernelLaunch
 from cudnn_compile.rounding import ceil_div
+from cudnn_compile.sizes import varies
 
 MOST_ROWS = 32
 _LANE = variable("lane", 32)
@@ -48,7 +49,7 @@ class _StreamKernel:
 
     @property
     def _octets(self) -> int:
-        return ceil_div(self.model.first.a.lines, 8)
+        return ceil_div(self.model.rows, 8)
 
     @cached_property
     def _group(self) -> int:
@@ -135,7 +136,7 @@ class _StreamKernel:
 
     def _branch(self, source: KernelSource, branch: int, epilogue: Epilogue) -> str:
         sides, lines = self.model.branches[branch], self.tiling.lines
-        copies = [self._copies(source, sides[0].a, "a_of", ZERO, range(sides[0].a.lines))]
+        copies = [self._copies(source, sides[0].a, "a_of", ZERO, range(self.model.rows))]
         for number, side in enumerate(sides):
             own = range(number * lines, (number + 1) * lines)
             copies.append(self._copies(source, side.b, "b_of", self._scheduler.n(branch) * lines, own))
@@ -150,7 +151,7 @@ class _StreamKernel:
     def _launch(self, epilogues: list[Epilogue]) -> KernelLaunch:
         source, work, first, tiling = KernelSource(), self.model.work, self.model.first, self.tiling
         types = (dtype.cuda for dtype in (self.dtype, first.a.tensor.dtype, first.b.tensor.dtype))
-        sizes = first.a.lines, tiling.warps, tiling.slabs * self.model.sides, tiling.terms, self._group, tiling.stages
+        sizes = self.model.rows, tiling.warps, tiling.slabs * self.model.sides, tiling.terms, self._group, tiling.stages
         shared_bytes = tiling.stages * self.model.stage_bytes(tiling.lines, tiling.terms)
         return source.launch(
             "gemm/stream",
@@ -174,7 +175,9 @@ class _StreamKernel:
 
 def _is_streamable(product: Product, operand: Operand) -> bool:
     terms = _chunk_terms(operand)
-    return product.k % terms == 0 and product.lies_in_chunks(operand, along_k=True, chunk=terms)
+    return (
+        not varies(product.k) and product.k % terms == 0 and product.lies_in_chunks(operand, along_k=True, chunk=terms)
+    )
 
 
 def stream_kernels(work: Contraction) -> Iterator[Generated]:
@@ -188,7 +191,7 @@ def stream_kernels(work: Contraction) -> Iterator[Generated]:
         yield from (_StreamKernel(model, dtype, tiling).generate() for tiling in model.best())
 
 
-@family("stream", slowdown=1.1, contractions=(Matmul,), fuses=("siblings",), needs=("mma",))
+@family("stream", slowdown=1.1, contractions=(Matmul,), fuses=("siblings",), needs=("mma",), reads_sizes=True)
 def _stream(region: Graph, device: Device) -> Iterator[Generated]:
     work = Contraction.of(region, device)
     if product_of(work).b.tensor.dtype.size == 1:

@@ -9,6 +9,7 @@ from cudnn_compile.backends.generated.gemm.product import Operand, Product
 from cudnn_compile.backends.generated.gemm.scheduler import Scheduler
 from cudnn_compile.passes.cost import LAUNCH_US
 from cudnn_compile.rounding import ceil_div, even_share
+from cudnn_compile.sizes import most, typical
 
 _STEP_BYTES = (256, 128)  # of each line of B
 _MOST_WARPS = 16  # on a multiprocessor
@@ -48,6 +49,11 @@ class StreamModel:
     def sides(self) -> int:
         return len(self.branches[0])
 
+    @property
+    def rows(self) -> int:
+        """Those that a stage has room for."""
+        return most(self.first.a.lines)
+
     def scheduler(self, lines: int, terms: int, slices: int) -> Scheduler:
         tiles_n = tuple(ceil_div(sides[0].b.lines, lines) for sides in self.branches)
         return Scheduler(1, tiles_n, self.first.batches, ceil_div(self.first.k, terms), slices, band=1)
@@ -55,7 +61,7 @@ class StreamModel:
     def stage_bytes(self, lines: int, terms: int) -> int:
         """As `StreamedOperand` pads it."""
         a, b = self.first.a, self.first.b
-        return a.lines * _bytes(a, terms + 32) + self.sides * lines * _bytes(b, terms + 32)
+        return self.rows * _bytes(a, terms + 32) + self.sides * lines * _bytes(b, terms + 32)
 
     def _tilings(self, share: float) -> Iterator[StreamTiling]:
         device, first = self.work.device, self.first
@@ -66,9 +72,9 @@ class StreamModel:
             stage_bytes, steps = self.stage_bytes(lines, terms), ceil_div(first.k, terms)
             most_slices = self.work.affordable(max(1, min(steps // 4, 16)))
             for slices in sorted({even_share(steps, count) for count in range(1, most_slices + 1)}):
-                each = ceil_div(self.scheduler(lines, terms, slices).count, device.multiprocessors)
+                each = ceil_div(typical(self.scheduler(lines, terms, slices).count), device.multiprocessors)
                 resident = min(each, _MOST_WARPS // warps, room // (3 * stage_bytes + _RESERVED_BYTES))
-                if resident and (first.a.lines * self.sides * slabs <= 64 or warps * resident <= 8):  # or sums spill
+                if resident and (self.rows * self.sides * slabs <= 64 or warps * resident <= 8):  # or sums spill
                     stages = min(8, (room // resident - _RESERVED_BYTES) // stage_bytes)
                     yield StreamTiling(warps, slabs, terms, slices, stages, resident)
 
@@ -76,19 +82,20 @@ class StreamModel:
         device, first = self.work.device, self.first
         scheduler, lines = self.scheduler(tiling.lines, tiling.terms, tiling.slices), tiling.lines * self.sides
         step_bytes, steps = lines * _bytes(first.b, tiling.terms), ceil_div(scheduler.steps, tiling.slices)
+        blocks, results = typical(scheduler.count), typical(self.work.result.size)
         rate = device.bytes_per_second / 1e6
-        a_share = first.a.lines * _bytes(first.a, tiling.terms) / step_bytes
-        by_memory = scheduler.count * steps * step_bytes * (1 + _L2_COST * a_share) / rate
+        a_share = typical(first.a.lines) * _bytes(first.a, tiling.terms) / step_bytes
+        by_memory = blocks * steps * step_bytes * (1 + _L2_COST * a_share) / rate
 
         in_flight = tiling.resident * min(tiling.stages - 1, steps) * step_bytes
         issuing = _HEADROOM * rate / device.multiprocessors * min(1, tiling.warps * tiling.resident / 8)
-        if tiling.slabs * self.sides == 1 and first.a.lines > 8:  # each fragment of A is read for only one of B
+        if tiling.slabs * self.sides == 1 and self.rows > 8:  # each fragment of A is read for only one of B
             issuing *= 0.8
-        each = ceil_div(scheduler.count, device.multiprocessors)
+        each = ceil_div(blocks, device.multiprocessors)
         by_busiest = each * steps * step_bytes / min(issuing, in_flight / _LATENCY_US)
         starts = ceil_div(each, tiling.resident) * _LATENCY_US / tiling.resident
         # A second launch adds up the partial sums, which are FLOATs that are written and then read.
-        finishing = LAUNCH_US + 8 * tiling.slices * self.work.result.size * _L2_COST / rate if tiling.slices > 1 else 0
+        finishing = LAUNCH_US + 8 * tiling.slices * results * _L2_COST / rate if tiling.slices > 1 else 0
         return max(by_memory, by_busiest) + 0.25 * by_busiest + starts + finishing
 
     def best(self) -> list[StreamTiling]:

@@ -6,9 +6,8 @@ typedef $b_type B;
 typedef $sum_type Sum;
 constexpr int WARPS = $warps, THREADS = 32 * WARPS, LINES = $lines, DEEP = $deep, RUN = 16 / sizeof(B);
 constexpr int WIDE = $wide, SIDES = LINES / WIDE;  // sibling products that meet in the epilogue share the lines out
-constexpr Index M = $m, K = $k, SLICES = $slices, BLOCKS = $column_blocks;
+constexpr Index MOST_M = $most_m, SLICES = $slices;
 constexpr Index STEP = $step, STRIDE = WARPS * STEP;  // the terms that a warp and the block take at a time
-constexpr Index SLICE = (K + SLICES * STRIDE - 1) / (SLICES * STRIDE) * STRIDE;
 typedef Sum Gathered[WARPS][$gathered_rows][LINES + 1];
 $declarations
 
@@ -16,6 +15,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($paramet
   DYNAMIC_SHARED(memory);
   Gathered& gathered = *(Gathered*)memory;
   A* const held = (A*)(memory + (sizeof(Gathered) + 15) / 16 * 16);  // where a prologue makes A
+  const Index M = $m, K = $k, BLOCKS = $column_blocks, SLICE = (K + SLICES * STRIDE - 1) / (SLICES * STRIDE) * STRIDE;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const Index column_block = blockIdx.x % BLOCKS, slice = blockIdx.x / BLOCKS % SLICES, batch = blockIdx.x / BLOCKS / SLICES;
   const Index begin = slice * SLICE, end = begin + SLICE < K ? begin + SLICE : K;

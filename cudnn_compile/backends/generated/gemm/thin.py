@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from math import gcd, lcm
+from math import lcm
 
 from cudnn_compile.backends.generated.codegen.index import ZERO, variable
 from cudnn_compile.backends.generated.codegen.source import (
@@ -21,6 +21,7 @@ from cudnn_compile.ir import Graph
 from cudnn_compile.ops.matmul import BlockScaledMatmul, Matmul
 from cudnn_compile.plan.steps import KernelLaunch
 from cudnn_compile.rounding import ceil_div, round_up
+from cudnn_compile.sizes import gcd, least, most, typical
 
 _MOST_ROWS = 32
 # The CUDA cores keep up with memory for so many rows, by the bytes of B's elements.
@@ -102,15 +103,15 @@ class _Thin:
         return []
 
     def shares(self) -> Iterator[Share]:
-        a, b = self.first.a, self.first.b
+        a, b, k = self.first.a, self.first.b, typical(self.first.k)
         has_many_sums = not self.tensor_core_type and a.lines * b.tensor.dtype.size > 64
         for lines, deep in self._forms():
             # A second wave that leaves most of the GPU idle costs more than smaller blocks that all fit in one.
-            each = ceil_div(sum(self._blocks(lines)) * self.first.batches, self.work.device.multiprocessors)
+            each = ceil_div(typical(sum(self._blocks(lines)) * self.first.batches), self.work.device.multiprocessors)
             for resident in dict.fromkeys((each if each <= 4 else 2, 2)):
-                warps = min((8 if has_many_sums else 16) // resident, ceil_div(self.first.k, self._step(lines, deep)))
+                warps = min((8 if has_many_sums else 16) // resident, ceil_div(k, self._step(lines, deep)))
                 yield Share(warps, lines, deep, resident)
-                is_short = self.first.k <= 2 * warps * self._step(lines, deep)  # so its time is mostly latency
+                is_short = k <= 2 * warps * self._step(lines, deep)  # so its time is mostly latency
                 if is_short and self.tensor_core_type and a.lines <= 8 and b.tensor.dtype.is_16bit:
                     yield Share(warps, lines, deep, resident, at_once=True)
 
@@ -152,11 +153,11 @@ class _Thin:
         column_blocks = sum(self._blocks(share.lines))
         blocks = column_blocks * first.batches
         at_once = work.device.multiprocessors * (1 if along else share.resident)
-        slices = work.affordable(max(1, min(at_once // blocks, first.k // (2 * share.warps * step))))
-        count = ceil_div(a.lines * wide, threads)
-        gathered_rows = round_up(a.lines, 8 if tensor_core_type else 1)
+        slices = work.affordable(max(1, min(at_once // typical(blocks), typical(first.k) // (2 * share.warps * step))))
+        count = ceil_div(most(a.lines) * wide, threads)
+        gathered_rows = round_up(most(a.lines), 8 if tensor_core_type else 1)
         gathered_bytes = (8 if work.sum_type == "double" else 4) * share.warps * gathered_rows * (share.lines + 1)
-        shared_bytes = round_up(gathered_bytes, 16) + (work.prologue.held.nbytes if work.prologue else 0)
+        shared_bytes = round_up(gathered_bytes, 16) + (most(work.prologue.held.nbytes) if work.prologue else 0)
         main_loop = filled(
             "gemm/thin_few.cuh" if share.at_once else "gemm/thin_along.cuh" if along else "gemm/thin_across.cuh",
             tensor_cores=int(bool(tensor_core_type)),
@@ -191,6 +192,7 @@ class _Thin:
                 gathered_rows=gathered_rows,
                 main_loop=main_loop,
                 m=a.lines,
+                most_m=most(a.lines),
                 k=first.k,
                 column_blocks=column_blocks,
                 slices=slices,
@@ -199,7 +201,7 @@ class _Thin:
                 a_line=source.address(a.at(variable("batch", first.batches), variable("m", a.lines))),
                 b_line=self._b_line(source, share),
                 wide=wide,
-                always_fetches=share.at_once and slices == 1,
+                always_fetches=share.at_once and slices == 1 and least(first.k) > (share.warps - 1) * step,
                 declarations=declarations,
                 prologue=prologue,
                 early_loads=early_loads,
@@ -210,7 +212,7 @@ class _Thin:
         return work.generate(configuration, slices, first.position(ZERO, ZERO, ZERO), kernel)
 
 
-@family("thin", slowdown=1.05, contractions=(Matmul,), fuses=("prologue", "siblings"))
+@family("thin", slowdown=1.05, contractions=(Matmul,), fuses=("prologue", "siblings"), reads_sizes=True)
 def _thin(region: Graph, device: Device) -> Iterator[Generated]:
     work = Contraction.of(region, device)
     if isinstance(work.node.op, BlockScaledMatmul) or DType.INT4 in (work["A"].dtype, work["B"].dtype):

@@ -1,6 +1,6 @@
 // B runs across K. LANES lanes read the block's part of a row, and a thread takes DEEP neighbouring rows.
 constexpr int LANES = LINES / RUN;
-constexpr Index N = $n;
+const Index N = $n;
 const Index first_n = column_block * WIDE;
 struct Terms { Pack<B, RUN> runs[DEEP]; };
 const auto term = [&](Index start, int d) { return start + lane / LANES * DEEP + d; };
@@ -14,9 +14,9 @@ const auto fetch = [&](Terms& to, Index start) {
   FOR(d, DEEP) to.runs[d] = exists(start, d) ? load_once<RUN>(column + term(start, d) * $b_k_stride) : Pack<B, RUN>{};
 };
 
-Sum sums[M][RUN] = {};
+Sum sums[MOST_M][RUN] = {};
 const auto add = [&](const Terms& b, Index start) {
-  FOR(m, M) {
+  FOR(m, MOST_M) {
     Pack<A, DEEP> whole = {};
     if ($a_in_runs && exists(start, 0)) whole = load<DEEP>(a_line(m) + term(start, 0));
     FOR(d, DEEP) {
@@ -26,7 +26,7 @@ const auto add = [&](const Terms& b, Index start) {
   }
 };
 const auto gather = [&] {
-  FOR(m, M) FOR(e, RUN) {
+  FOR(m, MOST_M) FOR(e, RUN) {
     UNROLL for (int apart = LANES; apart < 32; apart *= 2) sums[m][e] += __shfl_xor_sync(~0u, sums[m][e], apart);
     if (lane < LANES) gathered[warp][m][lane * RUN + e] = sums[m][e];
   }

@@ -18,7 +18,7 @@ const auto a_run = [&](Index m, Index start, int d) {
 #if $tensor_cores
 // The runs go straight into fragments. That permutes K within four runs, but in A and B alike.
 typedef $type T;
-constexpr int OCTETS = (M + 7) / 8;
+constexpr int OCTETS = (MOST_M + 7) / 8;
 float sums[LINES / 16][OCTETS][4] = {};
 const auto add = [&](const Terms& b, Index start) {
   FOR(d, DEEP) FOR(octet, OCTETS) {
@@ -37,15 +37,15 @@ const auto gather = [&] {
     gathered[warp][octet * 8 + lane % 4 * 2 + i % 2][g * 16 + i / 2 * 8 + lane / 4] = sums[g][octet][i];
 };
 #else
-Sum sums[M][LINES / 8] = {};
+Sum sums[MOST_M][LINES / 8] = {};
 const auto add = [&](const Terms& b, Index start) {
-  FOR(d, DEEP) FOR(m, M) {
+  FOR(d, DEEP) FOR(m, MOST_M) {
     const auto a = a_run(m, start, d);
     FOR(line, LINES / 8) FOR(e, RUN) sums[m][line] += (Sum)a[e] * (Sum)b.runs[d][line][e];
   }
 };
 const auto gather = [&] {
-  FOR(m, M) FOR(line, LINES / 8) {
+  FOR(m, MOST_M) FOR(line, LINES / 8) {
     FOR(step, 2) sums[m][line] += __shfl_xor_sync(~0u, sums[m][line], 1 << step);
     if (lane % 4 == 0) gathered[warp][m][line * 8 + lane / 4] = sums[m][line];
   }

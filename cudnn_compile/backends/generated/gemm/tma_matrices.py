@@ -1,7 +1,6 @@
 """A matrix product's operands as boxes for TMA."""
 
 from dataclasses import replace
-from math import gcd
 
 from cudnn_compile.backends.generated.codegen.index import ZERO, merged_axes, offset_of
 from cudnn_compile.backends.generated.gemm.contraction import Contraction
@@ -15,10 +14,12 @@ from cudnn_compile.backends.generated.gemm.tma import (
     register_tma_product,
 )
 from cudnn_compile.dtypes import DType
+from cudnn_compile.ir import Shape
 from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.ops.sensitivity import needs_short_chains
 from cudnn_compile.plan.steps import TensorMap
 from cudnn_compile.rounding import ceil_div, round_up
+from cudnn_compile.sizes import gcd, varies
 
 
 def _int4_operand(matrix: Matrix, k: int) -> TmaOperand | None:
@@ -35,6 +36,11 @@ def _int4_operand(matrix: Matrix, k: int) -> TmaOperand | None:
     if found is None or not found.along_k:
         return None
     return replace(found, tensor=matrix.tensor, locate=lambda box: found.locate(box._replace(terms=box.terms // 2)))
+
+
+def _common_divisor(strides: Shape) -> int:
+    """One of the strides if it divides the others, as one that varies may. It is 0 if they all are."""
+    return next((each for each in strides if each and all(other % each == 0 for other in strides)), gcd(*strides))
 
 
 def tma_operand(matrix: Matrix, k: int) -> TmaOperand | None:
@@ -54,9 +60,11 @@ def tma_operand(matrix: Matrix, k: int) -> TmaOperand | None:
         return None
     along_k, pitch = usable[0]
     # The last coordinate picks the batch, in layers whose stride divides every batch stride.
-    layer_stride = gcd(*matrix.batch_strides) or pitch
+    layer_stride = _common_divisor(matrix.batch_strides) or pitch
     layer_steps = [batch_stride // layer_stride for batch_stride in matrix.batch_strides]
     layers = 1 + sum((count - 1) * step for count, step in zip(matrix.batch_dim, layer_steps, strict=True))
+    if layers >= 2**31:
+        return None
 
     def locate(box: Box) -> tuple[TensorMap, Coordinates]:
         term, group = box.step * box.terms, 1
@@ -80,7 +88,7 @@ def _in_runs(matrix: Matrix, k: int) -> TmaOperand | None:
     if len(axes) != 2 or matrix.batch_dim or matrix.k_stride != 1 or matrix.tensor.alignment < 16 or k >= 2**31:
         return None
     (runs, run_pitch), (run, pitch) = axes
-    if run % 8 or not (pitch and run_pitch) or size * gcd(pitch, run_pitch) % 16:
+    if varies(run) or run % 8 or not (pitch and run_pitch) or size * gcd(pitch, run_pitch) % 16:
         return None
 
     def locate(box: Box) -> tuple[TensorMap, Coordinates]:

@@ -2,14 +2,15 @@
 // there are: the first starts at 0, and each later one at its offset, but not before the one before it or past the end.
 
 // A row, a token or an expert as it is given, in range.
-template <u32 COUNT, class Given> INLINE u32 clamped(Given given) { return given < 0 ? 0 : given >= (i64)COUNT ? COUNT - 1 : given; }
+template <class Given> INLINE u32 clamped(Given given, u32 count) { return given < 0 ? 0 : given >= (i64)count ? count - 1 : given; }
 
 struct Rows { u32 group, first, count; };
 
 // A whole warp makes this and calls its functions. Each lane keeps track of EACH neighbouring groups.
 // A group is cut into tiles of TILE_ROWS rows, which are numbered through all the groups. An empty one has none.
-template <u32 GROUPS, u32 ROWS, u32 TILE_ROWS, class Offset> struct Groups {
+template <u32 GROUPS, u32 TILE_ROWS, class Offset> struct Groups {
   static constexpr u32 EACH = (GROUPS + 31) / 32;
+  const u32 all_rows;
   Offset offset;
   u32 first_row = 0, first_tile, end_tile;  // of this lane's groups
 
@@ -18,7 +19,7 @@ template <u32 GROUPS, u32 ROWS, u32 TILE_ROWS, class Offset> struct Groups {
     u32 first = first_row;
     _Pragma("unroll 4") for (u32 i = 0; i < EACH; ++i) {
       const u32 group = threadIdx.x % 32 * EACH + i;
-      const u32 end = max(first, group + 1 < GROUPS ? clamped<ROWS + 1>(offset(group + 1)) : ROWS);
+      const u32 end = max(first, group + 1 < GROUPS ? clamped(offset(group + 1), all_rows + 1) : all_rows);
       visit(Rows{group, first, end - first});
       first = end;
     }
@@ -40,7 +41,7 @@ template <u32 GROUPS, u32 ROWS, u32 TILE_ROWS, class Offset> struct Groups {
     return {__shfl_sync(~0u, rows.group, lane), __shfl_sync(~0u, rows.first, lane), __shfl_sync(~0u, rows.count, lane)};
   }
 
-  INLINE explicit Groups(Offset given) : offset(given) {
+  INLINE Groups(u32 row_count, Offset given) : all_rows(row_count), offset(given) {
     u32 end = 0, tiles = 0;
     each_own([&](const Rows& rows) { end = rows.first + rows.count; });
     first_row = of_earlier_lanes(end, [](u32 a, u32 b) { return max(a, b); });
@@ -67,6 +68,6 @@ template <u32 GROUPS, u32 ROWS, u32 TILE_ROWS, class Offset> struct Groups {
   }
 };
 
-template <u32 GROUPS, u32 ROWS, u32 TILE_ROWS, class Offset> INLINE auto groups_from(Offset offset) {
-  return Groups<GROUPS, ROWS, TILE_ROWS, Offset>(offset);
+template <u32 GROUPS, u32 TILE_ROWS, class Offset> INLINE auto groups_from(u32 all_rows, Offset offset) {
+  return Groups<GROUPS, TILE_ROWS, Offset>(all_rows, offset);
 }

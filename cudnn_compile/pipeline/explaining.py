@@ -61,8 +61,18 @@ def _merged(by_band: Mapping[Band, Sequence[_Note]]) -> Iterator[_Note]:
         for note in dict.fromkeys(notes):
             bands_by_note[note].append(band)
     for note, bands in bands_by_note.items():
-        where = f" (for {'; '.join(map(str, bands))})" if len(bands) < len(by_band) else ""
+        where = f" (for {_spans(bands)})" if len(bands) < len(by_band) else ""
         yield replace(note, message=note.message + where)
+
+
+def _spans(bands: Sequence[Band]) -> str:
+    """Bands in order, as intervals of their measure. Neighbours are joined."""
+    spans: list[tuple[int, int]] = []
+    for band in bands:
+        follows = spans and spans[-1][1] + 1 == band.least_measure
+        spans.append((spans.pop()[0] if follows else band.least_measure, band.most_measure))
+    texts = (f"{least} to {most}" if least < most else str(least) for least, most in spans)
+    return f"{' * '.join(bands[0].measure)} = {', '.join(texts)}"
 
 
 def _notes(whole: Graph, pools: WorkerPools) -> list[_Note]:

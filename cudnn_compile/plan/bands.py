@@ -8,6 +8,8 @@ from cudnn_compile.plan.steps import Workspace
 from cudnn_compile.sizes import Band, Range, Requirement, Size
 from cudnn_compile.sizes.polynomials import Factor, Polynomial
 
+_COLLECTIONS = frozenset({list, dict})
+
 
 @dataclass(frozen=True)
 class BandPlan:
@@ -81,12 +83,13 @@ def with_sizes(part: Any, table: Mapping[str, Any]) -> Any:
     entries = {"\tband": bands, "\tsize": [Size.of(_polynomial(terms), bands[band]) for band, terms in table["sizes"]]}
 
     def resolved(value: Any) -> Any:
+        """Of a list or a dict. Most hold neither, and stay as they are."""
         if type(value) is list:
-            return list(map(resolved, value))
-        if type(value) is not dict:
-            return value
+            if _COLLECTIONS.isdisjoint(map(type, value)):
+                return value
+            return [resolved(each) if type(each) in _COLLECTIONS else each for each in value]
         if len(value) == 1 and (kind := next(iter(value))) in entries:
             return entries[kind][value[kind]]  # type: ignore[index]
-        return {key: resolved(each) for key, each in value.items()}
+        return value | {key: resolved(each) for key, each in value.items() if each and type(each) in _COLLECTIONS}
 
     return resolved(part)

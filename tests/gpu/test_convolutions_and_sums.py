@@ -17,7 +17,7 @@ GENERATED = {
     "hopper: strided": lambda: filtering("FPROP", [16, 128, 27, 28], [72, 128, 3, 3], **SAME, stride=2, flipped=True),
     "hopper: gradient": lambda: filtering("DGRAD", [4, 72, 28, 28], [128, 72, 3, 3], padding=(3, 1), dilation=2),
     "hopper: one axis": lambda: filtering("FPROP", [2, 1024, 64], [64, 1024, 4], padding=(3, 0)),
-    "direct: depthwise": lambda: filtering("FPROP", [8, 96, 27, 28], [96, 1, 3, 3], **SAME, then="br"),
+    "depthwise: 3 by 3": lambda: filtering("FPROP", [8, 96, 27, 28], [96, 1, 3, 3], **SAME, then="br"),
     "direct: grouped": lambda: filtering("DGRAD", [8, 64, 28, 28], [64, 4, 3, 3], **SAME, stride=2, layout="row_major"),
     "slices: norm": lambda: graph({"x": [2**23 + 8]}, reduction("NORM2", [0]), io="BFLOAT16"),
     "slices: columns": lambda: graph({"x": [8192, 1000]}, reduction("ADD", [0]), io="HALF"),

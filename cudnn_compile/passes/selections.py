@@ -6,11 +6,19 @@ from dataclasses import dataclass, replace
 from cudnn_compile.ir import Shape, packed_strides
 from cudnn_compile.ops.shapes import unravelled
 from cudnn_compile.ops.views import View
-from cudnn_compile.sizes import is_always_less
+from cudnn_compile.sizes import is_always_less, varies
 
 
 def _dot(coordinates: Sequence[int], strides: Sequence[int]) -> int:
     return sum(coordinate * stride for coordinate, stride in zip(coordinates, strides, strict=True))
+
+
+def _coordinates(number: int, dim: Shape) -> Shape:
+    """As `unravelled`, but only a multiple of a size that varies carries over it: one step stays one where it is 1."""
+    if not varies(*dim[1:]):
+        return unravelled(number, dim)
+    carried, last = (0, number) if varies(dim[-1]) and number % dim[-1] else divmod(number, dim[-1])
+    return (*_coordinates(carried, dim[:-1]), last)
 
 
 @dataclass(frozen=True)
@@ -66,6 +74,6 @@ class Selection:
         located = view.locate(dim, packed_strides(dim))
         assert located, "a packed tensor has every view"
         strides, offset = self.locate(located[0])
-        steps = tuple(unravelled(stride, dim) for stride in strides)
-        found = Selection(self.domain, unravelled(located[1] + offset, dim), steps)
+        steps = tuple(_coordinates(stride, dim) for stride in strides)
+        found = Selection(self.domain, _coordinates(located[1] + offset, dim), steps)
         return found if all(map(is_always_less, found.end, dim)) else None

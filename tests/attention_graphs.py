@@ -3,13 +3,14 @@
 import numpy as np
 
 from cudnn_compile import reference, spec
+from cudnn_compile.backends.cudnn.lowering import with_fixed_sizes
 from cudnn_compile.ir import packed_strides
 from cudnn_compile.ops.attention_drafts import Draft
 from cudnn_compile.ops.attention_extents import LENGTH_PORTS, PAGE_TABLES, SIDES
 from cudnn_compile.passes.partition import cuts
 from cudnn_compile.passes.simplify import simplify
 from cudnn_compile.rounding import ceil_div
-from tests.lowering.graphs import graph
+from tests.lowering.graphs import graph, varying
 from tests.random_graphs import random_inputs
 from tests.random_graphs.campaign import run_plan
 
@@ -23,7 +24,7 @@ FP8_SCALES = ("Descale_Q", "Descale_K", "Descale_V", "Descale_S", "Scale_S", "Sc
 _OUTPUTS = ("Stats", "Max", "Sum_exp", "RNG_DUMP", "Amax_S", "Amax_O", "dBias", "DSINK_TOKEN")
 
 
-def _by_token(dim):
+def by_token(dim):
     return {"dim": dim, "stride": list(packed_strides(dim, (0, 2, 1, 3)))}
 
 
@@ -35,7 +36,7 @@ def _tensors(queries, keys, ports, batch, heads, size, page, packed_rows):
         if PAGE_TABLES.get(port) in ports:
             return [batch * ceil_div(length, page) + 1, count, page, width]
         if offsets in ports:
-            return _by_token([1, count, packed_rows or batch * length * 3 // 4, width])
+            return by_token([1, count, packed_rows or batch * length * 3 // 4, width])
         return [batch, count, length, width]
 
     return {
@@ -218,8 +219,51 @@ FUSED_FEATURES = {
 }
 
 
+def prefill(most, *ports, **settings):
+    """A decoder's: a varying number of queries, token by token, after a cache of a fixed length."""
+    (tokens,) = varying(T=(2, most, most // 2))
+    rows = dict.fromkeys("QO", by_token([1, 4, tokens, 64]))
+    return attention(tokens, most, *BOTH_LENGTHS, *ports, batch=1, tensors=rows, **BOTTOM_RIGHT | settings)
+
+
+def encoder(most, *ports, make=attention, size=64, **settings):
+    """A varying batch of sequences of a varying length, token by token. Any Bias hides keys."""
+    batch, tokens = varying(B=(1, 3, 2), T=(1, most, most // 2))
+    rows = ("Q", "K", "V", "O", *(("dO",) if make is gradient else ()))
+    tensors = dict.fromkeys(rows, by_token([batch, 2, tokens, size]))
+    tensors |= {"Bias": [batch, 1, 1, tokens]} if "Bias" in ports else {}
+    return make(tokens, tokens, *ports, batch=batch, heads=(2, 2), size=size, tensors=tensors, **settings)
+
+
+def head_by_head(most, *ports, **settings):
+    """The strides of its heads vary too, so cuDNN needs copies."""
+    tokens, cache = varying(T=(1, most // 2, 9), CACHE=(1, most, most // 2))
+    return attention(tokens, cache, *ports, **BOTTOM_RIGHT | settings)
+
+
+def serving(most, **settings):
+    """Varying numbers of packed queries, of requests and of pages."""
+    batch, tokens, pages = varying(B=(1, 3, 2), T=(1, most, most // 2), N=(1, most // 16, 2))
+    ports = "CU_SEQ_LEN_Q", "SEQ_LEN_KV", *PAGES
+    return attention(tokens, 16 * pages, *ports, batch=batch, packed_rows=tokens, **BOTTOM_RIGHT | settings)
+
+
+# Forms with ranges that cuDNN's engines take, each for a given largest length.
+FUSED_RANGES = {
+    "prefill": prefill,
+    "encoder": lambda most: encoder(most, "Bias"),
+    "head by head": lambda most: head_by_head(most, "Stats"),
+    "serving": serving,
+    "gradient": lambda most: encoder(most, make=gradient, **TOP_LEFT),
+}
+
+
+def drafts_of(whole):
+    """The draft of each cut that has one, with the fixed sizes that cuDNN is built for."""
+    drafts = (part for cut in cuts(simplify(whole)) for part in cut.parts if isinstance(part.nodes[0].op, Draft))
+    return [with_fixed_sizes(each.nodes[0].op, each.nodes[0], each) if each.band else each for each in drafts]
+
+
 def cudnn_part(whole):
-    """The region that cuDNN is offered: the whole, or the draft in it."""
-    region = simplify(whole)
-    drafts = (part for cut in cuts(region) for part in cut.parts if isinstance(part.nodes[0].op, Draft))
-    return next(drafts, region)
+    """The region that cuDNN is offered: the whole, or the first draft in it."""
+    return next(iter(drafts_of(whole)), simplify(whole))

@@ -7,7 +7,7 @@ them costs far less than masking a copy of the cache. No graph file holds these 
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Tensor
@@ -16,14 +16,15 @@ from cudnn_compile.ops.attention_backward import SdpaBackward
 from cudnn_compile.ops.attention_extents import LENGTH_PORTS, PAGE_TABLES
 from cudnn_compile.ops.attention_fp8 import FP8_SCALES, SdpaFp8
 from cudnn_compile.ops.base import Port
+from cudnn_compile.sizes import band_of
 
 # A draft's Stats below this come from a bias that hides the whole row, and are not exact enough for the gradient.
 LOWEST_TRUSTED_STATS = -(2.0**12)
 
 
 def has_lengths(tensors: Mapping[str, Tensor]) -> bool:
-    """Whether cuDNN is given sequence lengths, as it must be with page tables too."""
-    return not tensors.keys().isdisjoint((*LENGTH_PORTS, *PAGE_TABLES.values()))
+    """Whether cuDNN is given sequence lengths, as it must be with page tables too, and where sizes vary."""
+    return not tensors.keys().isdisjoint((*LENGTH_PORTS, *PAGE_TABLES.values())) or band_of(tensors) is not None
 
 
 def needs_mending(op: Attention, tensors: Mapping[str, Tensor]) -> bool:
@@ -83,6 +84,19 @@ def ragged_port(port: str) -> str:
     return f"Ragged_{port}"
 
 
+class RaggedRows(NamedTuple):
+    """The strides that a tensor's ragged offsets are worked out from. Packed sequences have no batch stride."""
+
+    batch_stride: int
+    row_stride: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "RaggedRows":
+        """With one row in each sequence, the next row is that of the next sequence."""
+        batch_stride, _, row_stride, _ = tensor.strides_over(tensor.dim)
+        return cls(batch_stride, row_stride if tensor.dim[2] > 1 else batch_stride or tensor.stride[2])
+
+
 def _draft_ports(*outputs: str) -> tuple[Port, ...]:
     return tuple(Port(draft_port(port), "The draft.", True, meets_padding=True) for port in outputs)
 
@@ -92,12 +106,13 @@ class DraftInputs(Sdpa):
     """Writes what cuDNN needs in place of attention's own inputs.
 
     At their `prepared_port`s these are both lengths, clamped, and the page tables, with every entry in range. Each
-    tensor in `row_strides` gets a `ragged_port`, and ALiBi gets `Slopes`, [1, H, 1, 1].
+    tensor in `ragged` gets a `ragged_port`, and ALiBi gets `Slopes`, [1, H, 1, 1]. Where sizes vary, these have the
+    dims of the largest ones, and the sequences past the batch are empty.
     """
 
     output_ports: ClassVar[tuple[Port, ...]] = (Port(prepared_port("SEQ_LEN_Q"), "The first of the results."),)
 
-    row_strides: tuple[tuple[str, int], ...] = ()  # of the packed tensors, by port
+    ragged: tuple[tuple[str, RaggedRows], ...] = ()  # by port
 
 
 @dataclass(frozen=True)

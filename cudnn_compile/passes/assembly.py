@@ -1,5 +1,6 @@
 """Joining the schedules of regions into one, with its buffers in one workspace."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ from cudnn_compile.ir import Graph, Tensor
 from cudnn_compile.ir.regions import Anonymous, extract, fresh_names
 from cudnn_compile.passes.editing import Editor
 from cudnn_compile.passes.weights import is_preparation
+from cudnn_compile.plan.calling import copied_pair
 from cudnn_compile.plan.steps import Executable, KernelLaunch, Schedule, Step, Workspace, memory_uses
 from cudnn_compile.rounding import round_up
 from cudnn_compile.sizes import most
@@ -135,9 +137,38 @@ def lay_out(sizes: Mapping[str, int], uses: Iterable[Iterable[str]]) -> Workspac
     return min((_first_fit(order, sizes, rivals) for order in orders), key=lambda workspace: workspace.size)
 
 
+def _sharing_memory(schedule: Schedule) -> dict[str, str]:
+    """Each buffer that is only ever a copy of another, whose content is final by then, with that other.
+
+    If they lie at one address the copy is left out. So padding costs nothing between two steps of a plan.
+    """
+    launches = list(schedule.launches)
+    copies = [(i, pair) for i, launch in enumerate(launches) if (pair := copied_pair(launch))]
+    places = {name: (base, offset) for name, base, offset in schedule.windows}
+    writes = [(i, places.get(name, (name, 0))[0]) for i, launch in enumerate(launches) for name in launch.writes]
+    writers, last_write = Counter(name for _, name in writes), {name: i for i, name in writes}
+    hosts: dict[str, str] = {}
+    for position, pair in copies:
+        (copy, copy_offset), (source, source_offset) = (places.get(name, (name, 0)) for name in pair)
+        are_buffers = copy in schedule.buffers and source in schedule.buffers and copy_offset == source_offset == 0
+        if are_buffers and writers[copy] == 1 and last_write.get(source, position) < position:
+            hosts[copy] = hosts.get(source, source)
+    return hosts
+
+
+def _workspace(buffers: Mapping[str, int], uses: Iterable[Iterable[str]], hosts: Mapping[str, str]) -> Workspace:
+    """`lay_out`, with each of `hosts` at the offset of its host, which has room for both."""
+    sizes: dict[str, int] = {}
+    for name, size in buffers.items():
+        sizes[hosts.get(name, name)] = max(most(size), sizes.get(hosts.get(name, name), 0))
+    laid_out = lay_out(sizes, ([hosts.get(name, name) for name in names] for names in uses))
+    guests = {name: laid_out.offsets[host] for name, host in hosts.items()}
+    return replace(laid_out, offsets={**laid_out.offsets, **guests})
+
+
 def executable(schedule: Schedule) -> Executable:
-    uses = memory_uses(schedule.launches, schedule.windows)
-    whole = Executable.of(schedule.steps, replace(lay_out(schedule.buffers, uses), windows=schedule.windows))
+    uses, hosts = memory_uses(schedule.launches, schedule.windows), _sharing_memory(schedule)
+    whole = Executable.of(schedule.steps, replace(_workspace(schedule.buffers, uses, hosts), windows=schedule.windows))
     if not whole.once:
         return whole
     prepared = {
@@ -147,6 +178,6 @@ def executable(schedule: Schedule) -> Executable:
     launches = whole.calls.launches
     named = {name for launch in launches for name in launch.tensors}
     windows = tuple(window for window in schedule.windows if window[0] in named)
-    of_calls = replace(lay_out(others, memory_uses(launches, windows)), windows=windows)
+    of_calls = replace(_workspace(others, memory_uses(launches, windows), hosts), windows=windows)
     size = max(whole.workspace.size, of_calls.size)
     return replace(whole, workspace=replace(whole.workspace, size=size, prepared=prepared, of_calls=of_calls))

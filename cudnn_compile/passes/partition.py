@@ -13,6 +13,7 @@ from cudnn_compile.passes.deferral import deferred_nodes
 from cudnn_compile.passes.grouping import MOST_FUSED, Partitioner
 from cudnn_compile.passes.joins import join_prologues, join_siblings, join_small_maps
 from cudnn_compile.passes.ordering import freeing_first
+from cudnn_compile.passes.padding import padding_of
 from cudnn_compile.passes.placement import place_views
 from cudnn_compile.passes.projections import projections
 from cudnn_compile.passes.rules import repackings
@@ -59,6 +60,8 @@ class Cut:
 
     graph: Graph
     parts: list[Graph]
+    is_padded: bool = False  # it takes as long at any sizes: see `passes.padding`
+    copies: tuple[tuple[str, str], ...] = ()  # the destination and source of each part that shared memory would spare
 
     @property
     def timed_parts(self) -> list[Graph]:
@@ -138,6 +141,8 @@ def cuts(region: Graph) -> Iterator[Cut]:
         yield Cut(region, split(region, before))
     if len(region.nodes) > 1:
         yield Cut(region, split(region, [node]))
+    if padding := padding_of(region):
+        yield Cut(padding.graph, padding.parts, is_padded=True, copies=padding.copies)
 
 
 def with_workspace_limit(region: Graph, limit: int | None) -> Graph:

@@ -70,6 +70,7 @@ class Contest:
     region: Graph
     pools: WorkerPools
     settings: Settings
+    handicaps: dict[str, float] = field(default_factory=dict)  # by engine: what its time is multiplied by
     _leaders: list[_Entry] = field(default_factory=list)
     _trials: dict[str, Trial] = field(default_factory=dict)
 
@@ -124,7 +125,7 @@ class Contest:
     def _score(self, schedule: Schedule, time_us: float | None) -> float:
         """A workspace that outweighs the region's own tensors must buy more than the timer's noise."""
         is_bulky = executable(schedule).workspace.size > moved_bytes(self.region)
-        return (time_us or 0) * (_BULKY_HANDICAP if is_bulky else 1)
+        return (time_us or 0) * self.handicaps.get(schedule.engine, 1) * (_BULKY_HANDICAP if is_bulky else 1)
 
     def _why_beaten(self, trial: Trial, winner: _Entry) -> str:
         if (trial.time_us or 0) >= (winner.time_us or 0):
@@ -133,6 +134,8 @@ class Contest:
             return "a pinned engine was faster, or this one is not pinned"
         if winner is not self._leaders[0]:
             return "it was slower inside the plan"
+        if self.handicaps.get(trial.engine, 1) > 1:
+            return "it is padded, so it would be slower at the band's smaller sizes"
         return "it lost a tie, needed more workspace, or was slower in an earlier round"
 
     def _with_record(self, winner: _Entry) -> Schedule:

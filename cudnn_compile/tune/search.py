@@ -16,10 +16,11 @@ from cudnn_compile.ir import Graph
 from cudnn_compile.ir.regions import Anonymous, anonymize
 from cudnn_compile.passes.assembly import compose
 from cudnn_compile.passes.cost import LAUNCH_US, expected_us, floor_us
+from cudnn_compile.passes.padding import handicap
 from cudnn_compile.passes.partition import Cut, cuts
 from cudnn_compile.passes.rules import is_provisional
 from cudnn_compile.passes.weights import is_preparation
-from cudnn_compile.plan.steps import Schedule, Trial
+from cudnn_compile.plan.steps import KernelLaunch, Launch, Schedule, Trial
 from cudnn_compile.tune.contest import Built, Contest
 from cudnn_compile.tune.settings import Settings
 from cudnn_compile.workers.pools import WorkerPools
@@ -65,10 +66,19 @@ def _is_provisional(region: Graph) -> bool:
 
 
 def in_place(cut: Cut, schedule: Schedule) -> Schedule:
-    """A tensor between the parts that has an `alias` lies in that tensor's memory, and needs no buffer."""
+    """A tensor between the parts that has an `alias` lies in that tensor's memory, and needs no buffer.
+
+    The cut's `copies` are marked as such, so that a plan whose tensors can share memory leaves them out.
+    """
+
+    def marked(launch: Launch) -> Launch:
+        pairs = tuple(pair for pair in cut.copies if launch.writes == pair[:1])
+        return replace(launch, in_place=pairs, is_copy=True) if pairs and isinstance(launch, KernelLaunch) else launch
+
+    steps = tuple(replace(step, launches=tuple(map(marked, step.launches))) for step in schedule.steps)
     aliases = {tensor.name: tensor.alias for tensor in cut.graph.having("virtual") if tensor.alias}
     buffers = {name: size for name, size in schedule.buffers.items() if name not in aliases}
-    return replace(schedule, buffers=buffers).renamed(aliases)
+    return replace(schedule, steps=steps, buffers=buffers).renamed(aliases)
 
 
 def _build(candidate: Candidate) -> Built:
@@ -127,6 +137,9 @@ class Search:
 
     def _cuts(self, region: Graph) -> list[Cut]:
         return [] if self.settings.whole_graph else list(cuts(region))
+
+    def _handicap(self, cut: Cut, region: Graph) -> float:
+        return handicap(region, self.pools.device) if cut.is_padded else 1.0
 
     def _solve_cut(self, cut: Cut) -> list[Built]:
         """The cut with its parts' winners; then with each near tie of its longest part, which its neighbours decide.
@@ -188,7 +201,13 @@ class Search:
             priority, to_beat = Priority.ALWAYS, 0
 
         def may_win(cut: Cut) -> bool:
-            return sum(max(floor_us(part, device), LAUNCH_US) for part in cut.timed_parts) < to_beat
+            least_us = sum(max(floor_us(part, device), LAUNCH_US) for part in cut.timed_parts)
+            return least_us * self._handicap(cut, region) < to_beat
+
+        def entrants_of(cut: Cut) -> list[Built]:
+            entrants = self._solve_cut(cut)
+            contest.handicaps |= dict.fromkeys((each.engine for each in entrants), self._handicap(cut, region))
+            return entrants
 
         waiting = (
             each for offer in earlier for each in offer.candidates if each.priority is Priority.IF_FAMILY_IS_CLOSE
@@ -201,7 +220,7 @@ class Search:
         built = together(
             partial(self._build_all, later, priority),
             partial(in_parallel, _build, close),
-            *(partial(self._solve_cut, cut) for cut in filter(may_win, self._cuts(region))),
+            *(partial(entrants_of, cut) for cut in filter(may_win, self._cuts(region))),
         )
         contest.enter(list(chain.from_iterable(built)))
         offers = dict(zip([*quick, *slow], [*earlier, *later], strict=True))
@@ -225,7 +244,7 @@ class Search:
                 yield way
                 continue
             parts = in_parallel(self._best_way, way.how.timed_parts)
-            estimate = sum(part.estimated_us if part else inf for part in parts)
+            estimate = sum(part.estimated_us if part else inf for part in parts) * self._handicap(way.how, region)
             pinned = _Pinned.PART if any(part and part.pinned < _Pinned.NONE for part in parts) else _Pinned.NONE
             heapq.heappush(waiting, _Way(pinned, estimate, way.number, way.how))
 

@@ -19,7 +19,7 @@ from cudnn_compile.backends.cudnn import lowering
 from cudnn_compile.cuda import cudnn, cudnn_backend, cudnn_enums
 from cudnn_compile.diagnostics import DeviceError, InstallationError
 from cudnn_compile.ops.modes import MODES
-from tests.attention_graphs import FUSED, FUSED_FEATURES, cudnn_part
+from tests.attention_graphs import FUSED, FUSED_FEATURES, FUSED_RANGES, cudnn_part, drafts_of
 from tests.lowering.graphs import LOWERED_MODES, SUITE, graph, matmul, norm, one_mode, pointwise
 from tools import generate_cudnn_enums
 
@@ -174,6 +174,15 @@ def test_attention_gets_a_fused_engine(name, h100, with_null_driver):
     region = cudnn_part((FUSED | FUSED_FEATURES)[name]())
     engine, _ = with_null_driver(first_plan, lowering.lower(region).description, h100, False)
     assert "TENSOR_CORE" in engine.notes and not lowering.forbidden(engine.notes, region)
+
+
+@pytest.mark.parametrize("name", FUSED_RANGES)
+def test_each_draft_of_attention_with_ranges_gets_a_fused_engine(name, h100, with_null_driver):
+    drafts = drafts_of(FUSED_RANGES[name](512))
+    assert len(drafts) == (1 if name in ("serving", "gradient") else 2)
+    for region in drafts:
+        engine, _ = with_null_driver(first_plan, lowering.lower(region).description, h100, False)
+        assert "TENSOR_CORE" in engine.notes and not lowering.forbidden(engine.notes, region)
 
 
 FUSIONS = {

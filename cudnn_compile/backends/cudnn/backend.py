@@ -65,7 +65,7 @@ def _family(engine: cudnn.Engine) -> str:
 
 def _lowered(region: Graph, capability: int) -> lowering.Lowered:
     if region.band:
-        raise lowering.Refused("its engines are built for fixed sizes")
+        region = lowering.with_fixed_sizes(region.nodes[0].op, region.nodes[0], region)
     for node in region.nodes:
         lowering.check_capability(node.op, node, region, capability)
     for tensor in region.having("scalar"):

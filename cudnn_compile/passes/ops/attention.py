@@ -18,6 +18,7 @@ from cudnn_compile.passes import rules
 from cudnn_compile.passes.boxes import Box, all_of, of_operand, whole, whole_along
 from cudnn_compile.passes.editing import Editor
 from cudnn_compile.passes.ops.attention_drafts import add_draft
+from cudnn_compile.passes.ops.attention_layouts import layouts
 
 _Op = TypeVar("_Op", bound=Attention)
 _ROW_INPUTS, _ROW_OUTPUTS = ("Q", "K", "V", "O", "dO"), ("O", "dQ", "dK", "dV")
@@ -197,15 +198,18 @@ def _repack(op: Attention, node: Node, region: Graph) -> Iterator[Editor]:
 
     copies = [port for port in _ROW_INPUTS if port in node.inputs and not has_dense_rows(tensors[port])]
     is_packed = op.extents(region.dims_at(node)).queries.is_packed
-    if "Stats" in node.inputs and not (is_packed or is_row_major(tensors["Stats"])):
+    if "Stats" in node.inputs and not (is_packed or region.band or is_row_major(tensors["Stats"])):
         copies.append("Stats")
     scattered = [port for port in _ROW_OUTPUTS if port in node.outputs and not has_dense_rows(tensors[port])]
     if copies:
         editor.keep(node, {port: editor.copy(node, node.inputs[port], stride=packed(port)) for port in copies})
-    elif region.band or why_not_cudnn(op, tensors):
+    elif why_not_cudnn(op, tensors):
         return
     elif needs_draft(op, tensors):
-        add_draft(op, node, tensors, editor)
+        for layout in layouts(op, tensors):
+            drafting = Editor(region)
+            add_draft(op, node, tensors, layout, drafting)
+            yield drafting
     elif scattered and all(tensors[port].dtype is narrow for port in scattered):
         staged = {port: editor.tensor_like(node.outputs[port], stride=packed(port)) for port in scattered}
         editor.keep(node, outputs=staged)

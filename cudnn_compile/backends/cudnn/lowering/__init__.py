@@ -10,6 +10,7 @@ from cudnn_compile.backends.cudnn.lowering.dispatch import (
     known_fault,
     reform,
     tensor_core_operands,
+    with_fixed_sizes,
 )
 from cudnn_compile.backends.cudnn.lowering.saturation import with_saturation
 from cudnn_compile.discovery import import_submodules
@@ -17,7 +18,7 @@ from cudnn_compile.dtypes import DType
 from cudnn_compile.ops.modes import MODES
 from cudnn_compile.ops.pointwise import Pointwise
 
-__all__ = ["Lowered", "Refused", "check_capability", "forbidden", "lower"]
+__all__ = ["Lowered", "Refused", "check_capability", "forbidden", "lower", "with_fixed_sizes"]
 
 import_submodules(__name__)
 

@@ -11,6 +11,12 @@ Frames = Mapping[str, Frame]
 
 
 @singledispatch
+def with_fixed_sizes(op: ir.Operation, node: ir.Node, region: ir.Graph) -> ir.Graph:
+    """For a region whose sizes vary, and whose first node is `node`: one of fixed sizes that serves them all."""
+    raise Refused("its engines are built for fixed sizes")
+
+
+@singledispatch
 def reform(op: ir.Operation, node: ir.Node, region: ir.Graph) -> ir.Graph:
     """Rewrites the region, whose anchor is `node`, into nodes or types that get it faster engines."""
     return region

@@ -79,10 +79,10 @@ def regions_in(band, graph):
     return [region for region in partition(place_views(simplify(sizes.in_band(graph, band)))) if region.band]
 
 
-def faults_of_family(region, pools, family, settings, chosen=slice(None)):
+def faults_of_family(region, pools, family, settings, chosen=slice(None), named=""):
     """The engines of a family's candidates for a region, and what the verifier finds wrong at those settings."""
     found = proposals(region, device_for(family, pools), (each for each in FAMILIES if each.name == family))
-    sources = [each.schedule for each in found]
+    sources = [each.schedule for each in found if named in each.schedule.engine]
     if emulator.is_plugged_in():  # it has no multicast
         sources = [each for each in sources if "cluster of 2" not in each.engine]
     sources, faults = sources[chosen], {}

@@ -70,8 +70,9 @@ def bands_of(graph: Graph) -> list[Band]:
     least, most = (prod(getattr(r, end) for r in whole.ranges if r.name in measure) for end in ("low", "high"))
     # A band of one value would make a product of two sizes a number, which its factors no longer divide.
     edges = [edge for edge in _EDGES if (least < edge or edge == least == 1) and 3 * edge <= 2 * most]
-    while len(edges) >= _MOST_BANDS:  # the lowest band stays if it is the one that the user tunes for
-        del edges[int(prod(whole.typical[name] for name in measure) <= edges[0])]
+    if len(edges) >= _MOST_BANDS and edges[0] == 1 < prod(whole.typical[name] for name in measure):
+        del edges[0]
+    edges = edges[: _MOST_BANDS - 1]  # the larger the sizes, the less their kernels differ
     bands: list[Band] = []
     for edge in (*edges, most):
         if band := _part(whole, measure, bands[-1].most_measure + 1 if bands else least, edge):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from cudnn_compile import GraphError, reference, spec
 from cudnn_compile.passes.rules import multiplications
 from cudnn_compile.passes.simplify import simplify
+from cudnn_compile.tune.settings import Settings
 from tests.attention_graphs import (
     BOTH_OFFSETS,
     BOTTOM_RIGHT,
@@ -21,7 +22,8 @@ from tests.attention_graphs import (
     gradient,
 )
 from tests.lowering.graphs import graph
-from tests.random_graphs import random_inputs
+from tests.random_graphs import random_graph, random_inputs
+from tests.random_graphs.campaign import check
 from tests.spec.samples import ROOT
 
 ONE_HEAD = {"batch": 1, "heads": (1, 1), "io": "DOUBLE"}
@@ -222,3 +224,9 @@ def test_the_rounded_reference_rounds_the_weights_times_scale_s_as_cudnn_does():
     inputs = random_inputs(whole, 0) | {"Scale_S": 1.45}
     exact, rounded = (reference.evaluate(whole, inputs, rounded=flag)["O"] for flag in (False, True))
     np.testing.assert_allclose(rounded, exact * 1.5 / 1.45, rtol=1e-5)
+
+
+def test_lengths_that_broadcast_are_copied_to_memory_of_their_own(pools):
+    document = random_graph(131, "attention")  # its SEQ_LEN_KV has a stride of 0, and the gradient needs a copy of it
+    assert [0] in [entry.get("stride") for entry in document["tensors"].values()]
+    assert check(document, 131, pools, Settings.of("heuristic", (), ()))[1] == {}

@@ -8,7 +8,7 @@ from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph, Node, Operation, Tensor, packed_strides
 from cudnn_compile.ir.regions import fresh_names
 from cudnn_compile.ops.pointwise import Pointwise
-from cudnn_compile.ops.shapes import broadcast
+from cudnn_compile.ops.shapes import broadcast, crowded_axis, packed_like
 from cudnn_compile.ops.views import View
 
 
@@ -25,10 +25,11 @@ class Editor:
         self._names = fresh_names("added", self.tensors)
 
     def tensor_like(self, model: str, **changes: Any) -> str:
-        """Adds a tensor, virtual unless `changes` say otherwise."""
+        """Adds a tensor, virtual unless `changes` say otherwise. It can be written, though its model's axes overlap."""
         name = next(self._names)
         like = self.tensors[model]
-        self.tensors[name] = replace(Tensor(name, like.dim, like.stride, like.dtype, "virtual"), **changes)
+        stride = packed_like(like) if like.role == "input" and crowded_axis(like.dim, like.stride) else like.stride
+        self.tensors[name] = replace(Tensor(name, like.dim, stride, like.dtype, "virtual"), **changes)
         return name
 
     def constant(self, value: float, dtype: DType, model: str) -> str:

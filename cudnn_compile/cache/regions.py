@@ -35,14 +35,16 @@ class Regions:
                 plan = entry.plan()
                 steps = iter(plan.steps)
                 return tuple(
-                    Schedule(tuple(islice(steps, each["steps"])), each["buffers"])
+                    Schedule(tuple(islice(steps, each["steps"])), each["buffers"], tuple(map(tuple, each["windows"])))
                     for each in plan.settings["finalists"]
                 )
         return None
 
     def save(self, region: str, finalists: tuple[Schedule, ...]) -> None:
         request = self._request
-        contents = [{"steps": len(each.steps), "buffers": dict(each.buffers)} for each in finalists]
+        contents = [
+            {"steps": len(each.steps), "buffers": dict(each.buffers), "windows": each.windows} for each in finalists
+        ]
         packed = PlanFile(
             name=request.graph.name,
             graph={},

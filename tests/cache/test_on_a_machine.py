@@ -169,3 +169,11 @@ def test_an_entry_from_too_new_an_nvrtc_is_a_miss_and_is_replaced(built, store):
     assert is_right(cudnn_compile.compile(document(), cache=store.folder, **OPTIONS))
     store.add(asked, too_new)  # as `cache merge` would
     assert get().content.libraries["nvrtc"] == nvrtc.version()
+
+
+def test_a_region_keeps_its_windows(store):
+    """A projection's kernel names parts of its weights and results, which have no other record."""
+    asked = request()
+    finalists = (Schedule(made_up_plan(asked).steps, {}, (("part", "t1", 128),)),)
+    regions.Regions(asked, store).save("region", finalists)
+    assert regions.Regions(asked, store).load("region") == finalists

@@ -2,10 +2,15 @@
 
 Each of its functions calls the one of that name in `cuda.bindings.driver`, so a mock there sees C's calls too. It is
 not called libcuda.so.1, since cuDNN and the bindings would then find it.
+
+    python -m tests.emulator.c_library PROGRAM [ARGUMENT]...
+
+calls the `main` of a program that was built as a shared library and linked with this one.
 """
 
 import ctypes
 import struct
+import sys
 import traceback
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_ulonglong
 from functools import cache
@@ -94,7 +99,6 @@ _RESULT_FIRST = {
     "cuStreamSynchronize": (None, _STREAM),
     "cuMemAlloc_v2": (c_uint64, _WORD),
     "cuMemFree_v2": (None, _WORD),
-    "cuMemsetD8Async": (None, _WORD, (ctypes.c_ubyte, int), _WORD, _STREAM),
     "cuMemcpyHtoDAsync_v2": (None, _WORD, _WORD, _WORD, _STREAM),
     "cuMemcpyDtoH_v2": (None, _WORD, _WORD, _WORD),
     "cuModuleLoadData": (c_uint64, (c_uint64, _elf_at)),
@@ -181,3 +185,9 @@ def path():
             "cuTensorMapEncodeTiled": ([c_size_t, c_int, c_uint, c_size_t, *arrays, *[c_int] * 4], _encode_tiled),
         }
     )
+
+
+if __name__ == "__main__":
+    path()
+    words = [word.encode() for word in sys.argv[1:]]
+    sys.exit(ctypes.CDLL(sys.argv[1]).main(len(words), (c_char_p * (len(words) + 1))(*words)))

@@ -1,16 +1,12 @@
 """Compiling exports, and running them on the GPU or on the emulator."""
 
-import ctypes
-import subprocess
-import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 
-from benchmarks.export import CArray, Created, Export, compile_with, driver_library
+from benchmarks.export import CArray, Created, Export, driver_library
 from cudnn_compile import Plan
-from cudnn_compile.cuda import cudnn, driver
+from cudnn_compile.cuda import driver
 from cudnn_compile.pipeline.running import at_sizes_of, download, uploaded
 from tests import emulator
 from tests.emulator import c_library
@@ -41,6 +37,7 @@ class Memory:
         self._outputs = [tensor for tensor in fixed.tensors if tensor.role == "output"]
         with uploaded(model, inputs, 0) as views:
             self.views = views
+            driver.context(0).synchronize()  # for the streams that do not wait for the default one
         for tensor in self._outputs if in_place else ():
             if tensor.alias and tensors[tensor.alias].nbytes >= tensor.nbytes:
                 views[tensor.name] = views[tensor.name]._replace(address=views[tensor.alias].address)
@@ -93,22 +90,3 @@ def assert_runs_as_python_does(content, whole, folder, settings=({},), inputs=No
                 else:
                     assert_right(fixed, inputs, memory.results())
     return export
-
-
-def build_program(source_files, folder, needs_cudnn=False, flags=("-O0",)):
-    """The command that runs a C++ program. On the emulator, Python calls its `main`."""
-    program, as_library = folder / "program", ["-shared", "-fPIC"] * emulator.is_plugged_in()
-    libraries = [driver_path(), *([cudnn.library_path()] if needs_cudnn else [])]
-    compile_with("g++", ["-std=c++17", *flags, *as_library, f"-I{folder}", *source_files, "-o", program], libraries)
-    return [sys.executable, "-m", __name__, program] if as_library else [program]
-
-
-def run_program(command, *arguments, text=""):
-    root = Path(__file__).parents[2]
-    return subprocess.run([*command, *arguments], input=text, capture_output=True, encoding="utf-8", cwd=root)
-
-
-if __name__ == "__main__":
-    c_library.path()
-    words = [word.encode() for word in sys.argv[1:]]
-    sys.exit(ctypes.CDLL(sys.argv[1]).main(len(words), (ctypes.c_char_p * (len(words) + 1))(*words)))

@@ -54,7 +54,7 @@ def main():
             except UnsupportedError:
                 tally["unsupported"] += 1
             except Exception:
-                print(f"seed {seed} FAILED: {traceback.format_exc(limit=-3)}", flush=True)
+                print(f"seed {seed} FAILED: {traceback.format_exc()}", flush=True)
                 tally["failed"] += 1
     print(dict(tally))
     sys.exit(bool(tally["failed"]))

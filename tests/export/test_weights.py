@@ -38,7 +38,7 @@ def export(whole, pools, tmp_path_factory):
     return exported(build(whole, pools, exclude=["cudnn"]), tmp_path_factory.mktemp("layers"))
 
 
-def test_only_what_calls_read_stays_on_the_gpu(export, whole, tmp_path):
+def test_only_what_calls_read_stays_on_the_gpu(export, whole, emulated, tmp_path):
     inputs = random_inputs(whole, 0)
     with both_runtimes(export, whole, inputs, tmp_path) as (model, _), Created(export) as created:
         memory = Memory(model, inputs)
@@ -72,7 +72,7 @@ def test_weights_on_the_gpu_are_used_where_they_are(export, whole, machine, tmp_
         assert_same_bits(*(memory.results() for memory in memories))
 
 
-def test_one_message_has_every_fault_and_the_call_may_be_repeated(export, whole):
+def test_one_message_has_every_fault_and_the_call_may_be_repeated(export, whole, emulated):
     inputs = random_inputs(whole, 0)
     faulty = [
         CArray.on_host("w0", np.zeros((16, 15), np.float16)),

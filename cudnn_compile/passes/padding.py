@@ -76,14 +76,14 @@ def _needing_zeros(node: Node, region: Graph) -> Collection[str] | None:
 
 
 def _has_one_axis_of_rows(node: Node, region: Graph) -> bool:
-    """Whether a product's batch axes can join M in every tensor. Then only their product is padded."""
+    """Whether a product's batch axes can join M in every tensor. Then no padding lies between sequences."""
     if not isinstance(node.op, Matmul) or any(getattr(each.op, "mode", "") == "GEN_INDEX" for each in region.nodes):
         return False
     b, rows = region.tensors[node.inputs["B"]], trimmed(region.tensors[node.outputs["C"]].dim[:-1])
     is_shared = len(trimmed(b.dim)) <= 2 and not varies(*b.dim) and len(region.consumers[b.name]) == 1
     others = (tensor for tensor in region.tensors.values() if tensor is not b)
     are_alike = all(trimmed(each.dim[:-1]) in (rows, ()) and not varies(each.dim[-1]) for each in others)
-    return is_shared and are_alike and most(prod(rows)) < prod(largest(rows))
+    return is_shared and are_alike and len(rows) > 1
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,9 @@ from cudnn_compile.workers.pools import WorkerPools
 from cudnn_compile.workers.threads import in_parallel, together
 
 _AT_FLOOR = 1.03
+_PADDED_SLOWDOWN = (
+    1.14  # cuDNN's at its best. Padding costs a whole further search, so it must promise more than a cut.
+)
 _PROVISIONAL_PRIORITIES = {
     "heuristic": Priority.ALWAYS,
     "default": Priority.UNLESS_AT_FLOOR,
@@ -201,8 +204,10 @@ class Search:
             priority, to_beat = Priority.ALWAYS, 0
 
         def may_win(cut: Cut) -> bool:
-            least_us = sum(max(floor_us(part, device), LAUNCH_US) for part in cut.timed_parts)
-            return least_us * self._handicap(cut, region) < to_beat
+            if cut.is_padded:
+                hoped_us = sum(expected_us(part, device, _PADDED_SLOWDOWN) for part in cut.parts)
+                return hoped_us * self._handicap(cut, region) < to_beat
+            return sum(max(floor_us(part, device), LAUNCH_US) for part in cut.timed_parts) < to_beat
 
         def entrants_of(cut: Cut) -> list[Built]:
             entrants = self._solve_cut(cut)

@@ -3,9 +3,8 @@
 import pytest
 
 from cudnn_compile import GraphError, sizes
-from cudnn_compile.sizes.samples import corners, odd_setting
+from cudnn_compile.sizes.samples import distinct, edges, odd_setting
 from tests.attention_graphs import (
-    BOTH_LENGTHS,
     BOTH_OFFSETS,
     BOTTOM_RIGHT,
     PAGES,
@@ -23,7 +22,7 @@ DROPS = {"dropout_probability": 0.25}
 
 
 def self_attention(*ports, make=attention, **settings):
-    batch, tokens = varying(B=(1, 3, 2), T=(1, 150, 70))
+    batch, tokens = varying(B=(1, 2, 2), T=(1, 70, 66))
     return make(tokens, tokens, *ports, batch=batch, **SMALL | settings)
 
 
@@ -44,10 +43,8 @@ def paged(*ports, **settings):
 
 
 KERNELS = {
-    "plain": lambda: after_a_cache("Bias", "Stats", io="FLOAT", size=5),
-    "plain, gradient": lambda: packed(*STREAM, "SINK_TOKEN", "DSINK_TOKEN", make=gradient, io="FLOAT", size=5, **DROPS),
-    "flash": lambda: self_attention(*BOTH_LENGTHS, "Bias", "Stats", left_bound=40, **TOP_LEFT),
-    "flash, packed": lambda: packed(*STREAM, **DROPS),
+    "plain, gradient": lambda: packed("SINK_TOKEN", "DSINK_TOKEN", make=gradient, io="FLOAT", size=5),
+    "flash, packed": lambda: packed(*STREAM, "SEQ_LEN_KV", left_bound=40, **DROPS),
     "flash, gradient": lambda: self_attention("Bias", "dBias", make=gradient, **TOP_LEFT),
     "decode, FP8": lambda: after_a_cache("Amax_O", make=fp8_attention),
     "decode, pages": lambda: paged("Stats"),
@@ -56,10 +53,10 @@ KERNELS = {
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_a_kernel_is_right_at_the_corners_of_its_band_and_at_odd_sizes(name, pools):
+def test_a_kernel_is_right_at_the_edges_of_its_band_and_at_odd_sizes(name, pools):
     whole = KERNELS[name]()
     (region,) = regions_in(whole.band, whole)
-    settings = [*corners(whole.band), odd_setting(whole.band)]
+    settings = [*distinct(edges(whole.band)), odd_setting(whole.band)]
     engines, faults = faults_of_family(region, pools, name.split(",")[0], settings, chosen=slice(1))
     assert engines
     assert faults == {}

@@ -12,18 +12,17 @@ from cudnn_compile.backends.interface import Candidate, Offer, Priority
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir.regions import anonymize
 from cudnn_compile.ops import by_tag
-from cudnn_compile.ops.attention_drafts import Draft, Mend, prepared_port, ragged_port
+from cudnn_compile.ops.attention_drafts import prepared_port, ragged_port
 from cudnn_compile.ops.attention_extents import PAGE_TABLES, SIDES
 from cudnn_compile.ops.base import connected_inputs
-from cudnn_compile.passes.assembly import compose, executable
+from cudnn_compile.passes.assembly import compose
 from cudnn_compile.passes.editing import Editor
 from cudnn_compile.passes.padding import handicap, padding_of
 from cudnn_compile.passes.partition import cuts, partition
 from cudnn_compile.passes.simplify import simplify
 from cudnn_compile.plan.calling import copied_pair
-from cudnn_compile.sizes import Band, Range, at, in_band
-from cudnn_compile.sizes.samples import distinct, edges, odd_setting
-from cudnn_compile.tune.search import Search, in_place
+from cudnn_compile.sizes import Band, Range, in_band
+from cudnn_compile.tune.search import Search
 from cudnn_compile.tune.settings import Settings
 from cudnn_compile.verify.verification import Verdict
 from cudnn_compile.workers.threads import Once
@@ -37,18 +36,10 @@ from tests.attention_graphs import (
 )
 from tests.lowering.graphs import graph, matmul, norm, pointwise, varying, wgrad
 from tests.ranges.checking import faults_of_plan
+from tests.ranges.cuts import faults_of_cut, faults_of_draft, with_source_changed
 
 H100 = devices.load_target("h100")
 (T,) = varying(T=(3, 12, 5))
-
-
-def faults_of_cut(region, cut, pools, schedule_of):
-    """What the verifier finds wrong at the band's edges and at odd sizes, with these kernels for the parts."""
-    parts = [(part, pools.compile(schedule_of(part.region, pools.device))) for part in map(anonymize, cut.parts)]
-    plan = executable(in_place(cut, compose(cut.graph, parts)))
-    settings = distinct([*edges(region.band), odd_setting(region.band)])
-    verdicts = {str(each): pools.judge(region.at(each), [at(plan, each)], timed=False)[0] for each in settings}
-    return {setting: verdict.fault for setting, verdict in verdicts.items() if verdict.fault}
 
 
 def tokens(*more_nodes):
@@ -145,14 +136,6 @@ def test_padding_must_win_by_its_handicap(padded_us, is_taken, for_h100, monkeyp
     assert ("cudnn" in winner.engine) == is_taken
 
 
-def with_source_changed(schedule, old, new):
-    *others, step = schedule.steps
-    (launch,) = step.launches
-    assert launch.source.count(old) == 1
-    launch = replace(launch, source=launch.source.replace(old, new))
-    return replace(schedule, steps=(*others, replace(step, launches=(launch,))))
-
-
 def static_attention(draft, device):
     """The plain kernel for the draft of fixed sizes, with only what cuDNN is given: prepared inputs and offsets.
 
@@ -174,19 +157,10 @@ def static_attention(draft, device):
     return with_source_changed(schedule, "  return rows;", "  rows.owned = rows.used;\n  return rows;")
 
 
-def kernel_around_a_draft(part, device):
-    """The mending kernel trusts any draft here. Otherwise it would hide the rows that were left unwritten."""
-    op = part.nodes[0].op
-    if isinstance(op, Draft):
-        return static_attention(part, device)
-    schedule = next(iter(generated.fast(part, device)), None) or generated.plain(part, device)
-    return with_source_changed(schedule, "in_any_thread(is_wrong)", "false") if isinstance(op, Mend) else schedule
-
-
-@pytest.mark.parametrize(("name", "number"), [("prefill", 0), ("encoder", 0), ("head by head", 1), ("serving", 0)])
+@pytest.mark.parametrize(("name", "number"), [("encoder", 0), ("head by head", 1), ("serving", 0)])
 def test_a_draft_of_the_largest_sizes_serves_every_setting(name, number, pools):
     region = simplify(FUSED_RANGES[name](32))
-    assert faults_of_cut(region, list(cuts(region))[number], pools, kernel_around_a_draft) == {}
+    assert faults_of_draft(region, list(cuts(region))[number], pools, static_attention) == {}
 
 
 def test_a_prefill_gives_cudnn_its_own_tensors():

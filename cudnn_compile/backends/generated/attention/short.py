@@ -25,6 +25,7 @@ _LARGEST_HEAD = 128
 _LEAST_KEY_BYTES = 256  # of shared memory, for a row of K and one of V
 _MOST_TILES = 16  # of 64 rows, in a block
 _SPARE_REGISTERS = 36
+_LEAST_CHUNK = 48  # of keys, unless there are fewer
 _CHUNK_OVERHEAD = 24  # what rescaling the sums costs, in keys
 # A block's warpgroups, and a multiprocessor's blocks. The most promising come first.
 _ONE_STAGE = ((1, 3), (2, 2), (3, 1), (4, 1), (1, 2), (2, 1), (1, 1))
@@ -68,14 +69,16 @@ class _Short:
     def chunk(self) -> int:
         """The one that wastes least, over all the numbers of keys. 0 if none fits in the registers."""
         registers = min(255, 512 // (self.warpgroups * self.resident) // 8 * 8)
-        fitting = (chunk for chunk in range(16, 257, 16) if self._registers(chunk) <= registers)
+        shortest = min(_LEAST_CHUNK, self._most_keys)
+        chunks = range(round_up(shortest, 16) if self._keys_vary else 16, 257, 16)
+        fitting = (chunk for chunk in chunks if self._registers(chunk) <= registers)
         lengths = range(least(self._keys), self._most_keys + 1)
 
         def cost(chunk: int) -> int:
             return sum(ceil_div(keys, chunk) for keys in lengths) * (chunk + _CHUNK_OVERHEAD)
 
         best = min(fitting, key=cost, default=0)
-        return best if best >= min(48, self._most_keys) else 0
+        return best if best >= shortest else 0
 
     @property
     def _shared_bytes(self) -> int:

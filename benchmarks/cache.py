@@ -94,15 +94,20 @@ def time_lookups(root: Path) -> None:
 def time_models(root: Path, rounds: int) -> None:
     """The least CPU times, in a new process with its imports, and of later calls in that process."""
     print("\n| Model | Call | New process, ms | Later, ms |\n|---|---|--:|--:|")
-    for model in sorted(MODELS.glob("*.yaml")):
+    ranged = root / "llama_with_ranges.yaml"
+    ranged.write_text("ranges: {T: [1, 2048]}\n" + (MODELS / "llama.yaml").read_text())
+    # Without a GPU, a step that waits for cuDNN would make the plan a miss.
+    models = dict.fromkeys(sorted(MODELS.glob("*.yaml")), ()) | {ranged: ("cudnn",)}
+    for model, excluded in models.items():
+        options = {"target": "h100", "exclude_engines": excluded}
         folder, bare = root / model.stem, root / f"{model.stem}-bare"
-        cudnn_compile.compile(model, target="h100", cache=folder)
+        cudnn_compile.compile(model, cache=folder, **options)
         shutil.copytree(folder, bare, ignore=shutil.ignore_patterns(RECORDS))
         (plan,) = Store(folder).paths(PLANS)
         calls = {
             "`load`": f"load({str(plan)!r})",
-            "`get`": f"PlanCache({str(folder)!r}).get({str(model)!r}, target='h100')",
-            "`get` with no record": f"PlanCache({str(bare)!r}).get({str(model)!r}, target='h100')",
+            "`get`": f"PlanCache({str(folder)!r}).get({str(model)!r}, **{options})",
+            "`get` with no record": f"PlanCache({str(bare)!r}).get({str(model)!r}, **{options})",
         }
         for name, call in calls.items():
             command = [sys.executable, "-c", _TIMED_CALLS.format(call=call)]

@@ -92,7 +92,9 @@ class Windowed(Indexed):
         ]
 
     def fixed_axes(self, use: Use) -> Iterable[FixedAxes]:
-        return [FixedAxes(port, slice(2, None), "an image's pixels") for port in use.names]
+        follows_pixels = "size" in use.given or (self.is_pooling and not self.window)
+        meaning = "the pixels that `size`, or a window of the whole image, is made for"
+        return [FixedAxes(port, slice(2, None), meaning) for port in use.names if follows_pixels]
 
     def terms(self) -> int:
         """The most terms that make up an element of the result."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from fractions import Fraction
-from math import floor, lcm
+from math import lcm
 
 Reals = tuple[float, ...]
 
@@ -19,7 +19,8 @@ def as_number(ratio: Fraction) -> float:
 
 
 def window_count(size: int, window: Fraction, stride: Fraction, padding: Fraction) -> int:
-    return 1 + floor((size + padding - window) / stride)
+    unit = lcm(stride.denominator, (padding - window).denominator)  # the size may vary, and so takes no fraction
+    return 1 + (size * unit + int((padding - window) * unit)) // int(stride * unit)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from cudnn_compile.ir import Graph, Node
 from cudnn_compile.ir.regions import ancestors
 from cudnn_compile.ops.base import connected_inputs
+from cudnn_compile.ops.pointwise import Pointwise
 from cudnn_compile.ops.precision import precision_of, with_fixed_values
 from cudnn_compile.passes.broadcasts import shrink_broadcasts
 from cudnn_compile.passes.editing import Editor
@@ -20,6 +21,7 @@ from cudnn_compile.passes.rules import expand
 from cudnn_compile.passes.scales import fold_scales
 from cudnn_compile.passes.view_chains import shorten_chains
 from cudnn_compile.passes.view_motion import hoist_views, sink_views
+from cudnn_compile.sizes import band_of
 
 # Each of the motions leaves new chains of views behind, and may bring a view up to a product or a GATHER.
 _VIEW_PASSES = (
@@ -35,7 +37,7 @@ _VIEW_PASSES = (
 
 
 def simplify(graph: Graph) -> Graph:
-    graph = _drop_dead(graph)
+    graph = _store_varying_constants(_drop_dead(graph))
     precision = precision_of(graph)
     graph = fold_scales(_expand(with_fixed_values(graph, precision)), precision.rounded)
     graph = fold_filter_scales(graph, precision.fixed)
@@ -46,6 +48,18 @@ def simplify(graph: Graph) -> Graph:
     graph = _merge_duplicates(_drop_dead(sum_exponentials_at_once(shrink_broadcasts(graph))))
     graph = copy_leaving_views(_mark_full_precision(widen_int4(graph)))
     return pad_operands(choose_layouts(graph))
+
+
+def _store_varying_constants(graph: Graph) -> Graph:
+    """Only POINTWISE nodes go on reading a constant that varies. The passes of other ops would take it for a number."""
+    varying = {tensor.name for tensor in graph.having("constant") if band_of(tensor.value)}
+    if not varying:
+        return graph
+    editor = Editor(graph)
+    for node in graph.nodes:
+        ports = (port for port, name in node.inputs.items() if name in varying and not isinstance(node.op, Pointwise))
+        editor.keep(node, {port: editor.copy(node, node.inputs[port]) for port in ports})
+    return editor.result()
 
 
 def _mark_full_precision(graph: Graph) -> Graph:

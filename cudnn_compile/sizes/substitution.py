@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 from cudnn_compile.sizes.bands import Band, Setting
+from cudnn_compile.sizes.reals import Real, applied
 from cudnn_compile.sizes.size import Size, parameters_of
 
 Value = TypeVar("Value")
@@ -30,6 +31,8 @@ def _parts(value: Any) -> Iterable[Any]:
 
 
 def _rebuilt(value: Any, parts: list[Any]) -> Any:
+    if isinstance(value, Real):
+        return applied(parts[0], *parts[1])
     if isinstance(value, Mapping):
         return dict(zip(value, parts, strict=True))
     if isinstance(value, tuple | list):

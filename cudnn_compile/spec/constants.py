@@ -4,10 +4,11 @@ from collections.abc import Mapping
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ops.base import Op, Use
+from cudnn_compile.sizes import Size
 
 
 def _integer_type(value: int | float) -> DType | None:
-    if isinstance(value, float) or not -(2**63) <= value < 2**63:
+    if not isinstance(value, int | Size) or not -(2**63) <= value < 2**63:
         return None
     return DType.INT32 if -(2**31) <= value < 2**31 else DType.INT64
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from cudnn_compile.ir import Graph, Node, Tensor
 from cudnn_compile.sizes import Band, Size
+from cudnn_compile.sizes.reals import Real
 
 
 def to_document(graph: Graph) -> dict[str, Any]:
@@ -27,7 +28,7 @@ def _ranges(band: Band) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, Size):
+    if isinstance(value, Size | Real):
         return repr(value)
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)  # JSON has no number for it

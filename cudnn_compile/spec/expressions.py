@@ -4,14 +4,14 @@ An integer takes `+ - * //` and brackets. A real number also takes `/`, `sqrt(..
 """
 
 import math
-import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from cudnn_compile.codes import Code
-from cudnn_compile.sizes import least, varies
+from cudnn_compile.sizes import Size, band_of, least, varies
+from cudnn_compile.sizes.reals import applied
 from cudnn_compile.spec import limits
 from cudnn_compile.spec.faults import Refusal, describe
 
@@ -25,24 +25,8 @@ Kind = Literal["integer", "real", "number"]
 _TOKEN = re.compile(r"//|\*\*|[0-9.]+[eE][-+][0-9]+|[^\W\d]\w*\s*\(|[\w.]+|\S")
 _WHOLE = re.compile(r"[0-9]+(_[0-9]+)*|0[xX][0-9a-fA-F]+")
 _FRACTION = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
-
-
-def _floor_divide(dividend: Any, divisor: Any) -> Any:
-    if varies(divisor) and (least(divisor) < 1 or least(dividend) < 0):
-        raise Refusal(Code.CANNOT_VARY, "a divisor that varies must stay positive, and its dividend at 0 or more")
-    return dividend // divisor
-
-
-_BINARY: Mapping[str, Callable[[Number, Number], Number]] = {
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    "/": operator.truediv,
-    "//": _floor_divide,
-}
-# Neither can be the name of a parameter, which `sqrt` alone can.
-_NEGATE, _SQRT = "~", "sqrt("
-_UNARY: Mapping[str, Callable[[Number], Number]] = {_NEGATE: operator.neg, _SQRT: math.sqrt}
+_BINARY = ("+", "-", "*", "/", "//")
+_NEGATE, _SQRT = "~", "sqrt("  # neither can be the name of a parameter, which `sqrt` alone can
 _PRECEDENCE = {"(": 0, "+": 1, "-": 1, "*": 2, "/": 2, "//": 2, _NEGATE: 3, _SQRT: 4}
 
 
@@ -60,7 +44,7 @@ class Expression:
         """`params` must hold each of `names`."""
         try:
             result = self._compute(params)
-            if self.kind == "real":
+            if self.kind == "real" and not band_of(result):  # one that varies is refused with its attribute
                 return float(result)
         except ZeroDivisionError:
             raise self._refusal("divides by zero") from None
@@ -68,9 +52,6 @@ class Expression:
             raise self._refusal("takes the square root of a negative number") from None
         except OverflowError:
             raise self._refusal("does not fit in a DOUBLE") from None
-        except TypeError:  # a size that varies takes integer arithmetic only
-            reason = "is a real number that would vary: make the integer a tensor's `value`, and let nodes do the rest"
-            raise Refusal(Code.CANNOT_VARY, f"{describe(self.text)} {reason}") from None
         if isinstance(result, int) and result not in INT64:
             raise self._refusal("does not fit in 64 bits")
         return result
@@ -80,16 +61,25 @@ class Expression:
         for item in self.postfix:
             if not isinstance(item, str):
                 stack.append(item)
-            elif item in _UNARY:
-                stack[-1] = _UNARY[item](stack[-1])
+            elif item == _NEGATE:
+                stack[-1] = applied("*", -1, stack[-1])
+            elif item == _SQRT:
+                stack[-1] = applied("sqrt", stack[-1])
             elif item in _BINARY:
                 right = stack.pop()
-                stack[-1] = _BINARY[item](stack[-1], right)
+                if item == "//":
+                    self._check_quotient(stack[-1], right)
+                stack[-1] = applied(item, stack[-1], right)
             else:
                 stack.append(params[item])
             if isinstance(stack[-1], float) and math.isinf(stack[-1]):
                 raise OverflowError
         return stack[0]
+
+    def _check_quotient(self, dividend: Any, divisor: Any) -> None:
+        if varies(divisor) and isinstance(dividend, int | Size) and (least(divisor) < 1 or least(dividend) < 0):
+            reason = "has a divisor that varies, so that must stay above 0, and its dividend at 0 or more"
+            raise Refusal(Code.CANNOT_VARY, f"{describe(self.text)} {reason}")
 
     def _refusal(self, reason: str) -> Refusal:
         return Refusal(Code.INVALID_EXPRESSION, f"{describe(self.text)} {reason}")

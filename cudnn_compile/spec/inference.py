@@ -12,7 +12,7 @@ from cudnn_compile.ops.base import Op, Port, Result, Target, Use
 from cudnn_compile.ops.quantized import UnpackInt4
 from cudnn_compile.ops.shapes import packed_like
 from cudnn_compile.ops.views import View
-from cudnn_compile.sizes import varies
+from cudnn_compile.sizes import band_of, varies
 from cudnn_compile.spec import constants, tensors
 from cudnn_compile.spec.declarations import Declarations, Entry, NodeEntry
 from cudnn_compile.spec.evaluation import evaluated
@@ -201,6 +201,9 @@ class Resolver:
         if use.failed or len(inputs) < len(read):
             return None
         use = self._with_typed_constants(node, op, use)
+        if self.has_ranges:  # a value that varies is checked at the corners of the ranges
+            unknown = {port: replace(t, value=None) for port, t in use.inputs.items() if band_of(t.value)}
+            use = replace(use, inputs={**use.inputs, **unknown})
         inference = op.infer(use)
         if inference is None or use.failed:
             return None

@@ -6,7 +6,6 @@ from dataclasses import replace
 from cudnn_compile.codes import Code
 from cudnn_compile.ir import Graph
 from cudnn_compile.ops.base import Op, Use
-from cudnn_compile.ops.pointwise import Pointwise
 from cudnn_compile.sizes import Band, Range, band_of, parameters_of, varies
 from cudnn_compile.sizes import Requirement as VaryingRequirement
 from cudnn_compile.sizes.reading import readings_of
@@ -62,9 +61,6 @@ def check_what_varies(op: Op, use: Use) -> None:
     for key, value in use.given.items():
         if key not in op.varying_attributes and band_of(value):
             use.fault(Code.CANNOT_VARY, key, f"`{key}` cannot vary, since kernels are built for its value")
-    for port in (port for port, tensor in use.inputs.items() if varies(tensor.value) and not isinstance(op, Pointwise)):
-        message = f"the `value` of {port} `{use.names[port]}` varies, and only a POINTWISE node can read such a one"
-        use.fault(Code.CANNOT_VARY, port, message, "pass it through a POINTWISE node of mode IDENTITY")
     if use.failed:
         return
     for port, axes, meaning in op.fixed_axes(use):

@@ -8,7 +8,7 @@ from cudnn_compile.codes import Code
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Role, Shape, Tensor, packed_strides
 from cudnn_compile.ops.shapes import crowded_axis
-from cudnn_compile.sizes import varies
+from cudnn_compile.sizes import band_of, varies
 from cudnn_compile.spec import limits
 from cudnn_compile.spec.declarations import Entry
 from cudnn_compile.spec.faults import Faults, did_you_mean
@@ -95,8 +95,11 @@ def _checked_int4(tensor: Tensor, entry: Entry, faults: Faults) -> Tensor:
 
 def _constant(entry: Entry, dtype: DType, faults: Faults) -> int | float | None:
     value: int | float = entry.values["value"]
-    if varies(value):  # it has been checked at the bounds of its range
-        return value
+    if band_of(value):  # it is checked at the corners of the ranges
+        if not (dtype.is_float or varies(value)):
+            message = f"its `value` is a real number that varies, so {dtype} may not always hold it"
+            refuse(entry, faults, Code.CANNOT_VARY, "value", message, "integer division is `//`")
+        return entry.values.get("value")
     if dtype.is_float:
         largest, smallest = dtype.largest, dtype.smallest
         # Up to half a step past the largest value still rounds to it.

@@ -75,8 +75,30 @@ def growing_cache():
     )
 
 
-def test_views_whose_ends_vary(pools):
-    graph = spec.load(document := growing_cache())
+def varying_constants():
+    """A real one, and an integer at a port that takes an index."""
+    return ranged(
+        {"T": (2, 5, 16)},
+        {"x": ["T", 4], "last": {"value": "T - 1", "data_type": "INT32"}, "scale": {"value": "-1 / sqrt(T) + 0.5"}},
+        node("GATHER", {"X": "x", "INDEX": "last"}, "row"),
+        pointwise("MUL", ["row", "scale"]),
+    )
+
+
+def windows():
+    geometry = {"window": [3], "stride": [2], "padding": [1]}
+    return ranged(
+        {"T": (2, 5, 16)},
+        {"x": [1, 2, "T"]},
+        node("RESAMPLE", "x", "pooled", resample_mode="AVGPOOL_EXCLUDE_PADDING", **geometry),
+        node("RESAMPLE", "pooled", resample_mode="NEAREST", stride=[0.5], padding=[0.5]),
+    )
+
+
+@pytest.mark.parametrize("make", [growing_cache, varying_constants, windows])
+def test_a_plan_is_right_wherever_its_graph_varies(make, pools):
+    graph = spec.load(document := make())
+    assert spec.load(spec.to_document(graph)) == graph
     assert faults_of_plan(build(graph, pools), document, settings_to_try(graph.band, seed=0)) == {}
 
 

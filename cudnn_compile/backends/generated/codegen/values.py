@@ -12,6 +12,7 @@ from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Shape, Tensor
 from cudnn_compile.ops.indexing import Scatter
 from cudnn_compile.sizes import varies
+from cudnn_compile.sizes.reals import Real
 
 Axes = tuple[int, ...]
 Combiner = Literal["SUM", "PRODUCT", "LEAST", "GREATEST"]  # as in reduce/rows.cuh
@@ -126,6 +127,10 @@ def literal(number: float, ctype: str) -> str:
     """`number` in CUDA source, exactly."""
     if varies(number):
         return f"({ctype}){number}"
+    if isinstance(number, Real):
+        operands = [literal(each, "double") for each in number.operands]
+        form = {"sqrt": "sqrt({})", "//": "floor({} / {})"}.get(number.function, f"{{}} {number.function} {{}}")
+        return f"({ctype})({form.format(*operands)})"
     if isinstance(number, int) and -(2**63) <= number < 2**64:
         return f"({ctype})(i64){number % 2**64}ull"
     if math.isnan(number):

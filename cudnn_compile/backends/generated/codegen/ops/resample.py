@@ -14,6 +14,7 @@ from cudnn_compile.ops.resample import Resample, ResampleBwd, Windowed
 from cudnn_compile.ops.shapes import packed_like
 from cudnn_compile.ops.windows import Pooling
 from cudnn_compile.rounding import ceil_div
+from cudnn_compile.sizes import varies
 
 _MOST_UNROLLED = 27  # taps
 _MOST_LISTED = 4  # windows that reach into an axis's padding: past this, a division is quicker than a list of cases
@@ -90,7 +91,7 @@ def _share_along(axis: Pooling, window: Index, ctype: str) -> str:
         return literal(1 / (min(first + axis.taps, axis.size) - max(first, 0)), ctype)
 
     before, after = (min(axis.count, ceil_div(padding, axis.stride)) for padding in (axis.pre, axis.post))
-    if before + after > _MOST_LISTED:
+    if varies(axis.size) or before + after > _MOST_LISTED:
         first = window * axis.stride - axis.pre
         return f"(1 / ({ctype})({(first + axis.taps - 1).limited(axis.size) - first.limited(axis.size) + 1}))"
     at_edges = {*range(before), *range(axis.count - after, axis.count)}

@@ -11,6 +11,7 @@ from cudnn_compile.backends.generated.gemm.tma import BOX_LINES, Coordinates
 from cudnn_compile.ir import Tensor
 from cudnn_compile.plan.steps import TensorMap
 from cudnn_compile.rounding import ceil_div
+from cudnn_compile.sizes import typical
 
 MOST_STRIDE = 4  # a box spans at most 256 elements of an axis
 
@@ -47,12 +48,15 @@ class Patches:
         return self._count_of(self.shape)
 
     def cover_more_than(self, times: float, spare: int = 0) -> bool:
-        """Whether the patches have more than so many `times` the real pixels, and a number to `spare`."""
+        """Whether the patches have more than so many `times` the real pixels, and a number to `spare`.
+
+        Where the images vary, that must be so both at their typical number and on average.
+        """
 
         def excess(count: int, images: int) -> float:
             return count * BOX_LINES / (times * images * self.rows * self.columns + spare)
 
-        return band_average(excess, self.count, self.images) > 1
+        return min(band_average(excess, self.count, self.images), excess(typical(self.count), typical(self.images))) > 1
 
     def corner(self, number: Index) -> Coordinates:
         """The first column, row and image of a patch."""

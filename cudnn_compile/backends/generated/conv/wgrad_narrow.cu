@@ -49,7 +49,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, $blocks_per_sm) $entry($pa
     cp_async_commit();
   };
   grid_dependency_wait();
-  if (!$may_idle || slice < ITEMS) fetch(slice, 0);
+  if (!$may_idle || slice < ITEMS) fetch(slice, 0);  // with few images, a slice may be all zeros
 
   for (int item = slice, side = 0; item < ITEMS; item += SLICES, side ^= 1) {
     const int first_q = item % STRIPS * WIDE, first_p = item / STRIPS % BANDS * TALL;

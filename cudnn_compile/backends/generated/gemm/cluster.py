@@ -69,6 +69,10 @@ class _ClusterKernel(HopperKernel):
     def cycles(self) -> float:
         return band_average(self._cycles_at, self._scheduler.count, self._first.steps)
 
+    @property
+    def typical_cycles(self) -> float:
+        return self._cycles_at(typical(self._scheduler.count), typical(self._first.steps))
+
     def _cycles_at(self, blocks: int, all_steps: int) -> float:
         tiling, multiprocessors = self.tiling, self.work.device.multiprocessors
         usable = multiprocessors if tiling.slices <= 2 else multiprocessors // 16 * 16 or multiprocessors
@@ -154,7 +158,7 @@ def _for_latency(work: Contraction, branches: Sequence[TmaProduct]) -> list[_Clu
         best_by_slices.setdefault(kernel.tiling.slices, kernel)
     best = list(best_by_slices.values())[:_TRIED]
     hopeless = expected_us(work.region, work.device, 3) * work.device.clock_khz / 1000
-    return [kernel for kernel in best if kernel.cycles <= min(1.5 * best[0].cycles, hopeless)]
+    return [kernel for kernel in best if kernel.cycles <= 1.5 * best[0].cycles and kernel.typical_cycles <= hopeless]
 
 
 @family(

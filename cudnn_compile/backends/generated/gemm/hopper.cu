@@ -19,7 +19,7 @@ extern "C" __global__ void $cluster_attribute __launch_bounds__(128 * (CONSUMERS
   const u32 rank = CLUSTER > 1 ? rank_in_cluster() : 0, first_tile = blockIdx.x / CLUSTER;
   const u32 CLUSTERS = $grid / CLUSTER;
   const auto scheduler = $scheduler;
-  if ($may_idle && first_tile >= scheduler.count()) return;
+  if ($may_idle && first_tile >= scheduler.count()) return;  // the grid suits the largest sizes
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warpgroup = warp / 4;
 
   // The loaders call `visit(map, offset in the stage, x, y, z, w)` for each box that this block loads at a step.

@@ -6,7 +6,7 @@ typedef $b_type B;
 typedef $sum_type Sum;
 constexpr int WARPS = $warps, THREADS = 32 * WARPS, LINES = $lines, DEEP = $deep, RUN = 16 / sizeof(B);
 constexpr int WIDE = $wide, SIDES = LINES / WIDE;  // sibling products that meet in the epilogue share the lines out
-constexpr Index MOST_M = $most_m, SLICES = $slices;
+constexpr Index MOST_M = $most_m, SLICES = $slices;  // where M varies, the rows past it repeat the last
 constexpr Index STEP = $step, STRIDE = WARPS * STEP;  // the terms that a warp and the block take at a time
 typedef Sum Gathered[WARPS][$gathered_rows][LINES + 1];
 $declarations

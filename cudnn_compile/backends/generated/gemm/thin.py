@@ -90,14 +90,14 @@ class _Thin:
             if a.lines > _MOST_ROWS:
                 return []
             return [(16, 4), (32, 2)] if self.sides <= 2 else [(lcm(16, 8 * self.sides), 1)]
-        most = _MOST_SCALAR_ROWS.get(b.tensor.dtype.size, 0)
+        row_limit = _MOST_SCALAR_ROWS.get(b.tensor.dtype.size, 0)
         if self.work.has_siblings or self.work.sum_type not in ("float", "double") or not b.tensor.dtype.is_float:
             return []
-        if along and a.lines <= 2 * most:  # with more rows, a thread has room for fewer loads
-            if 2 * a.lines <= most:
+        if along and a.lines <= 2 * row_limit:  # with more rows, a thread has room for fewer loads
+            if 2 * a.lines <= row_limit:
                 return [(16, 4), (32, 2)]
-            return [(16, 2), (32, 1)] if a.lines <= most else [(16, 2)]
-        if a.lines <= most and b.k_stride > 1 and _runs_across(b, run):
+            return [(16, 2), (32, 1)] if a.lines <= row_limit else [(16, 2)]
+        if a.lines <= row_limit and b.k_stride > 1 and _runs_across(b, run):
             deep = 8 if a.lines * run <= 16 else 4
             return [(32 * run, deep), (8 * run, deep)]
         return []

@@ -61,7 +61,8 @@ def handicap(region: Graph, device: Device) -> float:
 def _needing_zeros(node: Node, region: Graph) -> Collection[str] | None:
     """The operands whose padding is summed over. None if no padding is exact."""
     others = [each for each in region.nodes if each is not node]
-    if not all(isinstance(each.op, Pointwise) for each in others) or band_of(region.having("constant")):
+    has_varying_numbers = band_of((region.having("constant"), [each.op for each in region.nodes]))
+    if has_varying_numbers or not all(isinstance(each.op, Pointwise) for each in others):
         return None
     operands = set(node.inputs.values())
     if not region.producers.keys().isdisjoint(operands):

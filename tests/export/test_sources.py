@@ -2,7 +2,9 @@
 
 import re
 import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -18,6 +20,7 @@ from tests.plans import with_cudnn_step
 
 STRICT = ["-pedantic", "-Wshadow", "-Wconversion", "-Wcast-qual"]  # beside -Wall -Wextra -Werror
 AWKWARD = ['a"; int x = */ \\', "??/", "a.b", "a_b", "a-b", "%s%n", "größe 7", "€", "int", "${prefix}"]
+DATA = Path(__file__).parents[1] / "data"
 FILES = ["a_plan.c", "a_plan.h", "a_plan.inc"]
 
 
@@ -95,6 +98,13 @@ def test_an_obsolete_plan_is_refused(export, tmp_path, monkeypatch):
     monkeypatch.setattr(plan_file, "changed_result", lambda *_: "its rules have changed")
     result = export()
     assert result.exit_code == 1 and "obsolete" in result.stderr and not (tmp_path / "out").exists()
+
+
+def test_a_plan_of_an_earlier_format_is_exported_without_any_cuda_package(tmp_path):
+    stored = next(path for path in sorted(DATA.glob("format-[12]/*.plan")) if not plan_file.read(path).obsolete)
+    script = "import sys; sys.modules['cuda'] = None; from cudnn_compile.cli import main; main()"
+    subprocess.run([sys.executable, "-c", script, "export", stored, "--format", "c", "-o", tmp_path], check=True)
+    assert len(listed(tmp_path)) == 3
 
 
 @settings(max_examples=100)

@@ -86,6 +86,7 @@ def test_one_message_has_every_fault_and_the_call_may_be_repeated(export, whole,
     with Created(export) as created, ledger() as held:
         with pytest.raises(UsageError) as caught:
             created.set_weights(faulty)
+        assert "7 of the 8 weights" in str(caught.value)
         assert sorted(str(caught.value).splitlines()[1:]) == [
             "  `a0` is INT8, but the plan takes HALF",
             "  `a1` is not aligned to 16 bytes",

@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 
-from cudnn_compile.ir import Tensor
+from cudnn_compile.dtypes import DType
+from cudnn_compile.ir import Role, Tensor
 from cudnn_compile.plan.steps import Executable, Workspace, memory_used_by, memory_uses
 from cudnn_compile.runtime.checks import WORKSPACE
-from cudnn_compile.runtime.preparation import buffer_of
 
 Place = tuple[int, int]  # a slot, and the bytes past its address
+
+
+def _bytes(name: str, size: int, role: Role) -> Tensor:
+    return Tensor(name, (max(size, 1),), (1,), DType.UINT8, role)  # the driver allocates nothing smaller
 
 
 class Slots:
@@ -17,8 +21,8 @@ class Slots:
         self.given = [tensor.as_passed for tensor in tensors if tensor.role != "scalar" and not tensor.weight]
         self.weights = [tensor.as_passed for tensor in tensors if tensor.weight]
         self.workspace_bytes = max(each.workspace.size for each in calls)
-        workspace = buffer_of(WORKSPACE, max(self.workspace_bytes, 1), "output")
-        buffers = [buffer_of(name, max(size, 1)) for name, size in preparation.workspace.prepared.items()]
+        workspace = _bytes(WORKSPACE, self.workspace_bytes, "output")
+        buffers = [_bytes(name, size, "virtual") for name, size in preparation.workspace.prepared.items()]
         self.tensors = [*self.given, workspace, *self.weights, *buffers]
         self.by_name = {tensor.name: slot for slot, tensor in enumerate(self.tensors)}
 

@@ -50,7 +50,19 @@ static int explain_misfit(const cudnn_compile_array *array, const cudnn_compile_
   return 1;
 }
 
-/* Finds each weight's array. One message has every fault. */
+/* Adds a line to the message for each weight that has no array that fits, and returns how many those are. */
+static int explain_faults(const Program *program, const cudnn_compile_array **by_slot) {
+  const int first = first_weight_slot(program);
+  int faults = 0;
+  for (int slot = first; slot < first + program->info->num_weights; ++slot) {
+    const cudnn_compile_tensor weight = tensor_in(&program->slots[slot], NULL);
+    if (!by_slot[slot]) explain("\n  `%s` is missing", weight.name);
+    faults += !by_slot[slot] || explain_misfit(by_slot[slot], &weight);
+  }
+  return faults;
+}
+
+/* Finds each weight's array. */
 static Status match_weights(const Program *program, const cudnn_compile_array *arrays, size_t count,
                             const cudnn_compile_array **by_slot) {
   const int first = first_weight_slot(program);
@@ -62,17 +74,13 @@ static Status match_weights(const Program *program, const cudnn_compile_array *a
   }
   char earlier_message[sizeof error_message];
   memcpy(earlier_message, error_message, sizeof error_message);
-  fail(CUDNN_COMPILE_USAGE_ERROR, "the arrays lack, or do not fit, some of the %d weights:",
-       program->info->num_weights);
-  int faults = 0;
-  for (int slot = first; slot < first + program->info->num_weights; ++slot) {
-    const cudnn_compile_tensor weight = tensor_in(&program->slots[slot], NULL);
-    if (!by_slot[slot]) explain("\n  `%s` is missing", weight.name);
-    faults += !by_slot[slot] || explain_misfit(by_slot[slot], &weight);
-  }
-  if (faults) return CUDNN_COMPILE_USAGE_ERROR;
+  const int faults = explain_faults(program, by_slot); /* only to count them, since a long list is cut short */
   memcpy(error_message, earlier_message, sizeof error_message);
-  return CUDNN_COMPILE_SUCCESS;
+  if (!faults) return CUDNN_COMPILE_SUCCESS;
+  fail(CUDNN_COMPILE_USAGE_ERROR, "the arrays lack, or do not fit, %d of the %d weights:", faults,
+       program->info->num_weights);
+  explain_faults(program, by_slot);
+  return CUDNN_COMPILE_USAGE_ERROR;
 }
 
 /* Gives a slot its memory, unless it has some. `array` is NULL for a buffer. */

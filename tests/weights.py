@@ -58,13 +58,16 @@ def _layout(tensor):
 def execute(plan, inputs):
     """The results of a plan or a model on host arrays. An output with its alias's layout is written in place."""
     from cudnn_compile.cuda import driver
+    from cudnn_compile.pipeline.running import at_sizes_of
     from tests.emulator.arrays import DeviceArray
 
-    given, declared = {}, {tensor.name: tensor for tensor in plan.content.tensors}
-    for name, tensor in plan.tensors.items():
+    content = at_sizes_of(plan.content, inputs)
+    given, declared = {}, {tensor.name: tensor for tensor in content.tensors}
+    tensors = plan.tensors_at(**{name: content.params[name] for name in plan.ranges})
+    for name, tensor in tensors.items():
         if tensor.role == "scalar":
             given[name] = np.asarray(inputs[name], np.float64 if tensor.dtype.is_float else None).item()
-        elif tensor.alias and _layout(plan.tensors[tensor.alias]) == _layout(tensor):
+        elif tensor.alias and _layout(tensors[tensor.alias]) == _layout(tensor):
             given[name] = given[tensor.alias]
         else:
             values = _as_passed(declared[name], inputs[name]) if tensor.role == "input" else 0

@@ -16,6 +16,7 @@ template <u32 TILES, u32 SIZE, u32 SHARED_BYTES, u32 COUNT> struct Teams {
   static constexpr u32 THREADS = SIZE, TEAMS = COUNT;
   u32 tile;
   Dependency dependency;
+  bool has_waited = false;
 
   INLINE Teams(u32 ticket, Dependency dependency) : tile(ticket * TEAMS + number()), dependency(dependency) {}
   INLINE bool has_tile() const { return threadIdx.x < TEAMS * THREADS && tile < TILES; }
@@ -26,7 +27,9 @@ template <u32 TILES, u32 SIZE, u32 SHARED_BYTES, u32 COUNT> struct Teams {
   static INLINE void sync() { named_barrier(1 + number(), THREADS); }
 
   // What a kernel does before this, such as prefetching its weights, overlaps the phases before it.
-  INLINE void wait() const {
+  INLINE void wait() {
+    if (has_waited) return;
+    has_waited = true;
     if (thread() == 0) {
       u32 polls = 0;
       do keep_waiting(polls++);

@@ -6,7 +6,7 @@ $undefine_macros
 
 // Inlined, the kernels would keep what they compute from the thread's number in registers all the time.
 __device__ __noinline__ void run_ticket(u32 first_argument, u32 ticket, Dependency dependency) {
-  const Team team(ticket, dependency);
+  Team team(ticket, dependency);
   const u64* const words = arguments + first_argument;
   if (team.has_tile()) run_tile(team, $arguments);
 }

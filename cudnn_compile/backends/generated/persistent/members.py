@@ -119,7 +119,7 @@ class Member:
             f"({each})global_pointer(words[{i}])" if each.endswith("*") else f"from_word<{each}>(words[{i}])"
             for i, each in enumerate(types)
         )
-        code = self.source.replace(signature[0], f"INLINE void run_tile(const Team& team, {signature[1]}) {{")
+        code = self.source.replace(signature[0], f"INLINE void run_tile(Team& team, {signature[1]}) {{")
         code = code.replace(template("include/intrinsics.cuh"), "")  # the persistent kernel has it
         return filled(
             "persistent/member.cuh",

@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 from cudnn_compile import Plan, spec
 from cudnn_compile.backends.generated.persistent import runs
 from cudnn_compile.backends.generated.persistent.kernel import PersistentKernel
-from cudnn_compile.backends.generated.persistent.members import BLOCK_SHAPES
+from cudnn_compile.backends.generated.persistent.members import BLOCK_SHAPES, TEMPLATES
 from cudnn_compile.cli import main
 from cudnn_compile.devices import load_target
 from cudnn_compile.diagnostics import DeviceError
 from cudnn_compile.ir import Graph
+from cudnn_compile.passes.partition import partition
 from cudnn_compile.pipeline import building
 from cudnn_compile.pipeline.running import run_on_host_arrays
 from cudnn_compile.plan import plan_file
@@ -23,8 +24,11 @@ from cudnn_compile.plan.steps import KernelLaunch, Schedule, Step
 from cudnn_compile.tune import members, persistent
 from tests import emulator, models
 from tests.emulator import compiler
+from tests.expert_graphs import grouped
+from tests.lowering.graphs import graph, matmul, norm, pointwise, reduction
 from tests.models import LLAMA, SMALL_LLAMA
-from tests.plans import build, mlp
+from tests.plans import EPS, assert_right, build, mlp
+from tests.random_graphs import random_inputs
 from tests.weights import assert_right_both_ways
 
 PINNED = {"engines": ["persistent"]}
@@ -33,7 +37,7 @@ PINNED = {"engines": ["persistent"]}
 @pytest.fixture(scope="module")
 def decoder(pools):
     """Its graph, its plan, and inputs."""
-    whole = spec.load(LLAMA, SMALL_LLAMA | {"TIED": 0, "LAYERS": 2})
+    whole = spec.load(LLAMA, SMALL_LLAMA | {"TIED": 0})
     return whole, build(whole, pools, **PINNED), models.random_weights(whole) | models.llama_inputs(whole, [9], [1])
 
 
@@ -61,11 +65,43 @@ def test_any_number_of_blocks_in_any_order_give_the_bits_of_separate_launches(re
         assert results_of(content, inputs) == expected
 
 
-def test_a_kernel_that_does_not_wait_loses_and_fails_verify(decoder, pools, monkeypatch, caplog):
+def templates_inside(content):
+    steps = (step for run in content.persistent.runs for step in content.steps[run.first : run.end])
+    return {launch.entry.removeprefix("cudnn_compile_").replace("_", "/") for step in steps for launch in step.launches}
+
+
+def test_every_listed_template_runs_inside(decoder, pools):
+    """With a host scalar, and with teams that each have their own static shared memory."""
+    tensors = {"x": [96, 64], "w": [64, 64], "gain": {"is_pass_by_value": True, "data_type": "FLOAT"}}
+    tensors |= {"p": [1100, 2, 2], "q": [1100, 2, 2], "long": [40000, 2], "wide": [40, 2048]}
+    nodes = matmul("x", "w", "t"), pointwise("MUL", ["t", "gain"], "u"), matmul("u", "w"), matmul("p", "q", "small")
+    nodes += reduction("ADD", [0], "long", "columns"), reduction("MAX", [1], "wide", "rows")
+    tensors |= {"Q": [1, 1, 1, 16], "K": [1, 1, 300, 16], "V": [1, 1, 300, 16]}
+    nodes += (
+        {
+            "tag": "SDPA",
+            "attn_scale_value": 0.25,
+            "inputs": {port: port for port in "QKV"},
+            "outputs": {"O": "attended"},
+        },
+    )
+    mixed = graph(tensors, *nodes, outputs=("y", "small", "columns", "rows", "attended"), io="HALF")
+    found = templates_inside(decoder[1])
+    for whole in (mixed, grouped("COMBINE", 6, 3, 64, 32)):
+        content = build(whole, pools, engines=["persistent"], exclude=["cudnn", "hopper", "cluster"])
+        inputs = random_inputs(whole, 0)
+        with Plan(content) as plan:
+            assert_right(whole, inputs, run_on_host_arrays(plan, inputs))
+        found |= templates_inside(content)
+    if emulator.is_plugged_in():  # a larger GPU has no need to slice these
+        assert found == set(TEMPLATES)
+
+
+def test_a_kernel_that_does_not_wait_loses_and_fails_verify(pools, monkeypatch, caplog):
     if not emulator.is_plugged_in():
         pytest.skip("on a GPU the race may go either way")
-    whole, content, _ = decoder
-    assert building.find_fault(content, pools) is None
+    whole = mlp(2)
+    assert building.find_fault(build(whole, pools, **PINNED), pools) is None
     monkeypatch.setattr(runs.Memory, "conflict", lambda *_: False)
     refused = build(whole, pools, **PINNED)
     assert not refused.has_runs and "differ from those of separate launches" in refused.persistent.trials[0].lost
@@ -123,7 +159,20 @@ class TestContest:
     def test_the_fastest_configuration_wins(self, pools, monkeypatch):
         content = self.tuned(pools, monkeypatch, lambda block, entry: block / 100 if "persistent" in entry else 10)
         assert content.persistent.engine.startswith("persistent 2x256") and content.persistent.time_us == 2.56
-        assert sorted(trial.time_us for trial in content.persistent.trials) == [2.56] * 2 + [5.12] * 3 + [10]
+        assert sorted(trial.time_us for trial in content.persistent.trials) == [2.56] * 3 + [5.12] * 4 + [10]
+        assert building.find_fault(content, pools) is None
+
+    def test_a_timed_candidate_stands_in_for_a_winner_that_cannot_run_inside(self, pools, monkeypatch):
+        def cannot_take_winners(step, *others):
+            return step.engine not in products and runs.can_be_in_a_run(step, *others)
+
+        separate = self.tuned(pools, monkeypatch, lambda *_: 1)
+        products = {step.engine for step in separate.steps if "matmul" in "".join(step.nodes)}
+        monkeypatch.setattr(members, "can_be_in_a_run", cannot_take_winners)
+        content = self.tuned(pools, monkeypatch, lambda _, entry: 1 if "persistent" in entry else 10)
+        stand_ins = [step for step in content.steps if step.trials and step.trials[0].engine in products]
+        assert content.has_runs and stand_ins and all(step.time_us for step in stand_ins)
+        assert products.isdisjoint(step.engine for step in content.steps)
         assert building.find_fault(content, pools) is None
 
     def test_separate_launches_keep_a_tie(self, pools, monkeypatch):
@@ -144,6 +193,13 @@ class TestContest:
         assert build(mlp(4), pools).persistent is None
 
 
+def test_a_region_that_was_cut_runs_inside_as_its_parts(pools):
+    tensors = {"x": [1, 64], "scale": [1, 64], "b": {"dim": [64, 32], "layout": "column_major"}, **EPS}
+    whole = graph(tensors, norm(result="a"), matmul(), io="HALF")
+    content = build(whole, pools, exclude=["cudnn", "hopper", "cluster", "thin"], **PINNED)
+    assert len(partition(whole)) == 1 and [run.step_count(content.steps) for run in content.persistent.runs] == [2]
+
+
 def test_it_stays_within_max_workspace(pools):
     needed = build(mlp(2), pools, exclude=["cudnn"]).workspace.size
     content = build(mlp(2, max_workspace=needed), pools, exclude=["cudnn"], **PINNED)
@@ -151,11 +207,11 @@ def test_it_stays_within_max_workspace(pools):
 
 
 def test_layers_share_their_code_and_a_deep_model_is_several_runs(for_h100):
-    few, many = (build(spec.load(LLAMA, {"LAYERS": layers}), for_h100, **PINNED) for layers in (3, 60))
+    few, many = (build(spec.load(LLAMA, SMALL_LLAMA | {"LAYERS": layers}), for_h100, **PINNED) for layers in (3, 48))
     (short,), long = ([run.launches[-1] for run in each.persistent.runs] for each in (few, many))
     assert len(long) == 2 and all(8 * len(launch.tensors) <= 4096 for launch in long)
     assert all(len(launch.cubin) < 1.5 * len(short.cubin) for launch in long)
-    assert many.workspace.size < 2 * few.workspace.size
+    assert many.workspace.size < 2 * few.workspace.size + 128 * len(many.steps)  # a counter for each phase
 
 
 def _launch(reads, written, tiles, is_copy=False):

@@ -27,7 +27,12 @@ _FEWEST_LAUNCHES = 6  # in a run that is not pinned. The run itself takes two.
 _HOPED_US = 1.5  # the most that a launch is expected to gain
 _LEAST_HOPE = 0.03  # of the plan's time. Less is not worth compiling for.
 _LEAST_GAIN = 1.01  # a plan that reaches the power limit varies by this much
-_PREFETCHES = {"weights a wave ahead": 1, "weights while waiting": 0, "no more prefetches": None}
+_PREFETCHES = {
+    "weights a wave ahead": 1,
+    "weights two waves ahead": 2,
+    "weights while waiting": 0,
+    "no more prefetches": None,
+}
 
 _log = logging.getLogger(__name__)
 

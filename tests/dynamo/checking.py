@@ -38,6 +38,15 @@ def assert_same_gradients(function, *inputs, ours=None, tolerance=1e-4, **option
     torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
 
 
+@torch.no_grad()
+def assert_decodes_in_the_persistent_kernel(decoder, device):
+    theirs, ours = copy.deepcopy(decoder), compiled(decoder, engines=["persistent"])
+    for step in range(10):
+        inputs = torch.randn(2, 1, 32, device=device), torch.tensor([step], device=device)
+        assert_close((ours(*inputs), decoder.state_dict()), (theirs(*inputs), theirs.state_dict()))
+    assert all(plan.content.has_runs for plan in reports()[-1].plans)
+
+
 def only_graph():
     (report,) = reports()
     (document,) = report.graphs

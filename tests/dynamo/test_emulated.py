@@ -17,7 +17,7 @@ from cudnn_compile.runtime import checks  # noqa: E402
 from cudnn_compile.torch import custom_op  # noqa: E402
 from tests import emulator  # noqa: E402
 from tests.dynamo import stand_ins  # noqa: E402
-from tests.dynamo.checking import assert_close, assert_same_gradients, compiled  # noqa: E402
+from tests.dynamo.checking import assert_close, assert_decodes_in_the_persistent_kernel, assert_same_gradients, compiled  # noqa: E402
 from tests.dynamo.test_fallback import foreign  # noqa: E402
 from tests.dynamo.test_inference import Decoder, conv_norm  # noqa: E402
 from tests.torch_graphs import SGD, WIDTH  # noqa: E402
@@ -42,6 +42,10 @@ def test_a_decoder_writes_its_cache():
     for step in range(10):
         inputs = torch.randn(2, 1, 32), torch.tensor([step])
         assert_close((ours(*inputs), model.state_dict()), (theirs(*inputs), theirs.state_dict()))
+
+
+def test_a_decoder_runs_in_the_persistent_kernel():
+    assert_decodes_in_the_persistent_kernel(Decoder(), "cpu")
 
 
 @torch.no_grad()

@@ -17,7 +17,14 @@ from cudnn_compile.ir import Tensor, packed_strides
 from cudnn_compile.plan.steps import Workspace
 from cudnn_compile.reference.conversion import storage_type
 from tests.emulator.arrays import DeviceArray
-from tests.export.building import Memory, assert_same_bits, both_runtimes, exported, host_weights
+from tests.export.building import (
+    Memory,
+    assert_runs_as_python_does,
+    assert_same_bits,
+    both_runtimes,
+    exported,
+    host_weights,
+)
 from tests.plans import assert_right, build, ledger
 from tests.random_graphs import random_inputs
 from tests.weights import low_rank_layers
@@ -54,6 +61,12 @@ def test_only_what_calls_read_stays_on_the_gpu(export, whole, emulated, tmp_path
                 created.get_weight(name)
         with pytest.raises(UsageError, match="has its weights already"):
             created.set_weights(host_weights(whole, inputs))
+
+
+def test_a_plan_with_the_persistent_kernel_runs_as_in_python(whole, pools, tmp_path):
+    content = build(whole, pools, engines=["persistent"], exclude=["cudnn", "hopper", "cluster"])
+    assert content.has_runs
+    assert_runs_as_python_does(content, whole, tmp_path)
 
 
 def test_weights_on_the_gpu_are_used_where_they_are(export, whole, machine, tmp_path):

@@ -12,12 +12,12 @@ from cudnn_compile.rounding import ceil_div, round_up
 # A template may be listed if its blocks do not work together, and all of a block's threads call `grid_dependency_wait`
 # before they touch memory or return. No thread may return before a barrier that others reach, and no copy may be
 # pending at the end. Its results must not depend on the order of its blocks.
-_TEMPLATES = (
+TEMPLATES = (
     *("pointwise/map", "reduce/rows", "reduce/sweep"),
-    *("gemm/thin", "gemm/stream", "gemm/mma", "gemm/tiny", "gemm/gather"),
+    *("gemm/thin", "gemm/stream", "gemm/mma", "gemm/tiny"),
     *("attention/flash", "attention/merge"),
 )
-_ENTRIES = frozenset("cudnn_compile_" + name.replace("/", "_") for name in _TEMPLATES)
+_ENTRIES = frozenset("cudnn_compile_" + name.replace("/", "_") for name in TEMPLATES)
 # A kernel with a cluster's attribute does not match.
 _SIGNATURE = re.compile(r'extern "C" __global__ void\s+__launch_bounds__\(.*?\) \w+\(([^)]*)\) \{')
 _STATIC_SHARED = re.compile(r"(?<!extern )__shared__ ([^;]+);")
@@ -26,7 +26,7 @@ _ADDS_ATOMICALLY = "atomicAdd("
 
 _TICKET_BYTES = 128  # as in teams.cuh
 _SHARED_ALIGNMENT = 128
-_STATIC_BYTES = 32 << 10  # left for the tables, and for the members' static shared memory
+_USUAL_STATIC_BYTES, _MOST_STATIC_BYTES = 32 << 10, 48 << 10  # the tables, and the members' static shared memory
 _MOST_TEAMS = 15  # each takes a named barrier
 _MOST_PREFETCHED = 64 << 10  # on a multiprocessor: what memory delivers in the 3 us between two tiles' loads
 
@@ -43,7 +43,8 @@ class BlockShape:
 
     def shared_room(self, device: Device) -> int:
         """The dynamic shared memory of a block's teams together."""
-        return device.shared_memory // self.resident - _STATIC_BYTES - _TICKET_BYTES
+        beside_others = device.shared_memory // self.resident - _USUAL_STATIC_BYTES
+        return min(beside_others, device.shared_memory - _MOST_STATIC_BYTES) - _TICKET_BYTES
 
 
 BLOCK_SHAPES = (BlockShape(512, 1), BlockShape(256, 2))

@@ -10,7 +10,7 @@ from cudnn_compile.backends.generated.persistent import FAMILY
 from cudnn_compile.backends.generated.persistent.kernel import PersistentKernel
 from cudnn_compile.backends.generated.persistent.members import BLOCK_SHAPES, BlockShape
 from cudnn_compile.backends.generated.persistent.runs import Memory, spans
-from cudnn_compile.diagnostics import DeviceError
+from cudnn_compile.diagnostics import DeviceError, UnsupportedError
 from cudnn_compile.ir.regions import fresh_names
 from cudnn_compile.passes.assembly import executable
 from cudnn_compile.passes.weights import is_preparation
@@ -112,11 +112,10 @@ class _Contest:
         """Those of one shape that fit in the workspace, and agree with their kernels as separate launches."""
         graph, faults = self.plan.graph, list[str | None]([None] * len(entrants))
         if entrants and self.pools.ordinal is not None:
+            trusted, plans = executable(entrants[0].separate), [entrant.executable for entrant in entrants]
             try:
-                faults = self.pools.disagreements(
-                    graph, executable(entrants[0].separate), [e.executable for e in entrants]
-                )
-            except DeviceError as error:  # such as too little memory
+                faults = self.pools.disagreements(graph, trusted, plans)
+            except (DeviceError, UnsupportedError) as error:  # such as too little memory
                 faults = [f"it failed to run: {error}"] * len(entrants)
         for entrant, fault in zip(entrants, faults, strict=True):
             size = max(entrant.executable.workspace.size, executable(entrant.separate).workspace.size)
@@ -153,9 +152,8 @@ class _Contest:
         for entrant, time_us in sorted(zip(entrants, times_us, strict=True), key=lambda pair: pair[1] or 0):
             is_faster = time_us is not None and separate_us is not None and _LEAST_GAIN * time_us < separate_us
             if winner or not (is_faster or self.is_pinned):
-                self.trials.append(
-                    Trial(entrant.engine, time_us, "it was slower, or tied" if time_us else "it was not timed")
-                )
+                why = "it was slower, or tied" if time_us else "it was not timed"
+                self.trials.append(Trial(entrant.engine, time_us, why))
             elif fault := self.fault_of_steps(entrant, schedule):
                 self.trials.append(Trial(entrant.engine, time_us, f"its steps make the whole plan wrong: {fault}"))
             else:
@@ -164,10 +162,8 @@ class _Contest:
             return schedule, Persistent(SEPARATE, (), None, separate_us, tuple(self.trials)) if self.trials else None
         entrant, time_us = winner
         beaten = Trial(SEPARATE, separate_us, "the persistent kernel is pinned" if self.is_pinned else "it was slower")
-        outcome = Persistent(
-            entrant.engine, entrant.runs, entrant.executable.workspace, time_us, (beaten, *self.trials)
-        )
-        return entrant.separate, outcome
+        workspace, trials = entrant.executable.workspace, (beaten, *self.trials)
+        return entrant.separate, Persistent(entrant.engine, entrant.runs, workspace, time_us, trials)
 
 
 def for_regions(settings: Settings) -> Settings:

@@ -13,7 +13,7 @@ struct Dependency { const u32* counter; u32 awaited; };
 
 // A kernel has TILES blocks of SIZE threads and SHARED_BYTES. A ticket is COUNT of them.
 template <u32 TILES, u32 SIZE, u32 SHARED_BYTES, u32 COUNT> struct Teams {
-  static constexpr u32 THREADS = SIZE, TEAMS = COUNT;
+  static constexpr u32 BLOCKS = TILES, THREADS = SIZE, TEAMS = COUNT;
   u32 tile;
   Dependency dependency;
   bool has_waited = false;

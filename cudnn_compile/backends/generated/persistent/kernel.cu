@@ -33,6 +33,7 @@ __shared__ u64 arguments[ARGUMENTS];
 #define DYNAMIC_SHARED(name) u8* const name = Team::shared_memory()
 #define threadIdx (Coordinate{Team::thread()})
 #define blockDim (Coordinate{Team::THREADS})
+#define gridDim (Coordinate{Team::BLOCKS})
 #define blockIdx (Coordinate{team.tile})
 #define __syncthreads() Team::sync()
 #define grid_dependency_wait() team.wait()
@@ -40,6 +41,7 @@ __shared__ u64 arguments[ARGUMENTS];
 $kernels
 #undef threadIdx
 #undef blockDim
+#undef gridDim
 #undef blockIdx
 #undef __syncthreads
 #undef grid_dependency_wait

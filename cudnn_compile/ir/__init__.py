@@ -41,6 +41,7 @@ class Tensor:
     value: int | float | None = None
     alias: str | None = None
     weight: bool = False
+    has_room: bool = False  # in a region: its sizes vary, and it lies in the workspace, with memory for its largest
 
     @property
     def size(self) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import count, starmap
 
 from cudnn_compile.ir import Graph, Node, Tensor
+from cudnn_compile.sizes import varies
 
 
 def fresh_names(stem: str, taken: Container[str]) -> Iterator[str]:
@@ -29,6 +30,11 @@ def ancestors(names: Iterable[str], producers: Mapping[str, Node]) -> list[Node]
     return list(found.values())
 
 
+def _is_in_workspace(name: str, graph: Graph) -> bool:
+    owner = graph.tensors.get(graph.windows[name][0] if name in graph.windows else name)
+    return owner is not None and owner.role == "virtual"
+
+
 def extract(graph: Graph, nodes: Sequence[Node], outputs: Container[str]) -> Graph:
     """The region of `nodes`, in which `outputs` and whatever comes from outside are in memory."""
     outside, tensors = inputs_of(nodes), {}
@@ -36,7 +42,8 @@ def extract(graph: Graph, nodes: Sequence[Node], outputs: Container[str]) -> Gra
         tensor = graph.tensors[name]
         if tensor.role not in ("constant", "scalar"):
             alignment = 16 if tensor.role == "virtual" and name not in graph.windows else tensor.alignment
-            tensor = replace(tensor, alignment=alignment, alias=None, role="virtual")
+            has_room = tensor.has_room or (varies(*tensor.dim, *tensor.stride) and _is_in_workspace(name, graph))
+            tensor = replace(tensor, alignment=alignment, alias=None, role="virtual", has_room=has_room)
             if name in outside or name in outputs:
                 tensor = replace(tensor, role="input" if name in outside else "output")
         tensors[name] = tensor

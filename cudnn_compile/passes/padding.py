@@ -49,9 +49,9 @@ def add_zeros(editor: Editor, served: Node, name: str, dim: Shape, stride: Shape
 
 
 def handicap(region: Graph, device: Device) -> float:
-    """What a padded engine's time is multiplied by, to compare it with kernels whose time follows the sizes.
+    """What a padded engine's estimate is multiplied by, to compare it with kernels whose time follows the sizes.
 
-    Those are timed at the typical sizes. If these lie high in the band, padding must still win in its middle.
+    Those are estimated at the typical sizes. If these lie high in the band, padding must still win in its middle.
     """
     assert region.band
     times_us = [expected_us(region.at(setting), device, 1) for setting in edges(region.band)]

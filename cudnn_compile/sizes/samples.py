@@ -1,13 +1,15 @@
-"""The settings of a band at which a graph is validated, and a plan verified."""
+"""The settings of a band at which a graph is validated, and a plan verified and timed."""
 
 import itertools
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from math import isqrt
 
 from cudnn_compile.sizes.bands import Band, Setting
 
 _MOST_TRIES = 64  # values of one parameter, for a setting that meets an equality such as `T // 8 * 8 == T`
+_STEPS = 97  # from the lowest setting to the highest
 
 
 def distinct(settings: Iterable[Setting]) -> list[Setting]:
@@ -53,3 +55,16 @@ def edges(band: Band) -> Iterator[Setting]:
     highs = {each.name: each.high for each in band.ranges}
     for name in highs:
         yield towards(band, _furthest(band, lowest, name, highs[name]), highs)
+
+
+@lru_cache(64)
+def spread(band: Band, count: int) -> tuple[Setting, ...]:
+    """About so many settings at even ratios from one another, each in the middle of its share of the band."""
+
+    def setting(step: int) -> Setting:
+        share = step / _STEPS
+        return {name: round(max(low, 1) ** (1 - share) * high**share) for name, low, high, _ in band.ranges}
+
+    inside = distinct(each for each in map(setting, range(_STEPS + 1)) if each in band)
+    stride = max(1, len(inside) // count)
+    return tuple(inside[stride // 2 :: stride])

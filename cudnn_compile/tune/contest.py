@@ -1,15 +1,19 @@
 """One region's candidates so far: their times, why each lost, and who leads."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from statistics import geometric_mean
 from typing import NamedTuple
 
 from cudnn_compile.backends.registry import BACKENDS
-from cudnn_compile.diagnostics import UnsupportedError
+from cudnn_compile.diagnostics import DeviceError, UnsupportedError
 from cudnn_compile.ir import Graph
 from cudnn_compile.passes.assembly import executable
 from cudnn_compile.passes.cost import floor_us, moved_bytes
 from cudnn_compile.plan.steps import Schedule, Step, Trial
+from cudnn_compile.sizes import Band, at
+from cudnn_compile.sizes.samples import spread
 from cudnn_compile.tune.settings import Settings, family_of
 from cudnn_compile.workers.pools import WorkerPools
 
@@ -20,6 +24,11 @@ _NEAR_TIE = 1.03  # closer than this, the steps around them may decide
 _CLOSE = 1.4  # another configuration of the same family may make up this much
 _MOST_FINALISTS = 3
 _BULKY_HANDICAP = 1.03
+_MOST_OVER_THE_BAND, _WITHIN_REACH = (
+    4,
+    2,
+)  # the candidates that are timed at further sizes: so many, and within this factor
+_FURTHER_SIZES = 2
 
 
 class _Entry(NamedTuple):
@@ -70,7 +79,6 @@ class Contest:
     region: Graph
     pools: WorkerPools
     settings: Settings
-    handicaps: dict[str, float] = field(default_factory=dict)  # by engine: what its time is multiplied by
     _leaders: list[_Entry] = field(default_factory=list)
     _trials: dict[str, Trial] = field(default_factory=dict)
 
@@ -120,12 +128,32 @@ class Contest:
             self.note(Trial(schedule.engine, verdict.time_us, verdict.fault))
             if not verdict.fault:
                 right.append(_Entry(schedule, verdict.time_us, self._score(schedule, verdict.time_us)))
-        self._leaders = _finalists([entry for entry in right if self.settings.pins_any(entry.schedule)] or right)
+        right = [entry for entry in right if self.settings.pins_any(entry.schedule)] or right
+        self._leaders = _finalists(
+            self._over_the_band(right, self.region.band) if self.region.band and timed else right
+        )
+
+    def _over_the_band(self, entries: list[_Entry], band: Band) -> list[_Entry]:
+        """The best few, scored by their mean over several sizes.
+
+        At any one size some tiling just fills its last wave, and an engine that is padded wastes less than at others.
+        """
+        entries = sorted(entries, key=lambda entry: entry.score)[:_MOST_OVER_THE_BAND]
+        rivals = [entry for entry in entries if entry.score < _WITHIN_REACH * entries[0].score]
+        if len(rivals) < 2:
+            return entries
+        plans, estimate_us = [executable(entry.schedule) for entry in rivals], rivals[0].time_us or 0
+        times_us = []
+        for setting in spread(band, _FURTHER_SIZES)[:_FURTHER_SIZES]:
+            with suppress(DeviceError):  # the check of the whole plan finds what fails at other sizes
+                times_us.append(self.pools.compare(self.region.at(setting), at(plans, setting), estimate_us))
+        columns = zip(rivals, *times_us, strict=True)
+        return [entry._replace(score=geometric_mean([entry.score, *others])) for entry, *others in columns]
 
     def _score(self, schedule: Schedule, time_us: float | None) -> float:
         """A workspace that outweighs the region's own tensors must buy more than the timer's noise."""
         is_bulky = executable(schedule).workspace.size > moved_bytes(self.region)
-        return (time_us or 0) * self.handicaps.get(schedule.engine, 1) * (_BULKY_HANDICAP if is_bulky else 1)
+        return (time_us or 0) * (_BULKY_HANDICAP if is_bulky else 1)
 
     def _why_beaten(self, trial: Trial, winner: _Entry) -> str:
         if (trial.time_us or 0) >= (winner.time_us or 0):
@@ -134,8 +162,8 @@ class Contest:
             return "a pinned engine was faster, or this one is not pinned"
         if winner is not self._leaders[0]:
             return "it was slower inside the plan"
-        if self.handicaps.get(trial.engine, 1) > 1:
-            return "it is padded, so it would be slower at the band's smaller sizes"
+        if self.region.band:
+            return "it was no faster over the band's other sizes"
         return "it lost a tie, needed more workspace, or was slower in an earlier round"
 
     def _with_record(self, winner: _Entry) -> Schedule:

@@ -209,11 +209,6 @@ class Search:
                 return hoped_us * self._handicap(cut, region) < to_beat
             return sum(max(floor_us(part, device), LAUNCH_US) for part in cut.timed_parts) < to_beat
 
-        def entrants_of(cut: Cut) -> list[Built]:
-            entrants = self._solve_cut(cut)
-            contest.handicaps |= dict.fromkeys((each.engine for each in entrants), self._handicap(cut, region))
-            return entrants
-
         waiting = (
             each for offer in earlier for each in offer.candidates if each.priority is Priority.IF_FAMILY_IS_CLOSE
         )
@@ -225,7 +220,7 @@ class Search:
         built = together(
             partial(self._build_all, later, priority),
             partial(in_parallel, _build, close),
-            *(partial(entrants_of, cut) for cut in filter(may_win, self._cuts(region))),
+            *(partial(self._solve_cut, cut) for cut in filter(may_win, self._cuts(region))),
         )
         contest.enter(list(chain.from_iterable(built)))
         offers = dict(zip([*quick, *slow], [*earlier, *later], strict=True))

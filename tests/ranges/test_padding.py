@@ -10,9 +10,9 @@ from cudnn_compile.backends.cudnn import lowering
 from cudnn_compile.backends.cudnn.backend import CudnnBackend
 from cudnn_compile.backends.interface import Candidate, Offer, Priority
 from cudnn_compile.dtypes import DType
-from cudnn_compile.ir.regions import anonymize
+from cudnn_compile.ir.regions import anonymize, extract
 from cudnn_compile.ops import by_tag
-from cudnn_compile.ops.attention_drafts import prepared_port, ragged_port
+from cudnn_compile.ops.attention_drafts import Draft, prepared_port, ragged_port
 from cudnn_compile.ops.attention_extents import PAGE_TABLES, SIDES
 from cudnn_compile.ops.base import connected_inputs
 from cudnn_compile.passes.assembly import compose
@@ -21,7 +21,7 @@ from cudnn_compile.passes.padding import handicap, padding_of
 from cudnn_compile.passes.partition import cuts, partition
 from cudnn_compile.passes.simplify import simplify
 from cudnn_compile.plan.calling import copied_pair
-from cudnn_compile.sizes import Band, Range, in_band
+from cudnn_compile.sizes import Band, Range, band_of, in_band
 from cudnn_compile.tune.search import Search
 from cudnn_compile.tune.settings import Settings
 from cudnn_compile.verify.verification import Verdict
@@ -124,12 +124,17 @@ def test_padding_has_a_handicap_only_if_it_is_timed_above_the_middle_of_its_band
 
 
 @pytest.mark.parametrize(("padded_us", "is_taken"), [(9e5, False), (2e5, True)])
-def test_padding_must_win_by_its_handicap(padded_us, is_taken, for_h100, monkeypatch):
+def test_padding_must_win_over_its_band(padded_us, is_taken, for_h100, monkeypatch):
     def judge(region, executables, timed, proven_us=()):
         return [Verdict(padded_us if any(map(copied_pair, each.launches)) else 1e6) for each in executables]
 
+    def compare(fixed, executables, estimate_us):
+        share = fixed.having("output")[0].dim[0] / 8192
+        return [padded_us if any(map(copied_pair, each.launches)) else 1e6 * share for each in executables]
+
     offer_in_place_of_cudnn(monkeypatch, 1)
-    stand_ins = {"ordinal": 0, "once": Once(), "judge": judge, "compile": lambda schedule: schedule, "verification": id}
+    stand_ins = {"ordinal": 0, "once": Once(), "compile": lambda schedule: schedule, "verification": id}
+    stand_ins |= {"judge": judge, "compare": compare}
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(for_h100, name, stand_in)
     _, winner = Search(for_h100, Settings()).solve(large_product(1025, 8192, 8192))
@@ -163,8 +168,17 @@ def test_a_draft_of_the_largest_sizes_serves_every_setting(name, number, pools):
     assert faults_of_draft(region, list(cuts(region))[number], pools, static_attention) == {}
 
 
-def test_a_prefill_gives_cudnn_its_own_tensors():
-    ragged, _ = cuts(simplify(FUSED_RANGES["prefill"](4096)))
+def test_cudnn_is_never_given_a_callers_tensor_that_varies():
+    for cut in cuts(simplify(FUSED_RANGES["prefill"](4096))):
+        (draft,) = (node for node in cut.graph.nodes if isinstance(node.op, Draft))
+        given = [cut.graph.tensors[name] for name in (*map(draft.inputs.get, "QKV"), draft.outputs["O"])]
+        assert all(each.role == "virtual" and not each.alias for each in given if band_of(each))
+
+
+def test_a_prefill_gives_cudnn_its_own_tensors_in_the_workspace():
+    region = simplify(FUSED_RANGES["prefill"](4096))
+    virtual = {name: replace(tensor, role="virtual") for name, tensor in region.tensors.items() if name in "QKVO"}
+    ragged, _ = cuts(extract(replace(region, tensors=region.tensors | virtual), region.nodes, ["O"]))
     _, draft, _ = (part.contraction for part in ragged.parts)
     assert [draft.inputs[port] for port in "QKV"] == list("QKV")
     assert ragged.graph.tensors[draft.outputs["O"]].alias == "O"

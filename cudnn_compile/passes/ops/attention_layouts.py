@@ -3,7 +3,8 @@
 It always gets lengths, so it skips the padding, and the draft is mended. Only the strides must be fixed:
 
 - With ragged offsets the batch's stride may vary, and no row past a tensor's end belongs to a sequence. A tensor that
-  lies token by token, or a cache of a fixed length, is then used where it is.
+  lies token by token, or a cache of a fixed length, is then used where it is. But a caller's tensor that varies is
+  copied: the engine is told of the largest sizes, and nothing promises that its tiles stop at the last row in use.
 - Otherwise each tensor that varies is copied into one with room for the largest sizes. cuDNN multiplies the keys past
   a length by 0, and the draft of a NaN would be computed again, so the copies of K and V are filled with zeros.
 """
@@ -36,6 +37,10 @@ class Layout:
 
 def _varies(tensor: Tensor) -> bool:
     return varies(*tensor.dim, *tensor.stride)
+
+
+def _may_be_overrun(tensor: Tensor) -> bool:
+    return _varies(tensor) and not tensor.has_room and tensor.role != "virtual"
 
 
 def _can_be_ragged(tensor: Tensor, is_backward: bool) -> bool:
@@ -78,7 +83,9 @@ def layouts(op: Attention, tensors: Mapping[str, Tensor]) -> Iterator[Layout]:
     if pairs is None or is_half_paged or any(varies(*tensors[port].stride) for port in paged):
         return
     by_token = {port: packed_strides(tensors[port].dim, _BY_TOKEN) for port in varying}
-    moved = [port for port in varying if not _can_be_ragged(tensors[port], is_backward)]
+    moved = [
+        port for port in varying if _may_be_overrun(tensors[port]) or not _can_be_ragged(tensors[port], is_backward)
+    ]
     yield Layout(list(dict.fromkeys([*packed, *varying])), by_token | pairs, [*moved, *pairs])
     # A gradient adds up over the queries too, and each of its operands would need the zeros.
     if varying and not (packed or is_backward) and (roomy := _with_room(tensors, varying)):

@@ -58,16 +58,19 @@ def compile(
     return Plan(content, finish=partial(_finish, cache=cache))
 
 
-def import_model(model: PathLike, *, params: Mapping[str, int] | None = None) -> "Imported":
+def import_model(
+    model: PathLike, *, params: Mapping[str, int] | None = None, ranges: Mapping[str, tuple[int, int]] | None = None
+) -> "Imported":
     """Translates a .onnx or .pt2 file to a graph, `document`, and its `weights`. Loading a .pt2 can run any code.
 
-    The model's named dimensions become the graph's `params`, with these defaults.
+    The model's named dimensions become the graph's `params`, with these defaults. Those with bounds, which
+    `ranges` gives or else the model declares, go under its `ranges`.
     """
     from cudnn_compile.importing.models import import_file
 
     if not isinstance(model, str | os.PathLike):
         raise UsageError(f"a model is the path of a .onnx or .pt2 file, not {type(model).__name__}")
-    imported = import_file(Path(model), params or {})
+    imported = import_file(Path(model), params or {}, ranges or {})
     # A weight that is mapped from the model's file would change with that file.
     imported.weights.update({name: each.copy() for name, each in imported.weights.items() if not each.flags.writeable})
     return imported

@@ -10,7 +10,7 @@ from cudnn_compile.dtypes import DType
 from cudnn_compile.importing.document import write_document
 from cudnn_compile.importing.naming import short_names
 from cudnn_compile.importing.recognizing import recognize
-from cudnn_compile.importing.sizes import present, varies, whole
+from cudnn_compile.importing.sizes import Dimensions, present, varies, whole
 from cudnn_compile.importing.values import Refused, Value, constant, dtype_of, label, upstream
 from cudnn_compile.ir import Shape
 from cudnn_compile.reference.conversion import Array
@@ -23,7 +23,8 @@ class Imported:
     """A model as a graph and its weights.
 
     `inputs` and `outputs` have the model's own order and shapes: a tensor of rank 0 is `[1]` in the graph.
-    The graph leaves out an input that nothing reads. `fixed` has the named dimensions that could not become `params`.
+    The graph leaves out an input that nothing reads. `fixed` has the named dimensions that could not become `params`,
+    and `not_ranged` the reason for each bounded one that could not go under `ranges`.
     """
 
     document: dict[str, Any]
@@ -31,6 +32,8 @@ class Imported:
     inputs: dict[str, Shape]
     outputs: dict[str, Shape]
     fixed: dict[str, int] = field(default_factory=dict)
+    not_ranged: dict[str, str] = field(default_factory=dict)
+    dimensions: Dimensions | None = field(default=None, repr=False)  # what was assumed of the params
     places: dict[str, str] = field(default_factory=dict, repr=False)  # the model's name for each output's operator
 
 

@@ -8,7 +8,7 @@ from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing.convolutions import adaptive_pool, conv, conv_transpose, pool, resize
 from cudnn_compile.importing.magnitudes import bound
 from cudnn_compile.importing.reductions import reduce
-from cudnn_compile.importing.sizes import happen_equal, present
+from cudnn_compile.importing.sizes import happen_equal, present, varies
 from cudnn_compile.importing.values import Refused, Value, constant, node
 from cudnn_compile.importing.views import (
     axis_of,
@@ -16,8 +16,10 @@ from cudnn_compile.importing.views import (
     common_type,
     expand,
     reshape,
+    squeeze,
     transpose,
     unexpanded,
+    unsqueeze,
     with_rank,
 )
 
@@ -135,6 +137,10 @@ def attention(
     dtype, rank = common_type([q, k, v]), max(q.rank, k.rank, v.rank)
     if min(q.rank, k.rank, v.rank) < 2 or 0 in (q.size, k.size, v.size):
         raise Refused("attention needs operands with two axes or more, and with elements")
+    if q.rank == k.rank == v.rank == 3 and varies(q.dim[0]):  # a batch may vary under `ranges`, and heads may not
+        q, k, v = (unsqueeze(each, [1]) for each in (q, k, v))
+        mask = unsqueeze(mask, [1]) if mask is not None and mask.rank == 3 else mask
+        return squeeze(attention(q, k, v, mask=mask, scale=scale, causal=causal, softcap=softcap), [1])
     scale = 1 / math.sqrt(q.dim[-1]) if scale is None else scale
     if scale <= 0:
         q, scale = ew.mul(q, scale), 1.0

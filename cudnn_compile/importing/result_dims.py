@@ -4,6 +4,7 @@ The node's op has inferred and checked them at their present values. These rules
 """
 
 from collections.abc import Callable, Mapping
+from math import prod
 from typing import Any
 
 from cudnn_compile.importing.sizes import happen_equal, present
@@ -66,17 +67,29 @@ def _slice(_dims: Dims, attributes: Attributes) -> Shape:
     )
 
 
+def _matmul(dims: Dims, _attributes: Attributes) -> Shape:
+    return (*(broadcast(dims["A"][:-2], dims["B"][:-2]) or ()), dims["A"][-2], dims["B"][-1])
+
+
+def _grouped_matmul(dims: Dims, attributes: Attributes) -> Shape:
+    rows = prod(dims["TokenIndex"]) if attributes.get("mode") == "GATHER" else dims["Token"][-2]
+    return (*dims["Token"][:-2], rows, dims["Weight"][-1])
+
+
 _RULES: dict[str, Callable[[Dims, Attributes], Shape | None]] = {
     "CONCATENATE": lambda dims, a: _with(dims["0"], a["axis"], sum(dim[a["axis"]] for dim in dims.values())),
     "CONV_FPROP": lambda dims, a: (dims["X"][0], dims["W"][0], *_windows(dims["X"], dims["W"][2:], a)),
     "GATHER": _gather,
-    "MATMUL": lambda dims, _: (*(broadcast(dims["A"][:-2], dims["B"][:-2]) or ()), dims["A"][-2], dims["B"][-1]),
-    "MOE_GROUPED_MATMUL": lambda dims, _: (*dims["Token"][:-1], dims["Weight"][-1]),
+    "MATMUL": _matmul,
+    "MATMUL_FP8": _matmul,
+    "MOE_GROUPED_MATMUL": _grouped_matmul,
+    "MOE_ROUTE": lambda dims, _: (1, prod(dims["Experts"]), 1),
     "PAD": _pad,
     "POINTWISE": lambda dims, _: broadcast(*dims.values()),
     "REDUCTION": lambda dims, a: tuple(1 if axis in a["axes"] else size for axis, size in enumerate(dims["X"])),
     "RESAMPLE": _resample,
     "RESHAPE": lambda _, a: tuple(a["dim"]),
+    "RNG": lambda _, a: tuple(a["dim"]),
     "ROPE": lambda dims, _: dims["INPUT"],
     "SDPA": lambda dims, _: (*dims["Q"][:-1], dims["V"][-1]),
     "SLICE": _slice,
@@ -85,7 +98,14 @@ _RULES: dict[str, Callable[[Dims, Attributes], Shape | None]] = {
 }
 
 
-def result_dim(tag: str, dims: Dims, attributes: Attributes, inferred: Shape) -> Shape:
-    """A tag without a rule keeps X's dims. For a result that the rule is not about, `inferred` has to do."""
-    general = _RULES[tag](dims, attributes) if tag in _RULES else dims.get("X")
-    return general if general is not None and present(general) == inferred else inferred
+def result_dim(tag: str, port: str, dims: Dims, attributes: Attributes, inferred: Shape) -> Shape:
+    """A tag without a rule keeps X's dims, and a gradient such as dQ has its operand's.
+
+    A result that the rule is not about, such as a norm's MEAN, follows it on the axes where they agree.
+    """
+    general = _RULES[tag](dims, attributes) if tag in _RULES else dims.get(port.removeprefix("d"), dims.get("X"))
+    if general is None or len(general) != len(inferred):
+        return inferred
+    if present(general) == inferred:
+        return general
+    return tuple(size if present(size) == fixed > 1 else fixed for size, fixed in zip(general, inferred, strict=True))

@@ -57,6 +57,17 @@ class Dimensions:
     def allow(self, values: Mapping[str, int]) -> bool:
         return all(_RELATIONS[relation](expression.evaluate(values), 0) for expression, relation in self.conditions)
 
+    def narrowed(self, name: str, least: int, most: int) -> tuple[int, int]:
+        """The part of that range which the linear bounds on this dimension alone leave."""
+        for expression, relation in self.conditions:
+            slope = dict(expression.terms).get((Factor(name),), 0)
+            if relation == ">=" and slope and len(expression.terms) == 1 + bool(expression.offset):
+                if slope > 0:
+                    least = max(least, -(expression.offset // slope))
+                else:
+                    most = min(most, expression.offset // -slope)
+        return least, most
+
     def requirements(self) -> list[str]:
         """The conditions as a graph file's `requires`, less those that follow from another."""
         bounds = [expression for expression, relation in self.conditions if relation == ">="]
@@ -177,6 +188,11 @@ def fixed(item: Any) -> Any:
         return present(size)
 
     return _each(fix, item)
+
+
+def evaluated(item: Any, values: Mapping[str, int]) -> Any:
+    """The same, at other values of the named dimensions."""
+    return _each(lambda size: size.expression.evaluate(values), item)
 
 
 def written(item: Any) -> Any:

@@ -210,8 +210,10 @@ def node(
     if varies:
         dims = {port: value.graph_dim for port, value in operands.items()}
         for result in results:
-            result.dim = tuple(declared_dim or result_dim(tag, dims, attributes, result.dim))
+            result.dim = tuple(declared_dim or result_dim(tag, result.port, dims, attributes, result.dim))
             result.varies = True
+            for size in result.dim:
+                sizes.assume_at_least(size, 1)
         return [_as_shape(result) or result for result in results]
     folds = fold and all(value.is_literal for value in operands.values())
     return [

@@ -274,6 +274,10 @@ def pad(x: Value, before: Sequence[int], after: Sequence[int], mode: str = "cons
         raise Refused(f"the padding crops more than {list(x.dim)} has")
     if 0 in dim or (x.size == 0 and mode == "constant"):
         return expand(constant(value, x.dtype), dim)
+    if mode == "constant" and varies(value):  # no attribute can
+        is_inside = pad(everywhere(x.dim), before, after)
+        operands = {"IN_0": pad(x, before, after), "IN_1": constant(value), "IN_2": is_inside}
+        return node("POINTWISE", operands, {"OUT_0": x.dtype}, mode="BINARY_SELECT")[0]
     if mode == "constant":
         if x.dtype is DType.INT64 and float(value) != int(value):
             raise Refused(f"the padding value {value} has more than 53 bits")

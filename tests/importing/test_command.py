@@ -61,9 +61,39 @@ def test_an_exported_program_becomes_a_graph_and_weights(tmp_path):
     assert call("import", tmp_path / "m.pt2", "-o", tmp_path).exit_code == 0
     inputs = {"input": x.numpy(), **safetensors.numpy.load_file(tmp_path / "m.safetensors")}
     assert inputs.keys() == {"input", "0.weight", "0.bias", "1.bias"}
-    assert "requires `input_0 <= 8`" in call("validate", tmp_path / "m.yaml", "--set", "input_0=9").output
-    (found,) = reference.evaluate(spec.load(tmp_path / "m.yaml", {"input_0": 7}), inputs).values()
+    assert "its range is 1 to 8" in call("validate", tmp_path / "m.yaml", "--set", "input_0=9").output
+    (found,) = reference.evaluate(spec.load(tmp_path / "m.yaml").at({"input_0": 7}), inputs).values()
     np.testing.assert_allclose(found, model(x).detach().numpy(), atol=1e-6)
+
+
+def test_a_bounded_dimension_is_a_range_if_it_can_vary(tmp_path):
+    torch = pytest.importorskip("torch")
+    bounds = {0: torch.export.Dim("batch", min=3, max=9), 2: torch.export.Dim("length", max=50)}
+    program = torch.export.export(torch.nn.Conv1d(2, 2, 1), (torch.ones(4, 2, 7),), dynamic_shapes=(bounds,))
+    torch.export.save(program, tmp_path / "m.pt2")
+    output = call("import", tmp_path / "m.pt2", "-o", tmp_path).output
+    assert "Ranges: input_0=3:9\n" in output and "Each value of input_2 needs a plan of its own" in output
+    for ranges, found in ({"input_0": (1, 5)}, {"input_0": [3, 5]}), ({"input_0": (4, 4)}, None):
+        assert cudnn_compile.import_model(tmp_path / "m.pt2", ranges=ranges).document.get("ranges") == found
+    assert (
+        "`input_2` cannot have a range"
+        in call("import", tmp_path / "m.pt2", "-o", tmp_path, "--range", "input_2=2:9").output
+    )
+
+
+def test_an_onnx_dimension_is_given_its_range(tmp_path):
+    onnx = pytest.importorskip("onnx")
+    text = '<ir_version: 8, opset_import: ["" : 17]> g (float[N, 2] x) => (float[N, 2] y) { y = Relu(x) }'
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
+    for options, message in {
+        "": "Params: N=1\n",
+        "--range N=4:64": "Params: N=4\nRanges: N=4:64\n",
+        "--range N=4": "NAME=LEAST:MOST",
+        "--range N=0:4": "1 <= least <= most",
+        "--range M=1:4": "no dimension `M`",
+        "--range N=1:4 --set N=5": "set to 5, but its range is 1 to 4",
+    }.items():
+        assert message in call("import", tmp_path / "m.onnx", "-o", tmp_path, *options.split()).output
 
 
 def run_tutorial(on_gpu):

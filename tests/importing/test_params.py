@@ -45,6 +45,8 @@ def test_a_size_has_its_expression_wherever_its_conditions_hold(formula, first, 
     expression = expressions.parse(str(written(computed(formula, dimensions.sizes()))))
     assert dimensions.allow(first)
     for point, value in zip((first, *others), expected, strict=True):
+        least, most = dimensions.narrowed("a", 1, 12)
+        assert least <= point["a"] <= most or not dimensions.allow(point)
         assert all(eval(text, {}, point) for text in dimensions.requirements()) == dimensions.allow(point)
         if dimensions.allow(point):
             assert expression.evaluate(point) == value
@@ -79,6 +81,7 @@ MODELS = {
     "mean by its count": (lambda x: ew.div(reductions.reduce("ADD", x, [1]), x.dim[1]), "BT", []),
     "shape": (lambda x: constant(x.dim), "BT", []),
     "positions": (lambda x: indexing.take(constant(np.arange(7.0)), ew.arange(0, x.dim[1]), 0), "BT", [8, 9]),
+    "wrapping positions": (lambda x: ew.cast(ew.mul(ew.arange(0, x.dim[1]), 20), DType.INT8), "BT", []),
     "window": (windowed_attention, "BT", []),
     "pooling": (pooled, "BT", []),
     "root of the length": (lambda x: ew.mul(x, x.dim[1] ** -0.5), "B", None),

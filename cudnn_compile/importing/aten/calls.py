@@ -15,6 +15,7 @@ from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing import views
 from cudnn_compile.importing.aten.sizes import Sizes
+from cudnn_compile.importing.sizes import Size
 from cudnn_compile.importing.values import Refused, Value, constant
 
 Number = bool | int | float
@@ -102,7 +103,7 @@ class Call:
         """The operand in the result's type. A number beside floats keeps its precision, as in PyTorch's kernels."""
         if isinstance(operand, Value) or not self.dtype.is_float:
             return as_value(operand, self.dtype)
-        return float(operand)
+        return operand if isinstance(operand, Size) else float(operand)
 
     def value(self, operand: Operand) -> Value:
         return as_value(operand, self.dtype)
@@ -161,7 +162,7 @@ def _to_fp8(x: Value, dtype: DType) -> Value:
 def as_value(operand: Operand, dtype: DType) -> Value:
     if isinstance(operand, Value):
         return _to_fp8(operand, dtype) if dtype.is_fp8 and operand.dtype is not dtype else ew.cast(operand, dtype)
-    if not dtype.is_float:
+    if not dtype.is_float or isinstance(operand, Size):
         return ew.cast(constant(operand), dtype)
     with np.errstate(over="ignore"):
         return constant(float(operand), dtype)

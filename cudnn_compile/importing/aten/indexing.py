@@ -155,7 +155,7 @@ def index_put(call: Call, x: Value, indices: Indices, updates: Value, accumulate
     picked_axes = _result_axes(axes, picks)
     dim = [size for axis, size in enumerate(x.dim) if axis not in axes]
     first = picked_axes[0] if picked_axes else 0
-    dim[first:first] = np.broadcast_shapes(*(pick.dim for pick in picks))
+    dim[first:first] = views.broadcast_dims(*(pick.dim for pick in picks))
     updates = views.expand(views.reshape(updates, updates.dim[max(updates.rank - len(dim), 0) :]), dim)
     if len(axes) == 1:
         result = indexing.put(x, picks[0], updates, axes[0], add=accumulate)

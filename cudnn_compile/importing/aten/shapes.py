@@ -11,7 +11,7 @@ from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing import indexing, views
 from cudnn_compile.importing.aten.calls import Call, Number, before_widening, converts, converts_each
 from cudnn_compile.importing.aten.resizing import Taps, combine, spread
-from cudnn_compile.importing.sizes import fixed
+from cudnn_compile.importing.sizes import fixed, whole
 from cudnn_compile.importing.values import Refused, Value
 
 
@@ -57,7 +57,7 @@ def copy(call: Call, destination: Value, source: Value, non_blocking: bool) -> V
 
 def _filled(call: Call, number: Number) -> Value:
     if not call.dtype.is_float:
-        number = bool(number) if call.dtype is DType.BOOLEAN else int(number)
+        number = bool(number) if call.dtype is DType.BOOLEAN else whole(number)
     return ew.full(call.dim, number, call.dtype)
 
 
@@ -136,7 +136,8 @@ def roll(call: Call, x: Value, shifts: Sequence[int], axes: Sequence[int]) -> Va
     if not axes:
         return views.reshape(roll(call, views.reshape(x, [x.size]), shifts, [0]), x.dim)
     for shift, axis in zip(shifts, axes, strict=True):
-        if x.size and (cut := -shift % x.dim[axis]):
+        size = x.dim[axis]
+        if x.size and (cut := -shift if -size < shift < size else -shift % size):  # a remainder could not vary
             x = views.concatenate([views.slice_axis(x, axis, cut), views.slice_axis(x, axis, 0, cut)], axis)
     return x
 

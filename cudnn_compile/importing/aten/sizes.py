@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from cudnn_compile.diagnostics import UsageError
 from cudnn_compile.importing.sizes import comparing_values, fixed, largest, smallest, whole
 from cudnn_compile.importing.values import Refused
+from cudnn_compile.spec.limits import RANGE_BOUND
 
 # SymPy's and PyTorch's functions of integers, by the names of their classes.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -58,6 +59,18 @@ def named_sizes(program: ExportedProgram) -> dict[str, int | None]:
     return dict(_symbols(program).values())
 
 
+def declared_bounds(program: ExportedProgram) -> dict[str, tuple[int, int]]:
+    """The least and the most of each dynamic size that has a most."""
+    ranges = {name: program.range_constraints.get(symbol) for symbol, (name, _) in _symbols(program).items()}
+    bounded = {name: each for name, each in ranges.items() if each is not None and each.upper < RANGE_BOUND - 1}
+    return {name: (_least(each), int(each.upper)) for name, each in bounded.items()}
+
+
+def _least(bounds: Any) -> int:
+    """PyTorch traces as if no size were 1, but lets a program whose lower bound is 2 run at 1."""
+    return int(bounds.lower) if bounds.lower > 2 else 1
+
+
 def bind(program: ExportedProgram, given: Mapping[str, int]) -> Sizes:
     """The program's sizes: those given, and else the example's. It must have been exported for them."""
     values = {}
@@ -66,8 +79,7 @@ def bind(program: ExportedProgram, given: Mapping[str, int]) -> Sizes:
         if value is None:
             raise UsageError(f"the size {name} has no value: give one with --set {name}=N")
         bounds = program.range_constraints.get(symbol)
-        # PyTorch traces as if no size were 1, but lets a program whose lower bound is 2 run at 1.
-        is_low = bounds is not None and bounds.lower > 2 and value < int(bounds.lower)
+        is_low = bounds is not None and _least(bounds) > 1 and value < _least(bounds)
         if is_low or (bounds is not None and bounds.upper.is_Integer and value > int(bounds.upper)):
             upper = f"to {bounds.upper}" if bounds.upper.is_Integer else "up"
             raise UsageError(f"{name} is {value}, but the program was exported for sizes from {bounds.lower} {upper}")

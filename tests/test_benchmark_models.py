@@ -4,9 +4,10 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from benchmarks.models import table  # noqa: E402
+from benchmarks.models import ranges, table, varying  # noqa: E402
 from benchmarks.models.accuracy import errors, judge, results_in_float, step_of  # noqa: E402
 from benchmarks.models.workloads import WORKLOADS, Call, decoder, fp8_mlp  # noqa: E402
+from cudnn_compile import reference, spec  # noqa: E402
 
 SMALL = {"layers": 2, "hidden": 32, "heads": 4, "kv_heads": 2, "ffn": 48, "vocabulary": 50}
 
@@ -53,3 +54,21 @@ def test_the_table_marks_a_wrong_row_and_compares_with_the_fastest_peer():
     row |= {"eager": {"us": 9.0}, "default": {"us": 6.0}, "max_autotune": {"us": 5.0}}
     assert table.speedup(row) == 2.5
     assert "**not right**" in table.table([row])
+
+
+@pytest.mark.parametrize("name", ["decoder", "encoder"])
+def test_a_model_that_varies_is_one_graph_from_a_single_token_up(name):
+    if name == "encoder":
+        pytest.importorskip("transformers")
+    small = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+    model = varying.prompts(SMALL, 20) if name == "decoder" else varying.padded_batches(6, 20, **small)
+    graph, dims = varying.imported(model), varying.random_dims(model, 12)
+    assert len(set(dims)) == 12 and len(ranges.spread(dims, 4)) == 4 and ranges.spread(dims, 30) == set(dims)
+    for dim in ((1, 1), dims[7], model.most):
+        inputs = model.inputs(dim)
+        arrays = {name: each.numpy() for name, each in varying.arguments_of(graph, inputs).items()} | graph.weights
+        exact = results_in_float(model.module, inputs, trains=False)["output"]
+        whole = spec.load(graph.document).at(varying.setting_of(graph, dim))
+        for each in (whole, spec.load(varying.static_document(graph, dim))):
+            found = reference.evaluate(each, arrays)[next(iter(graph.outputs))]
+            assert torch.dist(torch.from_numpy(found), exact) < 0.02 * exact.norm()

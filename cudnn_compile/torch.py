@@ -4,6 +4,7 @@ import hashlib
 import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from itertools import count, pairwise
 from typing import Any
 
@@ -11,6 +12,8 @@ from cudnn_compile import ir
 from cudnn_compile.diagnostics import InstallationError, UsageError
 from cudnn_compile.runtime import checks, torch_arrays
 from cudnn_compile.runtime.plan import Plan
+from cudnn_compile.runtime.size_reader import SizeReader
+from cudnn_compile.sizes import at
 from cudnn_compile.version import __version__
 
 try:
@@ -26,6 +29,7 @@ _ops: dict[tuple[Plan, str], "Op"] = {}  # PyTorch keeps an op for good, so each
 _kernels: dict[Any, "_Implementation"] = {}  # by overload
 _taken: set[str] = set()
 _lock = threading.Lock()
+_REMEMBERED = 256  # settings of a plan's ranges
 _PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 _library = torch.library.Library("cudnn_compile", "FRAGMENT")
 
@@ -158,10 +162,13 @@ def _conformed(tensor: ir.Tensor, array: Any) -> Any:
 class _Implementation:
     """The op's schema, and its real and fake (meta) implementations."""
 
-    def __init__(self, plan: Plan, written: Mapping[str, str]) -> None:
+    def __init__(self, plan: Plan, written: Mapping[str, str], tensors: Mapping[str, ir.Tensor]) -> None:
+        """`tensors` are the plan's, at some sizes."""
         self.plan, self.written = plan, written
-        self.inputs = _inputs(plan)
-        self.returned = [tensor for tensor in _outputs(plan) if tensor.name not in written]
+        self.inputs = [tensor for tensor in tensors.values() if tensor.role != "output"]
+        self.returned = [
+            tensor for tensor in tensors.values() if tensor.role == "output" and tensor.name not in written
+        ]
         self._names = [tensor.name for tensor in self.inputs]
         self._scalars = [tensor.name for tensor in self.inputs if tensor.role == "scalar"]
         self._first_array = next((i for i, tensor in enumerate(self.inputs) if tensor.role == "input"), None)
@@ -230,8 +237,38 @@ class _Implementation:
         return results
 
 
-def _squeezed(tensor: ir.Tensor) -> list[int]:
-    return [size for size in tensor.dim if size > 1]
+class _RangedImplementation(_Implementation):
+    """For a plan with ranges. It hands each call to the implementation for that call's sizes."""
+
+    def __init__(self, plan: Plan, written: Mapping[str, str]) -> None:
+        super().__init__(plan, written, plan.tensors)
+        assert plan.content.ranges
+        self._reader = SizeReader(plan.content.ranges, plan.tensors)
+        self._at = lru_cache(_REMEMBERED)(lambda items: _Implementation(plan, written, plan.tensors_at(**dict(items))))
+
+    def _setting(self, arrays: Sequence[Any]) -> dict[str, int]:
+        return self._reader.read(lambda name: tuple(arrays[self._names.index(name)].shape))
+
+    def fake(self, *arrays: Any) -> Any:
+        """The sizes may be PyTorch's symbols. Comparing them with the ranges gives Dynamo its guards."""
+        return _Implementation(self.plan, self.written, at(self.plan.tensors, self._setting(arrays))).fake(*arrays)
+
+    def run_as_given(self, arrays: Sequence[Any]) -> dict[str, Any] | None:
+        return self._at(tuple(self._setting(arrays).items())).run_as_given(arrays)
+
+    def run(self, *arrays: Any) -> Any:
+        return self._at(tuple(self._setting(arrays).items())).run(*arrays)
+
+
+def _squeezed(tensor: ir.Tensor) -> list[str]:
+    """Two plans' varying sizes are equal if they are written alike."""
+    return [repr(size) for size in tensor.dim if size != 1]
+
+
+def _in_dims_of(tensor: ir.Tensor, array: Any, own: ir.Tensor) -> Any:
+    """An array with the dims of `own`, as one with those of `tensor`."""
+    sizes = iter([size for size, declared in zip(array.shape, own.dim, strict=False) if declared != 1])
+    return array.reshape([1 if declared == 1 else next(sizes) for declared in tensor.dim])
 
 
 class _Derivative:
@@ -239,12 +276,18 @@ class _Derivative:
 
     def __init__(self, forward: Plan, backward: Plan, gradients: Mapping[str, str]) -> None:
         self.inputs, self.outputs = _inputs(forward), _outputs(forward)
-        self.wanted, self.gradients = backward.tensors, dict(gradients)
+        self.own, self.wanted, self.gradients = forward.tensors, backward.tensors, dict(gradients)
         self.saved = [tensor.name for tensor in _inputs(backward) if tensor.name not in gradients.values()]
         self._check(forward, backward)
         self.op = custom_op(backward)
 
     def _check(self, forward: Plan, backward: Plan) -> None:
+        for name, (least, most) in backward.ranges.items():
+            low, high = forward.ranges.get(name, (least, most))
+            if low < least or high > most:
+                raise UsageError(
+                    f"`{name}` is {low} to {high} in {forward.name}, but only {least} to {most} in {backward.name}"
+                )
         for name, gradient in self.gradients.items():
             if name not in forward.tensors or forward.tensors[name].role == "scalar":
                 raise UsageError(f"`gradients` names `{name}`, which is no input or output of {forward.name}")
@@ -285,11 +328,12 @@ class _Derivative:
         ctx.shapes = [array.shape for array in inputs]
 
     def backward(self, ctx: Any, *incoming: Any) -> tuple[Any, ...]:
-        given = dict(zip(self.saved, ctx.saved_tensors, strict=True))
+        saved = zip(self.saved, ctx.saved_tensors, strict=True)
+        given = {name: _in_dims_of(self.wanted[name], array, self.own[name]) for name, array in saved}
         for tensor, gradient in zip(self.outputs, incoming, strict=True):
             if name := self.gradients.get(tensor.name):
-                given[name] = gradient.to(_dtype(self.wanted[name]))
-        results = self.op({name: array.reshape(self.wanted[name].dim) for name, array in given.items()})
+                given[name] = _in_dims_of(self.wanted[name], gradient.to(_dtype(self.wanted[name])), tensor)
+        results = self.op(given)
         return tuple(
             results[self.gradients[tensor.name]].reshape(shape) if tensor.name in self.gradients else None
             for tensor, shape in zip(self.inputs, ctx.shapes, strict=True)
@@ -299,13 +343,16 @@ class _Derivative:
 def _define(plan: Plan, written: Mapping[str, str], derivative: _Derivative | None = None) -> Op:
     # PyTorch's caches on disk know an op by its name alone, so the name stands for all that tracing sees.
     backward = derivative and (str(derivative.op.overload), derivative.gradients)
-    traced = repr((__version__, list(plan.tensors.values()), written, backward))
+    traced = repr((__version__, list(plan.tensors.values()), written, backward, plan.ranges and plan.content.ranges))
     stem = f"{re.sub(r'[^0-9A-Za-z]+', '_', plan.name)}_{hashlib.sha256(traced.encode()).hexdigest()[:12]}"
     with _lock:
         if (plan, stem) not in _ops:
             name = next(name for number in count() if (name := f"plan_{stem}_{number}") not in _taken)
             _taken.add(name)
-            _ops[plan, stem] = Op(_register(name, _Implementation(plan, written), derivative), plan, written)
+            kernel = (
+                _RangedImplementation(plan, written) if plan.ranges else _Implementation(plan, written, plan.tensors)
+            )
+            _ops[plan, stem] = Op(_register(name, kernel, derivative), plan, written)
         return _ops[plan, stem]
 
 

@@ -27,7 +27,7 @@ class StandIn:
 
     def __init__(self, document, **tensors):
         self.graph = spec.load({**document, "tensors": {**document["tensors"], **tensors}})
-        self.name = self.graph.name
+        self.name, self.ranges = self.graph.name, {}
         self.tensors = {tensor.name: tensor for tensor in self.graph.having("input", "scalar", "output")}
 
     def execute(self, given, workspace):

@@ -51,6 +51,14 @@ SGD = graph(
 )
 
 
+def with_varying_rows(document):
+    tensors = {
+        name: {**entry, "dim": ["T", *entry["dim"][1:]]} if entry.get("dim", [0])[0] == ROWS else entry
+        for name, entry in document["tensors"].items()
+    }
+    return {**document, "params": {"T": ROWS}, "ranges": {"T": [1, ROWS]}, "tensors": tensors}
+
+
 def plain_norm(x, scale):
     return {"y": torch.nn.functional.rms_norm(x, [WIDTH], scale[0], EPSILON)}
 

@@ -22,13 +22,14 @@ class Options:
     freeze: bool = False
     fallback: bool = True
     cuda_graphs: bool = False
+    ranges: bool = True
     max_shapes: int = 64
     cache: bool | str | os.PathLike[str] = True
     save_to: str | os.PathLike[str] | None = None
     of_compile: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for name in ("freeze", "fallback", "cuda_graphs"):
+        for name in ("freeze", "fallback", "cuda_graphs", "ranges"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         self._require("max_shapes", type(self.max_shapes) is int and self.max_shapes > 0, "a positive integer")
         self._require("cache", isinstance(self.cache, bool | str | os.PathLike), "True, False or a folder")

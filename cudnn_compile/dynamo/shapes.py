@@ -1,69 +1,118 @@
-"""A traced graph may have symbolic sizes, and a plan may not. So each set of sizes gets plans of its own."""
+"""Finds or builds the plans for a call's sizes: static ones, or ones with ranges where the sizes keep changing."""
 
-import operator
 import threading
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+import time
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from cudnn_compile.dynamo import building, gpu
+from cudnn_compile.dynamo.arranging import Arranged, arrange
 from cudnn_compile.dynamo.cuda_graphs import Replays
+from cudnn_compile.dynamo.forecast import Bounds, Cause, Forecast, Values
+from cudnn_compile.dynamo.ranges import Scope, with_ranges
+from cudnn_compile.dynamo.symbols import places_of_symbols
 from cudnn_compile.dynamo.traced import Boxed, Traced, bytes_of, device_of, owner_of
 from cudnn_compile.dynamo.whole_ops import needs_our_kernels
 from cudnn_compile.importing.aten.sizes import Sizes
 
 _CROWDING_SHARE = 0.25  # of the GPU's free memory
-_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
+_REMEMBERED = 1024  # sets of sizes that plans with ranges have served
+_MOST_FAILURES = 3  # to give the plans ranges. One size may be a special case, so it is tried again.
+
+
+class _Ranged(NamedTuple):
+    scope: Scope
+    settings: Hashable
+    run: Boxed
 
 
 class ByShape:
-    """A traced graph as a `Boxed` call, which compiles whenever it meets new sizes, or new settings of PyTorch's."""
+    """A traced graph as a `Boxed` call. It compiles for sizes, or settings of PyTorch's, that no plan serves yet."""
 
-    def __init__(self, traced: Traced, replays: Replays | None) -> None:
+    def __init__(self, traced: Traced, replays: Replays | None, cause: Cause, forward: "ByShape | None" = None) -> None:
+        """A backward pass is given its `forward`, and takes the same ranges."""
         self._boxed_call = True
-        self._traced, self._replays = traced, replays
-        self._readers = _symbol_readers(traced.module.graph)
-        self._built: dict[Hashable, Boxed] = {}
+        self._traced, self._replays, self._forward = traced, replays, forward
+        places = places_of_symbols(traced.module.graph)
+        self._readers = {symbol: readers[0] for symbol, readers in places.items()}
+        self._forecast = Forecast(traced.module.graph, places, cause)
+        self._static: dict[Hashable, Boxed] = {}
+        self._ranged: list[_Ranged] = []
+        self._recent: dict[Hashable, Boxed] = {}
+        self._failures = 0
         self._past_the_limit: Boxed | None = None
         self._lock = threading.Lock()
-        self.backward: ByShape | None = None  # of a forward pass
+        self._backward: ByShape | None = None
+        if forward:
+            forward._backward = self
 
     def __call__(self, arguments: list[Any]) -> Any:
-        values = tuple([read(arguments) for read in self._readers.values()])
-        key = values, _settings()
-        return (self._built.get(key) or self._build(key, values))(arguments)
+        key = tuple([reader.read(arguments[reader.position]) for reader in self._readers.values()]), _settings()
+        return (self._static.get(key) or self._recent.get(key) or self._find(*key))(arguments)
 
-    def _build(self, key: Hashable, values: Sequence[Any]) -> Boxed:
+    def _find(self, numbers: tuple[int, ...], settings: Hashable) -> Boxed:
+        key, values = (numbers, settings), dict(zip(self._readers, numbers, strict=True))
         with self._lock:
-            if key in self._built:
-                return self._built[key]
-            may_leave = not any(map(needs_our_kernels, self._traced.module.graph.nodes))
-            if len(self._built) >= self._traced.options.max_shapes and may_leave:
+            if key in self._static:
+                return self._static[key]
+            for each in self._ranged:
+                if each.settings == settings and values in each.scope:
+                    if len(self._recent) >= _REMEMBERED:
+                        self._recent.clear()
+                    return self._recent.setdefault(key, each.run)
+            count, graph = len(self._static) + len(self._ranged), self._traced.module.graph
+            if count >= self._traced.options.max_shapes and not any(map(needs_our_kernels, graph.nodes)):
                 if self._past_the_limit is None:
-                    reason = f"it has met more sets of sizes than max_shapes, which is {len(self._built)}"
+                    reason = f"it has met more sets of sizes than max_shapes, which is {count}"
                     self._past_the_limit = building.leave_whole(self._traced, reason, self._replays)
                 return self._past_the_limit
-            sizes = Sizes(dict(zip(self._readers, values, strict=True)))
-            graph = _with_numbers(self._traced.module.graph, sizes)
-            self._built[key] = building.build(self._traced, graph, sizes, self._replays)
-            if self.backward and _crowds_the_gpu(graph, sizes):
-                self.backward._build_ahead(sizes)
-            return self._built[key]
+            return self._build(values, settings)
 
-    def _build_ahead(self, sizes: Sizes) -> None:
-        if self._readers.keys() <= sizes.symbols.keys():
-            values = tuple(sizes.symbols[symbol] for symbol in self._readers)
-            self._build((values, _settings()), values)
+    def _build(self, values: Values, settings: Hashable) -> Boxed:
+        started, device = time.perf_counter(), device_of(self._traced.module.graph)
+        if device:
+            gpu.check_is_not_capturing(device, "compile a graph")
+        self._forecast.add(values)
+        static = arrange(self._traced, Sizes(values))
+        if (run := self._build_ranged(static, settings, started)) is None:
+            run = self._static[tuple(values.values()), settings] = building.build_static(static, self._replays, started)
+        backward = self._backward
+        if backward and backward._readers.keys() <= values.keys() and _crowds_the_gpu(static):
+            backward._find(tuple(values[symbol] for symbol in backward._readers), settings)
+        return run
+
+    def _build_ranged(self, static: Arranged, settings: Hashable, started: float) -> Boxed | None:
+        may_try = self._traced.options.ranges and self._failures < _MOST_FAILURES
+        if not may_try or not (bounds := self._bounds(static.sizes.symbols)):
+            return None
+        if found := with_ranges(static, self._readers, bounds):
+            arranged, scope = found
+            if not self._forward and not self._forecast.are_worth_a_range(scope.names):
+                return None
+            if run := building.build_ranged(arranged, self._replays, started):
+                self._ranged.append(_Ranged(scope, settings, run))
+                return run
+        self._failures += 1
+        return None
+
+    def _bounds(self, values: Values) -> Bounds:
+        if self._forward is None:
+            return self._forecast.bounds()
+        for scope, *_ in self._forward._ranged:
+            bounds = {symbol: each for symbol, each in scope.bounds.items() if symbol in values}
+            is_inside = all(least <= values[symbol] <= most for symbol, (least, most) in bounds.items())
+            if is_inside and all(values.get(symbol, value) == value for symbol, value in scope.fixed.items()):
+                return bounds
+        return {}
 
 
-def _crowds_the_gpu(forward: Graph, sizes: Sizes) -> bool:
+def _crowds_the_gpu(forward: Arranged) -> bool:
     """Whether what it saves may leave too little memory to tune and verify the backward pass afterwards."""
-    results = set(map(owner_of, forward.output_node().all_input_nodes))
-    saved = sum(bytes_of(node, sizes) for node in results if node.op != "placeholder")
-    device = device_of(forward)
+    results = set(map(owner_of, forward.graph.output_node().all_input_nodes))
+    saved = sum(bytes_of(node, forward.sizes) for node in results if node.op != "placeholder")
+    device = device_of(forward.graph)
     return device is not None and saved > _CROWDING_SHARE * gpu.free_bytes(device)
 
 
@@ -71,52 +120,3 @@ def _settings() -> Hashable:
     """Those that a plan follows. Dynamo guards only some of them, and none in a backward pass."""
     precision = torch._C._get_fp32_precision_getter
     return precision("cuda", "matmul"), precision("cuda", "conv"), building.must_be_deterministic()
-
-
-def _symbol_readers(graph: Graph) -> dict[Any, Callable[[Sequence[Any]], Any]]:
-    """For each symbol, a call that finds its value in the arguments. One that depends on data gets none."""
-    readers: dict[Any, Callable[[Sequence[Any]], Any]] = {}
-
-    def add(size: Any, read: Callable[[Sequence[Any]], Any]) -> None:
-        if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and not free_unbacked_symbols(size):
-            readers.setdefault(size.node.expr, read)
-
-    examples = list(enumerate(node.meta.get("val") for node in graph.find_nodes(op="placeholder")))
-    for position, example in examples:
-        add(example, operator.itemgetter(position))
-    for position, example in examples:
-        if isinstance(example, torch.Tensor) and example.layout == torch.strided:
-            for axis in range(example.ndim):
-                add(example.shape[axis], _reader(position, "size", axis))
-                add(example.stride(axis), _reader(position, "stride", axis))
-    return readers
-
-
-def _reader(position: int, method: str, axis: int) -> Callable[[Sequence[Any]], Any]:
-    read = operator.methodcaller(method, axis)
-    return lambda arguments: read(arguments[position])
-
-
-def _with_numbers(graph: Graph, sizes: Sizes) -> Graph:
-    """A copy of the graph, with numbers in place of the nodes that compute from its sizes alone."""
-    copy = Graph()
-    results: dict[Node, Any] = {}
-    for node in graph.nodes:
-        number = _number(node, results, sizes)
-        if number is None or node.op == "placeholder":
-            results[node] = copy.node_copy(node, results.__getitem__)
-        if number is not None:
-            results[node] = number
-    return copy
-
-
-def _number(node: Node, results: dict[Node, Any], sizes: Sizes) -> Any:
-    example = node.meta.get("val")
-    if isinstance(example, torch.SymInt) and example.node.expr.free_symbols <= sizes.symbols.keys():
-        return sizes.one(example)
-    if node.op != "call_function" or not isinstance(example, _NUMBERS):
-        return None
-    if any(isinstance(results[operand], Node) for operand in node.all_input_nodes):
-        return example if isinstance(example, int) else None  # such as a size that was static after all
-    args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), results.__getitem__)
-    return node.target(*args, **kwargs)

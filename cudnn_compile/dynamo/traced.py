@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from cudnn_compile.dynamo import gpu
 from cudnn_compile.dynamo.options import Options
 from cudnn_compile.importing.aten.sizes import Sizes
+from cudnn_compile.importing.sizes import evaluated, varies
 from cudnn_compile.importing.values import Refused
 from cudnn_compile.ir import Shape
 
@@ -41,6 +42,13 @@ class Layout:
     def of(cls, node: Node, sizes: Sizes) -> "Layout":
         example = node.meta["val"]
         return cls(sizes.of(example.shape), sizes.of(example.stride()), example.dtype)
+
+    @property
+    def varies(self) -> bool:
+        return varies((self.dim, self.stride))
+
+    def at(self, values: Mapping[str, int]) -> "Layout":
+        return Layout(evaluated(self.dim, values), evaluated(self.stride, values), self.dtype)
 
     def _moving_axes(self) -> list[tuple[int, int]]:
         return sorted((step, size) for step, size in zip(self.stride, self.dim, strict=True) if size > 1)

@@ -8,6 +8,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
 from cudnn_compile.dynamo import cuda_graphs, formulas, fused_layers, reporting, whole_ops, whole_resizing
+from cudnn_compile.dynamo.floats import Floats
+from cudnn_compile.dynamo.forecast import Cause
 from cudnn_compile.dynamo.naming import users_name
 from cudnn_compile.dynamo.options import Options
 from cudnn_compile.dynamo.saving import split_passes
@@ -22,6 +24,9 @@ class _Backend:
 
     __name__ = "cudnn_compile"
 
+    def __init__(self) -> None:
+        self._floats = Floats()
+
     def __call__(
         self,
         module: GraphModule,
@@ -31,7 +36,10 @@ class _Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Any:
         torch._dynamo.eval_frame.cached_backends[id(self)] = self  # those that a reset calls, and then forgets
-        passes = _Passes(Options.of(mode, options), _source_names(module))
+        cause = _cause_of_symbols(example_inputs)
+        passes = _Passes(Options.of(mode, options), _source_names(module), cause)
+        if cause == "all":
+            self._floats.fix_unchanged(module.graph)
         formulas.replace(module.graph)
         whole_ops.keep_layouts(module.graph)
         module.recompile()
@@ -48,9 +56,12 @@ class _Backend:
             whole_resizing.in_place_of_pytorchs(),
             torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
         ):
-            return trace(module, example_inputs)
+            compiled = trace(module, example_inputs)
+        self._floats.release()
+        return compiled
 
     def reset(self) -> None:
+        self._floats = Floats()
         reporting.forget()
         cuda_graphs.reset()
 
@@ -61,6 +72,12 @@ backend = _Backend()
 def _metadata() -> Any:
     context = torch._guards.TracingContext.try_get()
     return context and context.fw_metadata
+
+
+def _cause_of_symbols(inputs: Sequence[Any]) -> Cause:
+    if not torch._dynamo.config.assume_static_by_default:
+        return "all"
+    return "marked" if any(getattr(each, "_dynamo_dynamic_indices", None) for each in inputs) else "changed"
 
 
 def _source_names(module: GraphModule) -> list[str | None]:
@@ -76,8 +93,8 @@ def _source_names(module: GraphModule) -> list[str | None]:
 class _Passes:
     """AOTAutograd's three compilers. They only take note of a graph: its plans are compiled when it is called."""
 
-    def __init__(self, options: Options, source_names: Sequence[str | None]) -> None:
-        self._options, self._source_names = options, source_names
+    def __init__(self, options: Options, source_names: Sequence[str | None], cause: Cause) -> None:
+        self._options, self._source_names, self._cause = options, source_names, cause
         self._names: dict[str, str] = {}
         self._forward: ByShape | None = None
         self._replays = cuda_graphs.Replays() if options.cuda_graphs else None
@@ -98,12 +115,10 @@ class _Passes:
             pairs = zip(placeholders, self._source_names, strict=True)
             self._names = {node.name: source for node, source in pairs if source}
         static = metadata.static_input_indices if (metadata := _metadata()) else ()
-        return ByShape(Traced(name, module, self._names, frozenset(static), self._options), self._replays)
+        return ByShape(Traced(name, module, self._names, frozenset(static), self._options), self._replays, self._cause)
 
     def backward(self, module: GraphModule, _: Any) -> Callable[..., Any]:
         placeholders = module.graph.find_nodes(op="placeholder")
         saved = frozenset(position for position, node in enumerate(placeholders) if "tangents" not in node.name)
-        backward = ByShape(Traced("backward", module, self._names, saved, self._options), self._replays)
-        if self._forward:
-            self._forward.backward = backward
-        return backward
+        traced = Traced("backward", module, self._names, saved, self._options)
+        return ByShape(traced, self._replays, self._cause, self._forward)

@@ -18,6 +18,7 @@ from cudnn_compile.importing.aten.calls import our_dtype
 from cudnn_compile.importing.aten.programs import array_of
 from cudnn_compile.importing.aten.sizes import Sizes
 from cudnn_compile.importing.builder import Builder
+from cudnn_compile.importing.sizes import written
 from cudnn_compile.importing.values import Value, constant, empty
 from cudnn_compile.ir import packed_strides
 from cudnn_compile.reference.conversion import Array
@@ -65,27 +66,29 @@ def translate(piece: Piece, traced: Traced, sizes: Sizes, frozen: Collection[Nod
     if refused:
         raise NodesRefused({node: refused[copy] for node, copy in copies.items() if copy in refused})
 
-    written = []
+    stored = []
     for node, result in zip((*piece.updates, *piece.outputs), results, strict=True):
         if 0 not in layouts[node].dim:
             value = views.expand(ew.cast(result, our_dtype(layouts[node].dtype)), layouts[node].dim)
             alias = names[node] if node in piece.updates else None
             builder.output(f"{alias}.updated" if alias else names[node], value, alias)
-            written.append(node)
-    if not written:
+            stored.append(node)
+    if not stored:
         return None
     imported = builder.finish(allow_tf32=graphs.allows_tf32(graph))
     document = {"name": traced.name, **imported.document, "nodes": naming.named_nodes(imported)}
     tensors = document["tensors"]
     inputs = {node: names[node] for node in piece.inputs if names[node] in tensors}
-    outputs = dict(zip(written, imported.outputs, strict=True))
+    outputs = dict(zip(stored, imported.outputs, strict=True))
     for node, name in inputs.items():
         if not layouts[node].has_strides(packed_strides(layouts[node].dim)):
-            tensors[name]["stride"] = _strides(layouts[node])
+            tensors[name]["stride"] = written(_strides(layouts[node]))
         if node in frozen:
             tensors[name]["weight"] = True
     for node, name in outputs.items():
-        tensors.setdefault(name, {}).update(dim=list(layouts[node].dim or [1]), stride=_strides(layouts[node]))
+        tensors.setdefault(name, {}).update(
+            written({"dim": list(layouts[node].dim or [1]), "stride": _strides(layouts[node])})
+        )
     updates = {node: outputs.pop(node) for node in piece.updates if node in outputs}
     return Translation(
         document, inputs, outputs, updates, imported.weights, seed.name if seed.name in tensors else None

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, is_concrete_int, statically_known_true
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from cudnn_compile.dynamo import gpu
@@ -211,6 +211,10 @@ def whole_attention(
         return NotImplemented
     if q.ndim > 2 and q.shape[-3] % k.shape[-3]:
         return NotImplemented
+    if q.ndim == 3 and not is_concrete_int(q.shape[0]) and q.shape[0] == k.shape[0]:
+        # A batch may vary within one plan, and heads may not.
+        q, k, v, mask = (x.unsqueeze(1) if x is not None and x.ndim == 3 else x for x in (q, k, v, mask))
+        return whole_attention(q, k, v, mask, dropout, causal, scale=scale).squeeze(1)
     batch = q.shape[:-3] or (1,)
     operands = [None if x is None else _with_rank_four(x, batch) for x in (q, k, v, mask)]
     seed = _ours.seed(device=q.device) if dropout > 0 else None

@@ -29,8 +29,12 @@ class UncheckedPlan:
         self.prepared_from = [name for name in names if name in used]
         tensors = {tensor.name: tensor for tensor in content.tensors}
         self._resident = Resident(ordinal, content, calls, [*(tensors[name] for name in names), *self.prepared])
-        self.workspace_bytes = self._resident.workspace_bytes
+        self._workspace_bytes = [each.workspace.size for each in calls]
         self.sizes_of = self._resident.sizes_of
+
+    def workspace_bytes_at(self, sizes: CallSizes) -> int:
+        """What the band of these sizes uses, which may be far less than the largest."""
+        return self._workspace_bytes[sizes.band]
 
     def prepare(self, weights: Mapping[str, View], allocate: Callable[[Tensor], View], stream: int) -> dict[str, View]:
         """Fills the `prepared` buffers, in memory from `allocate`, and waits for that."""

@@ -18,18 +18,24 @@ class _Content:
 
 class _ReferencePlan:
     prepared = prepared_from = ()
-    workspace_bytes = 64
 
     def __init__(self, content, device, names):
         assert sorted(names) == sorted(tensor.name for tensor in content.tensors)
         self._graph, self._names = content.graph, names
 
-    def launch(self, addresses, workspace, stream):
+    def sizes_of(self, setting):
+        assert self._graph.band is None or setting in self._graph.band
+        return setting
+
+    def workspace_bytes_at(self, setting):
+        return 64
+
+    def launch(self, addresses, workspace, stream, setting):
         assert workspace and all(address % 16 == 0 for address in addresses)
-        located = dict(zip(self._names, addresses, strict=True))
-        inputs = {t.name: _array_at(located[t.name], t).copy() for t in self._graph.having("input")}
-        results = reference.evaluate(self._graph, inputs)
-        for tensor in self._graph.having("output"):
+        graph, located = self._graph.at(setting), dict(zip(self._names, addresses, strict=True))
+        inputs = {t.name: _array_at(located[t.name], t).copy() for t in graph.having("input")}
+        results = reference.evaluate(graph, inputs)
+        for tensor in graph.having("output"):
             assert tensor.alias is None or located[tensor.alias] == located[tensor.name]
             _array_at(located[tensor.name], tensor)[...] = reference.to_storage(results[tensor.name], tensor.dtype)
 

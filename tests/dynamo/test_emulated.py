@@ -10,17 +10,26 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+
+from torch._dynamo.testing import CompileCounterWithBackend  # noqa: E402
+
 import cudnn_compile  # noqa: E402
 from cudnn_compile import UsageError  # noqa: E402
-from cudnn_compile.dynamo import compiling, reports, stop_workers  # noqa: E402
+from cudnn_compile.dynamo import compiling, forecast, reports, stop_workers  # noqa: E402
 from cudnn_compile.runtime import checks  # noqa: E402
-from cudnn_compile.torch import custom_op  # noqa: E402
+from cudnn_compile.torch import custom_op, differentiable  # noqa: E402
 from tests import emulator  # noqa: E402
 from tests.dynamo import stand_ins  # noqa: E402
-from tests.dynamo.checking import assert_close, assert_decodes_in_the_persistent_kernel, assert_same_gradients, compiled  # noqa: E402
+from tests.dynamo.checking import (  # noqa: E402
+    assert_as_eager,
+    assert_close,
+    assert_decodes_in_the_persistent_kernel,
+    assert_same_gradients,
+    compiled,
+)
 from tests.dynamo.test_fallback import foreign  # noqa: E402
 from tests.dynamo.test_inference import Decoder, conv_norm  # noqa: E402
-from tests.torch_graphs import SGD, WIDTH  # noqa: E402
+from tests.torch_graphs import NORM, NORM_BACKWARD, SGD, WIDTH, plain_norm, with_varying_rows  # noqa: E402
 from tests.torch_tensors import UNREADABLE, take_cpu_tensors_for_a_gpus  # noqa: E402
 
 
@@ -107,6 +116,35 @@ def test_plans_compile_side_by_side_and_one_may_fail():
     assert_close(compiled(function, fallback=True, max_workspace=0)(x), function(x))
     (report,) = reports()
     assert len(report.plans) == 1 and "max_workspace" in report.left_to_pytorch[1]
+
+
+@torch.no_grad()
+def test_one_plan_serves_each_length_and_position(monkeypatch):
+    monkeypatch.setattr(forecast, "_HEADROOM", 2)  # for fewer bands
+    monkeypatch.setattr(forecast, "_LEAST_GUESS", 16)
+
+    def function(cache, x, position):
+        cache[position : position + len(x)] = x
+        return cache[: position + len(x)].sum(0) + x.exp()
+
+    ours, cache = compiled(function, dynamic=True), torch.zeros(40, 8)
+    for position, length in ((3, 2), (5, 4), (9, 7), (16, 13)):
+        assert_as_eager(function, cache, torch.randn(length, 8), position, ours=ours)
+    assert len(reports()) == 2 and len(reports()[1].plans[0].ranges) >= 2
+
+
+def test_an_op_takes_plans_with_ranges():
+    op = differentiable(
+        *(cudnn_compile.compile(with_varying_rows(each), effort="heuristic") for each in (NORM, NORM_BACKWARD))
+    )
+    counter = CompileCounterWithBackend("aot_eager")
+    traced = torch.compile(lambda x, scale: op(x=x, scale=scale)["y"], backend=counter, fullgraph=True, dynamic=True)
+    for rows, ours in ((1, lambda x, scale: op(x=x, scale=scale)["y"]), (3, traced), (12, traced), (3, traced)):
+        leaves = torch.randn(rows, WIDTH, requires_grad=True), torch.randn(1, WIDTH, requires_grad=True)
+        assert_same_gradients(lambda x, scale: plain_norm(x, scale)["y"], *leaves, ours=ours)
+    assert counter.frame_count == 1
+    with pytest.raises(UsageError, match="T is 17, but its range is 1 to 16"):
+        op(x=torch.ones(17, WIDTH), scale=torch.ones(1, WIDTH))
 
 
 def test_a_script_needs_no_main_guard(tmp_path):

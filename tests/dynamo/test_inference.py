@@ -156,10 +156,10 @@ def test_constants_host_numbers_and_empty_tensors(device):
 
 
 @pytest.mark.parametrize("dynamic", [None, True])
-def test_each_shape_gets_plans_of_its_own(dynamic, device):
+def test_without_ranges_each_shape_gets_plans_of_its_own(dynamic, device):
     model = mlp(device)
     function = lambda x: (model(x).flatten()[1:] / x.shape[0] ** 0.5, x.shape[0] + 1)  # noqa: E731
-    ours = compiled(function, dynamic)
+    ours = compiled(function, dynamic, ranges=False)
     for rows in (4, 6, 9, 6, 9):
         assert_as_eager(function, torch.randn(rows, 16, device=device), ours=ours)
     assert [len(report.plans) for report in reports()] == [1, 1, 1]
@@ -174,11 +174,11 @@ def test_a_number_that_changes_needs_no_plan_for_each_value(device):
 
 
 def test_shapes_past_the_limit_run_in_pytorch(device, caplog):
-    ours = compiled(torch.sin, dynamic=True, max_shapes=2, fallback=True)
+    ours = compiled(torch.sin, dynamic=True, max_shapes=2, ranges=False, fallback=True)
     for size in range(3, 8):
         assert_as_eager(torch.sin, torch.randn(size, device=device), ours=ours)
     assert [len(report.plans) for report in reports()] == [1, 1, 0] and caplog.text.count("max_shapes") == 1
-    ours = compiled(torch.cos, dynamic=True, max_shapes=1)
+    ours = compiled(torch.cos, dynamic=True, max_shapes=1, ranges=False)
     ours(torch.randn(3, device=device))
     with pytest.raises(UnsupportedError, match="max_shapes"):
         ours(torch.randn(4, device=device))

@@ -185,9 +185,9 @@ def test_a_large_backward_pass_frees_what_was_saved_as_it_goes(device, monkeypat
     assert_same_gradients(model, x, ours=ours)
     saved, alive, launch = [], [], PlanCall.__call__
 
-    def count_and_launch(call, tensors):
+    def count_and_launch(*arguments):
         alive.append(sum(not storage.expired() for storage in saved))
-        return launch(call, tensors)
+        return launch(*arguments)
 
     def watch(tensor):
         saved.append(StorageWeakRef(tensor.untyped_storage()))

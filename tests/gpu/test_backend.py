@@ -11,7 +11,7 @@ from torch._dynamo.utils import counters  # noqa: E402
 
 from cudnn_compile import UsageError  # noqa: E402
 from cudnn_compile.dynamo import reports, stop_workers  # noqa: E402
-from tests.dynamo import test_fallback, test_formulas, test_inference, test_training  # noqa: E402
+from tests.dynamo import test_fallback, test_formulas, test_inference, test_ranges, test_training  # noqa: E402
 from tests.dynamo.checking import assert_close, compiled  # noqa: E402
 from tests.dynamo.test_inference import Decoder, conv_norm, mlp  # noqa: E402
 from tests.dynamo.test_training import Block, leaf  # noqa: E402
@@ -67,6 +67,21 @@ def test_spelled_out_attention_trains_as_one_node(name, device):
     test_formulas.test_attention_is_replaced(name, device)
 
 
+def test_a_marked_axis_trains_with_one_plan_for_each_pass(device):
+    test_ranges.test_a_marked_axis_has_its_bounds_in_both_passes(device)
+
+
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+@torch.no_grad()
+def test_one_plan_serves_each_length_in_16_bits(cuda_graphs, device):
+    model = Block().to(device, torch.bfloat16)
+    ours = compiled(model, dynamic=True, cuda_graphs=cuda_graphs)
+    for length in (7, 100, 2, 7, 100, 7, 33):
+        x = torch.randn(3, length, 16, device=device, dtype=torch.bfloat16)
+        assert_close(ours(x), model(x), 6e-2)
+    assert len(reports()) == 1 and reports()[0].plans[0].ranges
+
+
 def test_autocast_in_training(device):
     test_training.test_autocast_in_training(device)
 
@@ -112,7 +127,7 @@ def test_dropout_differs_between_replays_and_follows_the_seed(device):
 
 
 def test_nothing_is_compiled_during_a_capture(device):
-    ours, x = compiled(torch.sin, dynamic=True), torch.ones(4, device=device)
+    ours, x = compiled(torch.sin, dynamic=True, ranges=False), torch.ones(4, device=device)
     ours(x)
     with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(UsageError, match="make this call once before"):
         ours((x * 2).repeat(2))

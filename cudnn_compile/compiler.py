@@ -43,6 +43,8 @@ def check_fits(graph: Graph, device: Device) -> None:
         raise UnsupportedError(f"{device.model} is too old: plans need compute capability 8.0 or later")
     weights = [tensor.nbytes for tensor in graph.having("input") if tensor.weight]
     needed = sum(tensor.nbytes for tensor in graph.having("input", "output") if not tensor.alias)
+    if most(needed) + max((most(tensor.nbytes) for tensor in graph.having("virtual")), default=0) <= device.memory:
+        return  # nearly always, and partitioning a whole model is slow
     needed += max(
         (
             tensor.nbytes

@@ -76,7 +76,7 @@ class Convolution(Op):
             use.fault(Code.MISSING_DIM, port, f"{port} `{result.name}` needs a `dim`: it cannot be inferred", help)
 
     def fixed_axes(self, use: Use) -> Iterable[FixedAxes]:
-        images = (FixedAxes(port, slice(1, None), "an image's channels and pixels") for port in self.roles[::2])
+        images = (FixedAxes(port, slice(1, 2), "an image's channels") for port in self.roles[::2])
         return [*images, FixedAxes(self.roles.w, slice(None), "the filters")]
 
     def infer(self, use: Use) -> Inference | None:

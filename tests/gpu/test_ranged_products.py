@@ -18,6 +18,7 @@ from tests.tensor_core_graphs import biased, siblings
 SAME = {"padding": (1, 1)}
 TOKENS, IMAGES = rows(1, 3000, 700), rows(1, 40, 24)
 BATCH, LENGTH = varying(B=(1, 9, 3), T=(1, 300, 70))
+PIXELS = varying(H=(1, 70, 56), W=(1, 90, 56))
 
 # Each with the families that must take it, in some band, on Hopper.
 CASES = {
@@ -53,9 +54,24 @@ CASES = {
     ),
     "chain": ("chain", lambda: inverted_residual([IMAGES, 24, 28, 28], 144, 24, residual=True)),
     "batch norm": ("hopper", lambda: conv_norm(IMAGES, 64, 64, 28)),
-    "filter gradient": ("hopper mma", lambda: filter_gradient(IMAGES, 64, 128, 28)),
-    "stem's gradient": ("narrow", lambda: filter_gradient(IMAGES, 3, 32, 48)),
-    "depthwise gradient": ("depthwise", lambda: filter_gradient(IMAGES, 96, 96, 14, groups=96)),
+    "filter gradient": ("hopper mma", lambda: filter_gradient(IMAGES, 64, 128, (28, 28))),
+    "stem's gradient": ("narrow", lambda: filter_gradient(IMAGES, 3, 32, (48, 48))),
+    "depthwise gradient": ("depthwise", lambda: filter_gradient(IMAGES, 96, 96, (14, 14), groups=96)),
+    "pixels": ("hopper cluster mma gemm", lambda: filtering("FPROP", [2, 64, *PIXELS], [72, 64, 3, 3], **SAME)),
+    "pixels, gradient": ("hopper mma", lambda: filtering("DGRAD", [2, 64, *PIXELS], [128, 64, 3, 3], **SAME)),
+    "stem, pixels": (
+        "narrow",
+        lambda: filtering("FPROP", [2, 3, *PIXELS], [64, 3, 7, 7], padding=(3, 3), stride=2),
+    ),
+    "pixels, depthwise": ("depthwise direct", lambda: filtering("FPROP", [2, 96, *PIXELS], [96, 1, 3, 3], **SAME)),
+    "pixels of a filter gradient": ("gathered mma", lambda: filter_gradient(2, 64, 128, PIXELS)),
+    "pixels of a stem's gradient": ("narrow", lambda: filter_gradient(2, 3, 32, PIXELS)),
+    "pixels of a depthwise gradient": ("depthwise", lambda: filter_gradient(5, 96, 96, PIXELS, groups=96)),
+    "audio": ("hopper mma", lambda: filtering("FPROP", [BATCH, 128, LENGTH], [128, 128, 3], **SAME, stride=2)),
+    "causal, along tokens": (
+        "depthwise",
+        lambda: filtering("FPROP", [BATCH, 256, LENGTH], [256, 1, 4], padding=(3, 0), layout="row_major"),
+    ),
 }
 
 

@@ -13,9 +13,9 @@ def normed_linear(batch, tokens, k, n):
     return graph({**tensors, "b": {"dim": [k, n], "layout": "column_major"}}, norm("x", "a"), matmul(), io="HALF")
 
 
-def filter_gradient(images, channels, filters, size, groups=1):
+def filter_gradient(images, channels, filters, plane, groups=1):
     """Of a 3 by 3 convolution that keeps the image's size."""
-    dims = {"x": [images, channels, size, size], "dy": [images, filters, size, size]}
+    dims = {"x": [images, channels, *plane], "dy": [images, filters, *plane]}
     dims["y"] = [filters, channels // groups, 3, 3]
     tensors = {name: {"dim": dim, "layout": "channels_last"} for name, dim in dims.items()}
     return graph(tensors, wgrad(2, pre_padding=[1, 1], post_padding=[1, 1]), io="HALF")

@@ -26,6 +26,7 @@ from tests.tensor_core_graphs import FP8, biased
 
 H100 = devices.load_target("h100")
 SAME = {"padding": (1, 1)}
+PIXELS = varying(H=(1, 9, 8), W=(1, 11, 8))
 
 
 def every_axis():
@@ -45,9 +46,14 @@ KERNELS = {
     "INT4 weights": ("stream", "", lambda: int4_linear(rows(1, 11, 3), 24, 128)),
     "experts": ("hopper", "", lambda: grouped("GATHER", rows(1, 9, 4), 3, 64, 32)),
     "routes": ("route", "", lambda: routing(rows(1, 150, 9), 2, 3)),
-    "patches": ("hopper", "", lambda: filtering("FPROP", [rows(1, 5, 4), 64, 4, 4], [8, 64, 3, 3], **SAME)),
+    "patches": ("hopper", "", lambda: filtering("FPROP", [1, 64, *PIXELS], [8, 64, 3, 3], **SAME)),
     "few channels": ("narrow", "", lambda: filtering("FPROP", [rows(1, 15, 4), 3, 4, 4], [8, 3, 3, 3], **SAME)),
-    "slices with no pixels": ("narrow", "", lambda: filter_gradient(rows(1, 5, 4), 3, 16, 4)),
+    "a causal filter along tokens": (
+        "depthwise",
+        "strips",
+        lambda: filtering("FPROP", [2, 8, rows(1, 30, 9)], [8, 1, 4], padding=(3, 0)),
+    ),
+    "slices with no pixels": ("narrow", "", lambda: filter_gradient(rows(1, 5, 4), 3, 16, (4, 4))),
 }
 
 
@@ -73,7 +79,8 @@ LAYERS = {
     "FLOAT, along K": lambda: biased(512, 512, rows(129, 1024, 400), io="FLOAT"),
     "experts' gradient": lambda: weight_gradient(rows(129, 1024, 400), 4, 128, 128),
     "batch norm": lambda: conv_norm(rows(17, 128, 32), 64, 64, 28),
-    "depthwise gradient": lambda: filter_gradient(rows(2, 40, 8), 32, 32, 7, groups=32),
+    "a stem on images of any size": lambda: filtering("FPROP", [2, 3, *PIXELS], [16, 3, 3, 3], **SAME, stride=2),
+    "depthwise gradient": lambda: filter_gradient(rows(2, 40, 8), 32, 32, (7, 7), groups=32),
     "chain": lambda: inverted_residual([rows(2, 16, 5), 16, 4, 4], 32, 16),
 }
 

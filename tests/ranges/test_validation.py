@@ -23,9 +23,9 @@ def with_tensor(entry):
     return ranged(T, {"x": ["T"], "other": entry}, pointwise("MUL", ["x", "other"]))
 
 
-def convolution(x):
+def convolution(w):
     conv = node("CONV_FPROP", {"X": "x", "W": "w"})
-    return ranged(T, {"x": {"dim": x, "layout": "channels_last"}, "w": [4, 1, 1, 1]}, conv)
+    return ranged(T, {"x": {"dim": [2, 1, 3, 4], "layout": "channels_last"}, "w": w}, conv)
 
 
 def repeated():
@@ -69,7 +69,7 @@ FAULTY = {
         "a window of the whole image",
     ),
     "attribute": (ranged(T, {"x": ["T"]}, node("TOP_K", "x", k="T")), "cannot-vary", "`k` cannot vary"),
-    "pixels": (convolution([2, 1, "T", 4]), "cannot-vary", "an image's channels and pixels cannot vary"),
+    "filters": (convolution(["T", 1, 1, 1]), "cannot-vary", "the filters cannot vary"),
     "repeat": (repeated(), "cannot-vary", "`repeat` cannot vary"),
     "unreadable": (relu(dim=["(T + 1) // 2"]), "cannot-vary", "cannot tell `T` from its inputs' shapes"),
     "only a product": (relu(T | {"B": (1, 2, 4)}, ["B * T"]), "cannot-vary", "cannot tell"),

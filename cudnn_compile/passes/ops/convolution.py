@@ -8,6 +8,7 @@ from cudnn_compile.ops.convolution import Convolution
 from cudnn_compile.ops.shapes import channels_last
 from cudnn_compile.passes.editing import Editor
 from cudnn_compile.passes.rules import common_16bit_type, multiplications, repackings, share_read, sum_length
+from cudnn_compile.sizes import typical
 
 
 @sum_length.register
@@ -26,7 +27,7 @@ def _share(op: Convolution, node: Node, graph: Graph, port: str) -> float:
     """A filter with fewer taps than its stride skips pixels."""
     x, w, y = op.tensors(node, graph)
     axes = range(2, len(x.dim)) if port == op.roles.x else ()
-    return prod(min(1.0, w.dim[axis] * y.dim[axis] / x.dim[axis]) for axis in axes)
+    return prod(min(1.0, w.dim[axis] * typical(y.dim[axis]) / typical(x.dim[axis])) for axis in axes)
 
 
 def _is_packed_channels_last(tensor: Tensor) -> bool:

@@ -69,12 +69,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($paramet
   DYNAMIC_SHARED(memory);
   Shared& shared = *(Shared*)memory;
   const i64 X_IMAGE = $x_image, X_ROW = $x_row, X_COLUMN = $x_column;
-  constexpr u32 TILES_ACROSS = (Columns::RESULT - 1) / ACROSS + 1, TILES_DOWN = (Rows::RESULT - 1) / TALL + 1;
+  const u32 TILES_ACROSS = (Columns::results() - 1) / ACROSS + 1, TILES_DOWN = (Rows::results() - 1) / TALL + 1;
   const u32 tile = blockIdx.x / SHARES, tile_column = tile % TILES_ACROSS, tile_row = tile / TILES_ACROSS % TILES_DOWN;
   const Index image = tile / (TILES_ACROSS * TILES_DOWN);
   const int first_chunk = blockIdx.x % SHARES * OWN_CHUNKS, end_chunk = min(first_chunk + OWN_CHUNKS, CHUNKS);
   const int top = Rows::start(tile_row * TALL), left = Columns::start(tile_column * ACROSS);
-  const int window_top = max(0, min(top, Rows::IMAGE - WINDOW_ROWS)), window_left = max(0, min(left, Columns::IMAGE - WINDOW_COLUMNS));
+  const int window_top = max(0, min(top, Rows::elements() - WINDOW_ROWS)), window_left = max(0, min(left, Columns::elements() - WINDOW_COLUMNS));
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   const u32 vector = threadIdx.x % LANES, strip = threadIdx.x / LANES % STRIPS, band = threadIdx.x / (LANES * STRIPS);
   const Expansion expansion{warp};
@@ -98,7 +98,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($paramet
   const auto stage_hidden = [&](int chunk) {
     stage<PATCH, CHUNK>(shared.hidden, pixels, [&](u32 pixel, u32 within, bool& real) {
       const int row = top + pixel / PATCH_COLUMNS, column = left + pixel % PATCH_COLUMNS, channel = chunk * CHUNK + within;
-      real = (u32)row < Rows::IMAGE && (u32)column < Columns::IMAGE && channel < CHANNELS;
+      real = (u32)row < Rows::elements() && (u32)column < Columns::elements() && channel < CHANNELS;
       return pixels + (row * X_ROW + column * X_COLUMN + channel);
     });
   };
@@ -122,7 +122,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($paramet
       const bool is_in_patch = pixel < WINDOW && row < PATCH_ROWS && column < PATCH_COLUMNS;
       targets[slab][half] = (is_in_patch ? row * PATCH_COLUMNS + column : PATCH) * PITCH + expansion.first_channel() + lane % 4 * 2;
     }
-    if (top < 0 || left < 0 || top + PATCH_ROWS > Rows::IMAGE || left + PATCH_COLUMNS > Columns::IMAGE)
+    if (top < 0 || left < 0 || top + PATCH_ROWS > Rows::elements() || left + PATCH_COLUMNS > Columns::elements())
       for (u32 i = threadIdx.x; i < PATCH * PITCH / 8; i += THREADS) ((Pack<T, 8>*)shared.hidden)[i] = {};
   }
   grid_dependency_wait();

@@ -20,6 +20,7 @@ from cudnn_compile.ops.convolution import ConvFprop
 from cudnn_compile.passes.chains import is_depthwise, links_of
 from cudnn_compile.passes.cost import expected_us
 from cudnn_compile.rounding import ceil_div
+from cudnn_compile.sizes import varies
 
 _TRIED = 3
 _LINK_SLOWDOWN = 1.3  # of a convolution that runs alone
@@ -72,7 +73,8 @@ class _Chain:
         keep_shape = all(
             each.program.domain == link.result.dim for link, each in zip(self.links, self.epilogues, strict=True)
         )
-        return are_dense and have_one_type and keep_shape and all(map(_is_by_channel, self.epilogues[:-1]))
+        is_fixed = not varies(*x.dim[1:])  # a block's window must lie inside the image
+        return is_fixed and are_dense and have_one_type and keep_shape and all(map(_is_by_channel, self.epilogues[:-1]))
 
     def _chunk_start(self, shape: ChainShape) -> Index:
         return variable("chunk", ceil_div(self.conv.channels, shape.chunk)) * shape.chunk

@@ -9,7 +9,6 @@ constexpr int PATCH_ROWS = $patch_rows, PATCH_COLUMNS = $patch_columns, PITCH = 
 constexpr int SHIFT = Columns::FIRST & 3;  // a patch starts so many columns early, at a multiple of 4
 constexpr int VECTOR = $vector, PIECES = PATCH_COLUMNS / VECTOR, BATCH = $batch;  // how it is loaded
 constexpr bool CHANNELS_LAST = $channels_last;
-constexpr u32 ACROSS = (Columns::RESULT - 1) / (STRIPS * WIDE) + 1, BANDS = (Rows::RESULT - 1) / TALL + 1;
 constexpr Index CHANNELS = $channels;
 
 struct alignas(16) Shared { float patches[PLANES][PATCH_ROWS][PITCH], filters[PLANES][Rows::TAPS][FILTER_PITCH]; };
@@ -18,6 +17,7 @@ static_assert(sizeof(Shared) == $room);
 extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
   DYNAMIC_SHARED(memory);
   Shared& shared = *(Shared*)memory;
+  const u32 ACROSS = (Columns::results() - 1) / (STRIPS * WIDE) + 1, BANDS = (Rows::results() - 1) / TALL + 1;
   const i64 X_IMAGE = $x_image, X_CHANNEL = $x_channel, X_ROW = $x_row, X_COLUMN = $x_column;
   const Index ALL_PLANES = $all_planes, first_plane = (Index)(blockIdx.x / (ACROSS * BANDS)) * PLANES;
   const u32 first_strip = blockIdx.x % ACROSS * STRIPS, first_row = blockIdx.x / ACROSS % BANDS * TALL;
@@ -40,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
       const int row = top + place / PIECES, column = left + place % PIECES * VECTOR;
       const Index plane = plane_at(within);
       const T* const from = $image + ((i64)(plane / CHANNELS) * X_IMAGE + (i64)(plane % CHANNELS) * X_CHANNEL + row * X_ROW + column * X_COLUMN);
-      held[i] = load_if(row < Rows::IMAGE && (u32)column < Columns::IMAGE, (const Pack<T, VECTOR>*)from);
+      held[i] = load_if(row < Rows::elements() && (u32)column < Columns::elements(), (const Pack<T, VECTOR>*)from);
       targets[i] = &shared.patches[within][row - top][column - left];
     }
     FOR(i, BATCH) {
@@ -58,12 +58,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) $entry($parameters) {
     const u32 within = run / (TALL * STRIPS), own_strip = run / TURN % STRIPS;
     const int own_row = run % (TALL * STRIPS) / (TURN * STRIPS) * TURN + run % TURN;
     const u32 row = first_row + own_row, strip = first_strip + own_strip;
-    if (first_plane + within >= ALL_PLANES || row >= Rows::RESULT || strip * WIDE >= Columns::RESULT) continue;
+    if (first_plane + within >= ALL_PLANES || row >= Rows::results() || strip * WIDE >= Columns::results()) continue;
     const Index plane = first_plane + within;
     $fetch
 
     float sums[WIDE] = {};
-    const int end = min(start + Rows::end_under(own_row), Rows::IMAGE);
+    const int end = min(start + Rows::end_under(own_row), Rows::elements());
     for (int seen_row = max(start + Rows::first_under(own_row), 0); seen_row < end; ++seen_row) {
       const int r = Rows::tap(seen_row - start, own_row);
       if (r < 0) continue;

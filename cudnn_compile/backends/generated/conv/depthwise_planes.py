@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import gcd, lcm
+from math import lcm
 
 from cudnn_compile.backends.generated.codegen.index import variable
 from cudnn_compile.backends.generated.codegen.source import KernelSource
@@ -15,7 +15,7 @@ from cudnn_compile.devices import Device
 from cudnn_compile.ir import Graph
 from cudnn_compile.ops.convolution import ConvDgrad, ConvFprop
 from cudnn_compile.rounding import ceil_div, even_share, round_up
-from cudnn_compile.sizes import most
+from cudnn_compile.sizes import gcd, most, typical
 
 _MOST_SHARED_BYTES = 64 << 10
 _MOST_THREADS = 256
@@ -40,20 +40,20 @@ class _Planes:
 
     @property
     def strips(self) -> int:
-        rows, columns = self.conv.rows, self.conv.columns
-        return even_share(ceil_div(columns.result, self.wide), max(16, self.most_runs // rows.result))
+        rows, columns = typical(self.conv.rows.result), typical(self.conv.columns.result)
+        return even_share(ceil_div(columns, self.wide), max(16, self.most_runs // rows))
 
     @property
     def tall(self) -> int:
-        rows = self.conv.rows
-        unit = lcm(min(2, rows.result), rows.up)
-        return unit * even_share(ceil_div(rows.result, unit), max(1, self.most_runs // (self.strips * unit)))
+        rows = typical(self.conv.rows.result)
+        unit = lcm(min(2, rows), self.conv.rows.up)
+        return unit * even_share(ceil_div(rows, unit), max(1, self.most_runs // (self.strips * unit)))
 
     @property
     def _patch(self) -> tuple[int, int]:
         rows, columns = self.conv.rows, self.conv.columns
         width = round_up(columns.first % 4 + columns.span(self.strips * self.wide), 4)
-        return min(rows.span(self.tall), rows.image), width
+        return min(rows.span(self.tall), most(rows.image)), width
 
     @property
     def plane_bytes(self) -> int:

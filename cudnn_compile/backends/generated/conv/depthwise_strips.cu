@@ -9,11 +9,11 @@ typedef $type T;
 constexpr int THREADS = $threads, WIDTH = $width, WIDE = $wide, SPAN = $span, LANES = $lanes, DEPTH = $depth, FAR = $far;
 constexpr int BAND = $band, LAG = $lag, OPEN = (LAG + 1) * Rows::UP;  // steps, steps, and rows of results under way
 constexpr int TAPS = Rows::TAPS * Columns::TAPS, CHUNK = LANES * WIDTH;
-constexpr u32 STRIPS = (Columns::RESULT - 1) / WIDE + 1, BANDS = (Rows::RESULT - 1) / (BAND * Rows::UP) + 1;
 constexpr Index CHANNELS = $channels, CHUNKS = (CHANNELS - 1) / CHUNK + 1;
 
 extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($parameters) {
   __shared__ __align__(16) float filters[TAPS][CHUNK + WIDTH];
+  const u32 STRIPS = (Columns::results() - 1) / WIDE + 1, BANDS = (Rows::results() - 1) / (BAND * Rows::UP) + 1;
   const i64 X_IMAGE = $x_image, X_ROW = $x_row, X_COLUMN = $x_column;
   const Index IMAGES = $images, thread = (Index)(blockIdx.x / CHUNKS) * THREADS + threadIdx.x, place = thread / LANES;
   const Index first_channel = blockIdx.x % CHUNKS * CHUNK, own_channel = first_channel + thread % LANES * WIDTH;
@@ -21,8 +21,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($paramet
   const Index image = is_real ? place / (BANDS * STRIPS) : 0, vector = is_real ? own_channel / WIDTH : 0;
   const u32 strip = place % STRIPS, first_row = place / STRIPS % BANDS * (BAND * Rows::UP);
   const int top = Rows::start(first_row), left = Columns::start(strip * WIDE);
-  const int steps = min((Rows::RESULT - first_row - 1) / Rows::UP + 1, (u32)BAND) + LAG;
-  const u32 bottom = max(0, min(top + steps * Rows::DOWN, Rows::IMAGE));
+  const int steps = min((Rows::results() - first_row - 1) / Rows::UP + 1, (u32)BAND) + LAG;
+  const u32 bottom = max(0, min(top + steps * Rows::DOWN, Rows::elements()));
 
   // Steps that meet only the padding, above the image and below it, multiply nothing.
   int step = min(LAG, max(0, -top) / Rows::DOWN);
@@ -32,7 +32,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($paramet
 
   // These take rows that count from the present step's first, which is at `line`.
   const auto has = [&](int row, int column) {
-    return (u32)(top + step * Rows::DOWN + row) < bottom && (u32)(left + column) < Columns::IMAGE;
+    return (u32)(top + step * Rows::DOWN + row) < bottom && (u32)(left + column) < Columns::elements();
   };
   Pack<T, WIDTH> ahead[DEPTH * Rows::DOWN][SPAN];
   const auto ask = [&](int first) {
@@ -72,7 +72,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($paramet
     u32 rows[Rows::UP];
     FOR(i, Rows::UP) {
       const u32 row = first_row + (step - LAG) * Rows::UP + i;
-      live[i] = step >= LAG && step < steps && (Rows::RESULT % Rows::UP == 0 || row < Rows::RESULT);
+      live[i] = step >= LAG && step < steps && (Rows::results() % Rows::UP == 0 || row < Rows::results());
       rows[i] = live[i] ? row : first_row;
     }
     $fetch

@@ -19,6 +19,7 @@ from cudnn_compile.devices import Device
 from cudnn_compile.ir import Graph
 from cudnn_compile.ops.convolution import ConvDgrad, ConvFprop
 from cudnn_compile.rounding import ceil_div, even_share, round_up
+from cudnn_compile.sizes import typical
 
 _THREADS = 128
 _REGISTERS = 65536  # of a multiprocessor
@@ -64,9 +65,9 @@ class _Strips:
         """A thread's multiply-adds in a step."""
         return self.conv.taps * self.wide * self.width // self.conv.columns.up
 
-    def _blocks(self, band: int, images: int) -> int:
+    def _blocks(self, band: int) -> int:
         conv = self.conv
-        places = images * ceil_div(conv.rows.result, band * conv.rows.up)
+        places = conv.images * ceil_div(conv.rows.result, band * conv.rows.up)
         places *= ceil_div(conv.columns.result, self.wide)
         return ceil_div(places * self._lanes, _THREADS) * ceil_div(conv.channels, self._lanes * self.width)
 
@@ -75,19 +76,19 @@ class _Strips:
         conv, rows = self.conv, self.conv.rows
         loading = rows.down * self._span * (3 + self.width)
         storing = rows.up * self.wide * (3 + 4 * self.width)
-        steps = min(band + rows.lag, ceil_div(rows.image, rows.down))
+        steps = min(band + rows.lag, ceil_div(typical(rows.image), rows.down))
         staging = 300 + conv.taps * (1 + 5 * self._lanes * self.width / _THREADS)
         of_a_warp = staging + steps * (self._terms + loading + 20) + band * storing
 
-        def cost_at(images: int) -> float:
-            warps = ceil_div(self._blocks(band, images), conv.filtering.work.device.multiprocessors)
+        def cost_at(blocks: int) -> float:
+            warps = ceil_div(blocks, conv.filtering.work.device.multiprocessors)
             return of_a_warp * warps * (1 + 1 / min(warps, self.resident))
 
-        return band_average(cost_at, conv.images)
+        return band_average(cost_at, self._blocks(band))
 
     @cached_property
     def _band(self) -> int:
-        steps = ceil_div(self.conv.rows.result, self.conv.rows.up)
+        steps = ceil_div(typical(self.conv.rows.result), self.conv.rows.up)
         return min(sorted({even_share(steps, most) for most in range(1, _MOST_BAND + 1)}), key=self._cost_with)
 
     @property
@@ -114,7 +115,7 @@ class _Strips:
     def generate(self) -> Generated:
         conv, source, image = self.conv, KernelSource(), self.conv.filtering.image
         work, epilogue = conv.filtering.work, conv.filtering.work.epilogue()
-        blocks = self._blocks(self._band, conv.images)
+        blocks = self._blocks(self._band)
         launch = source.launch(
             "conv/depthwise_strips",
             [epilogue.program],
@@ -153,7 +154,7 @@ def _propose(region: Graph, device: Device) -> Iterator[Generated]:
         return
     image, columns = conv.filtering.image, conv.columns
     widths = [w for w in (8, 4, 2, 1) if w * image.dtype.size <= 16 and conv.channels % w == 0 and is_aligned(image, w)]
-    wides = sorted({round_up(even_share(columns.result, most), columns.up) for most in (2, 4, 8)})
+    wides = sorted({round_up(even_share(typical(columns.result), most), columns.up) for most in (2, 4, 8)})
     for depth, tried in ((1, 2), (2, 1)):
         shapes = (_Strips(conv, width, wide, depth) for width in widths for wide in wides)
         fitting = sorted((shape for shape in shapes if shape.resident >= 2), key=lambda shape: shape.cost)

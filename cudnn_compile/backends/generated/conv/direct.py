@@ -17,6 +17,7 @@ from cudnn_compile.devices import Device
 from cudnn_compile.ir import Graph
 from cudnn_compile.ops.convolution import ConvDgrad, ConvFprop
 from cudnn_compile.rounding import ceil_div, even_share
+from cudnn_compile.sizes import typical
 
 _THREADS = 128
 _SUPERSEDED_SLOWDOWN = 8  # so far behind `depthwise` that it is timed only on request
@@ -29,7 +30,7 @@ def _direct(filtering: Filtering, most_pixels: int) -> Generated:
     epilogue, dim, width = work.epilogue(), work.result.dim, gcd(channels_out, 4)
     rank, order, terms = len(dim), filtering.image.axis_order, prod(filtering.summed)
     along = next((axis for axis in order if axis > 1 and dim[axis] > 1), 2)
-    count = even_share(dim[along], most_pixels)
+    count = even_share(typical(dim[along]), most_pixels)
     shares = tuple(ceil_div(size, {1: width, along: count}.get(axis, 1)) for axis, size in enumerate(dim))
     place = [coordinate_of(variable("thread", prod(shares)), shares, order, axis) for axis in range(rank)]
     channel, stepping = place[1] * width, place[along] * count + vector_number(count)

@@ -1,11 +1,16 @@
 // X is IMAGES by C by H by W, DY or Y is IMAGES by K by P by Q, and a filter is R by S.
-#define IMAGES $images  // it may vary, and so may the strides
-constexpr int C = $c, H = $h, W = $w, K = $k, P = $p, Q = $q, R = $r, S = $s;
+constexpr int C = $c, K = $k, R = $r, S = $s;
 constexpr int STRIDE_H = $stride_h, STRIDE_W = $stride_w, DILATE_H = $dilate_h, DILATE_W = $dilate_w;
 constexpr int PAD_H = $pad_h, PAD_W = $pad_w;
 constexpr int WINDOW = $window;  // the rows of DY that one row of X meets
 constexpr bool FLIPPED = $flipped;
-// The strides, in elements.
+// These may vary.
+#define IMAGES $images
+#define H $h
+#define W $w
+#define P $p
+#define Q $q
+// So may the strides, in elements.
 #define X_IMAGE $x_image
 #define X_CHANNEL $x_channel
 #define X_ROW $x_row

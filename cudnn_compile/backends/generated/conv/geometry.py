@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from cudnn_compile.backends.generated.codegen.source import filled
 from cudnn_compile.ir import Tensor
 from cudnn_compile.ops.convolution import Convolution
-from cudnn_compile.sizes import gcd
+from cudnn_compile.sizes import gcd, typical, with_each_size
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,11 @@ class Geometry:
     def declarations(self) -> str:
         """The same as constants of a kernel."""
         return filled("conv/geometry.cuh", **asdict(self), window=self.window)
+
+    @property
+    def typical(self) -> "Geometry":
+        """With numbers in place of the sizes that vary, for choosing tiles."""
+        return with_each_size(self, typical)
 
     @property
     def window(self) -> int:

@@ -12,7 +12,6 @@ constexpr int GROUPS = $groups, FILTERS = $filters, OCTETS = (FILTERS + 7) / 8, 
 constexpr int C_IN = $channels_in, C_OUT = $channels_out;  // of a group
 constexpr int QUADS = (C_IN + 3) / 4, TERMS = R * S * QUADS, STEPS = (TERMS + 3) / 4;  // all in quads
 constexpr int PATCH_ROWS = $patch_rows, PATCH_COLUMNS = $patch_columns, PITCH = $pitch;
-constexpr int STRIPS = (Q + WIDE - 1) / WIDE, BANDS = (P + TALL - 1) / TALL;
 constexpr int CHUNKS = (C_OUT + FILTERS - 1) / FILTERS, SHARES = $shares, WIDTH = $width, COUNT = $count;
 // A slab's results pass through shared memory, to be finished in the order in which they are stored.
 constexpr bool CHANNELS_LAST = $channels_last;
@@ -28,7 +27,7 @@ static_assert(sizeof(Shared) <= $room);
 extern "C" __global__ void __launch_bounds__(THREADS, $resident) $entry($parameters) {
   DYNAMIC_SHARED(memory);
   Shared& shared = *(Shared*)memory;
-  const int TILES = IMAGES * BANDS * STRIPS;
+  const int STRIPS = (Q + WIDE - 1) / WIDE, BANDS = (P + TALL - 1) / TALL, TILES = IMAGES * BANDS * STRIPS;
   const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int first_group = blockIdx.x % SHARES / CHUNKS * GROUPS, first_filter = blockIdx.x % SHARES % CHUNKS * FILTERS;
   const Index first_channel = first_group * C_OUT + first_filter;

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from math import gcd, prod
+from math import prod
 from typing import Any
 
 from cudnn_compile.backends.generated.codegen.index import flag, variable
@@ -19,6 +19,7 @@ from cudnn_compile.devices import Device
 from cudnn_compile.ir import Graph
 from cudnn_compile.ops.convolution import ConvDgrad, ConvFprop
 from cudnn_compile.rounding import ceil_div, even_share, round_up
+from cudnn_compile.sizes import gcd
 
 _WARPS = 4
 _MOST_OCTETS = 8  # of channels, that a block makes
@@ -60,8 +61,8 @@ class _Narrow:
     @cached_property
     def tile(self) -> tuple[int, int]:
         """The height and width that spend least on pixels past the edges, and on staging patches that overlap."""
-        shape, pixels = self.shape, 16 * _WARPS * self.slabs
-        unit = 1 if self.filtering.writes_channels_last else gcd(shape.q, 16)
+        shape, pixels = self.shape.typical, 16 * _WARPS * self.slabs
+        unit = 1 if self.filtering.writes_channels_last else gcd(self.shape.q, 16)
         widths = range(unit, min(shape.q, pixels) + 1, unit)
 
         def cost(tile: tuple[int, int]) -> float:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from math import gcd, prod
+from math import prod
 
 from cudnn_compile.backends.generated.codegen.index import Index
 from cudnn_compile.backends.generated.conv.geometry import Geometry, is_aligned
@@ -11,7 +11,7 @@ from cudnn_compile.backends.generated.gemm.tma import BOX_LINES, Coordinates
 from cudnn_compile.ir import Tensor
 from cudnn_compile.plan.steps import TensorMap
 from cudnn_compile.rounding import ceil_div
-from cudnn_compile.sizes import typical
+from cudnn_compile.sizes import gcd, typical
 
 MOST_STRIDE = 4  # a box spans at most 256 elements of an axis
 
@@ -50,13 +50,14 @@ class Patches:
     def cover_more_than(self, times: float, spare: int = 0) -> bool:
         """Whether the patches have more than so many `times` the real pixels, and a number to `spare`.
 
-        Where the images vary, that must be so both at their typical number and on average.
+        Where sizes vary, that must be so both at the typical ones and on average.
         """
 
-        def excess(count: int, images: int) -> float:
-            return count * BOX_LINES / (times * images * self.rows * self.columns + spare)
+        def excess(count: int, pixels: int) -> float:
+            return count * BOX_LINES / (times * pixels + spare)
 
-        return min(band_average(excess, self.count, self.images), excess(typical(self.count), typical(self.images))) > 1
+        sizes = self.count, self.images * self.rows * self.columns
+        return min(band_average(excess, *sizes), excess(*map(typical, sizes))) > 1
 
     def corner(self, number: Index) -> Coordinates:
         """The first column, row and image of a patch."""

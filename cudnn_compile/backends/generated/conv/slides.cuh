@@ -1,6 +1,7 @@
-// How a depthwise filter slides along one axis: see slides.py.
-template <int IMAGE_, int RESULT_, int TAPS_, int UP_, int DOWN_, int DILATION, int FIRST_, int PHASE> struct Slide {
-  static constexpr int IMAGE = IMAGE_, RESULT = RESULT_, TAPS = TAPS_, UP = UP_, DOWN = DOWN_, FIRST = FIRST_;
+// How a depthwise filter slides along one axis: see slides.py. `Rows` and `Columns` add the lengths of their axis, which
+// may vary: the image's `elements()`, and the `results()`.
+template <int TAPS_, int UP_, int DOWN_, int DILATION, int FIRST_, int PHASE> struct Slide {
+  static constexpr int TAPS = TAPS_, UP = UP_, DOWN = DOWN_, FIRST = FIRST_;
   // A run of results that starts at a multiple of UP meets the image from here on.
   static INLINE int start(int first_result) { return first_result / UP * DOWN + FIRST; }
   // Whether element `seen` and `tap` make a term of any result, and of which. Both count from the start of a run.

@@ -57,9 +57,13 @@ class Slide:
     def stride_in(self, tensor: Tensor) -> int:
         return 0 if self.axis is None else tensor.strides_over(tensor.dim)[self.axis]
 
-    def __str__(self) -> str:
-        settings = self.image, self.result, self.taps, self.up, self.down, self.dilation, self.first, self._phase
-        return f"Slide<{', '.join(map(str, settings))}>"
+    def declaration(self, name: str) -> str:
+        settings = self.taps, self.up, self.down, self.dilation, self.first, self._phase
+        return (
+            f"struct {name} : Slide<{', '.join(map(str, settings))}> {{\n"
+            f"  static INLINE int elements() {{ return {self.image}; }}\n"
+            f"  static INLINE int results() {{ return {self.result}; }}\n}};\n"
+        )
 
 
 @dataclass(frozen=True)
@@ -96,7 +100,7 @@ class Depthwise:
         return prod(self.filtering.summed)
 
     def declarations(self) -> str:
-        return f"{template('conv/slides.cuh')}typedef {self.rows} Rows;\ntypedef {self.columns} Columns;"
+        return template("conv/slides.cuh") + self.rows.declaration("Rows") + self.columns.declaration("Columns")
 
     def weight_at(self, channel: Index, tap: Index) -> Access:
         """The taps are in row-major order, as the slides count them."""

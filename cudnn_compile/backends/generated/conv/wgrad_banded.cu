@@ -6,7 +6,7 @@
 $geometry
 constexpr int WIDE = $wide, TALL = $tall, STAGES = $stages, THREADS = 256, EACH = 4;  // channels of a warp
 constexpr int SPAN = (WIDE - 1) * STRIDE_W + (S - 1) * DILATE_W + 1;
-constexpr int STRIPS = (Q + WIDE - 1) / WIDE, BANDS = (P + TALL - 1) / TALL, GROUPS = (C + 31) / 32;
+constexpr int GROUPS = (C + 31) / 32;
 // A stage holds STRIDE_H rows of X and one of DY, as [column][image][channel].
 constexpr int IMAGE_BYTES = 64, COLUMN_BYTES = 16 * IMAGE_BYTES, STAGE_BYTES = (STRIDE_H * SPAN + WIDE) * COLUMN_BYTES;
 
@@ -28,6 +28,7 @@ struct Column {
 
 extern "C" __global__ void __launch_bounds__(THREADS, $blocks_per_sm) $entry($parameters) {
   DYNAMIC_SHARED(memory);
+  const int STRIPS = (Q + WIDE - 1) / WIDE, BANDS = (P + TALL - 1) / TALL;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, slice = blockIdx.x / GROUPS;
   const int first_channel = blockIdx.x % GROUPS * 32, first_q = slice % STRIPS * WIDE, first_p = slice / STRIPS % BANDS * TALL;
   const int first_w = first_q * STRIDE_W - PAD_W, first_h = first_p * STRIDE_H - PAD_H;

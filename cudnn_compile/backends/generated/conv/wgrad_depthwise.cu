@@ -8,9 +8,10 @@ typedef $x_type X;
 typedef $dy_type Dy;
 constexpr int CHANNELS = $channels, WIDE = $wide, TALL = $tall, LANES = $lanes, TEAMS = $teams, SLICES = $slices;
 constexpr int SPAN = (WIDE - 1) * STRIDE_W + (S - 1) * DILATE_W + 1;
-constexpr int STRIPS = (Q + WIDE - 1) / WIDE, BANDS = (P + TALL - 1) / TALL, GROUPS = (C / CHANNELS + LANES - 1) / LANES;
+constexpr int GROUPS = (C / CHANNELS + LANES - 1) / LANES;
 
 extern "C" __global__ void __launch_bounds__(LANES * TEAMS, $blocks_per_sm) $entry($parameters) {
+  const int STRIPS = (Q + WIDE - 1) / WIDE, BANDS = (P + TALL - 1) / TALL;
   // The shuffle tells the compiler that a warp is all in one team.
   const int lane = threadIdx.x % LANES, team = LANES % 32 ? threadIdx.x / LANES : __shfl_sync(~0u, threadIdx.x / LANES, 0);
   const int slice = blockIdx.x / GROUPS, first_channel = blockIdx.x % GROUPS * LANES * CHANNELS;

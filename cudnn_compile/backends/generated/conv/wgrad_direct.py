@@ -34,7 +34,12 @@ def _propose_depthwise(region: Graph, device: Device) -> Iterator[Generated]:
     shape = _channels_last_geometry(work)
     if not (shape and work.result.dim[1] == 1 and shape.k == shape.c and shape.x_channel == 1):
         return
-    if _suits_tensor_cores(work, shape) and is_aligned(work["X"], 8) and typical(shape.images) >= 4 and shape.p >= 4:
+    if (
+        _suits_tensor_cores(work, shape)
+        and is_aligned(work["X"], 8)
+        and typical(shape.images) >= 4
+        and typical(shape.p) >= 4
+    ):
         yield from _banded(work, shape)
     for channels in (2, 1, 4):
         # Teams of one warp, or as wide as a pixel: then no lane idles, and a block reads whole rows of memory.
@@ -75,25 +80,26 @@ def _sliced(
 
 def _band_heights(shape: Geometry) -> list[int]:
     """The heights that cut DY's rows into even bands, tallest first."""
-    return list(dict.fromkeys(ceil_div(shape.p, bands) for bands in range(1, min(shape.p, 256) + 1)))
+    rows = typical(shape.p)
+    return list(dict.fromkeys(ceil_div(rows, bands) for bands in range(1, min(rows, 256) + 1)))
 
 
 def _depthwise(work: Contraction, shape: Geometry, channels: int, lanes: int) -> Iterator[Generated]:
     x, dy = work["X"], work["DY"]
     if shape.c % channels or shape.c <= 32 * (channels - 1) or not all(is_aligned(t, channels) for t in (x, dy)):
         return
-    window, taps = shape.window, shape.r * shape.s
+    window, taps, usual = shape.window, shape.r * shape.s, shape.typical
 
     def registers(wide: int) -> int:
         line = shape.stride_h * shape.span(wide)
         return channels * (taps + window * wide + line) + (line + wide) * ceil_div(channels * x.dtype.size, 4) + 24
 
     def work_per_row(wide: int) -> int:
-        return ceil_div(shape.q, wide) * (channels * taps * wide + 3 * (shape.stride_h * shape.span(wide) + wide))
+        return ceil_div(usual.q, wide) * (channels * taps * wide + 3 * (shape.stride_h * shape.span(wide) + wide))
 
     fitting = [
         wide
-        for wide in range(min(shape.q, 2 * channels, 4), 9)
+        for wide in range(min(usual.q, 2 * channels, 4), 9)
         if registers(wide) <= 240 and window * taps * wide * channels <= 6000
     ]
     if not fitting:
@@ -106,10 +112,10 @@ def _depthwise(work: Contraction, shape: Geometry, channels: int, lanes: int) ->
     if not teams:
         return
     slices = work.affordable(max(1, work.device.multiprocessors // groups))
-    strips = typical(shape.images) * ceil_div(shape.q, wide)
+    strips = usual.images * ceil_div(usual.q, wide)
 
     def duration(tall: int) -> float:
-        return ceil_div(strips * ceil_div(shape.p, tall), slices * teams) * (tall + window / 2 + 1)
+        return ceil_div(strips * ceil_div(usual.p, tall), slices * teams) * (tall + window / 2 + 1)
 
     tall = min(_band_heights(shape), key=duration)
     yield _sliced(
@@ -133,11 +139,11 @@ def _depthwise(work: Contraction, shape: Geometry, channels: int, lanes: int) ->
 
 
 def _banded(work: Contraction, shape: Geometry) -> Iterator[Generated]:
-    window, most = shape.window, min(8, (16 - shape.span(1)) // shape.stride_w + 1)
+    window, widest = shape.window, min(8, (16 - shape.span(1)) // shape.stride_w + 1)
     registers = 16 * shape.r + 8 * window + 32 * shape.stride_h + 40
-    if most < 3 or registers > 255:
+    if widest < 3 or registers > 255:
         return
-    wide = even_share(shape.q, most)
+    wide = even_share(typical(shape.q), widest)
     stage, diagonals = (shape.stride_h * shape.span(wide) + wide) * 1024, shape.r * shape.s * wide * 33 * 4
     groups, strips = ceil_div(shape.c, 32), ceil_div(shape.q, wide) * ceil_div(shape.images, 16)
     for resident in (1,) if registers > 128 else (2, 1):
@@ -149,7 +155,7 @@ def _banded(work: Contraction, shape: Geometry) -> Iterator[Generated]:
 
         def duration(tall: int, at_once: int = at_once) -> float:
             """Memory is the limit, and two thirds of the multiprocessors can keep it busy."""
-            full, rest = divmod(groups * typical(strips) * ceil_div(shape.p, tall), at_once)
+            full, rest = divmod(groups * typical(strips * ceil_div(shape.p, tall)), at_once)
             return (full + max(rest / at_once, 2 / 3 * (rest > 0))) * (tall + window / 2 + 3)
 
         for tall in sorted(_band_heights(shape), key=duration)[:2]:
@@ -181,19 +187,19 @@ def _narrow(work: Contraction, shape: Geometry, resident: int) -> Iterator[Gener
     dense = (shape.c == 1 or shape.x_channel == 1) and shape.x_column == shape.c
     packed = dense and x.alignment >= 16 and gcd(shape.x_image, shape.x_row, shape.w * shape.c) % 8 == 0
     shift = -shape.pad_w * shape.c % 8 if packed else 0
-    wide = round_up(even_share(shape.q, 128), 16)
+    wide = round_up(even_share(typical(shape.q), 128), 16)
     pitch = round_up(shift + shape.span(wide) * shape.c, 8)
 
     def shared_bytes(tall: int) -> int:
         return 4 * (tall * wide * (filters + 8) + shape.reach(tall) * pitch)
 
     room = work.device.shared_memory // resident - 1024
-    fitting = [tall for tall in range(1, min(shape.p, 16) + 1) if shared_bytes(tall) <= room]
+    fitting = [tall for tall in range(1, min(typical(shape.p), 16) + 1) if shared_bytes(tall) <= room]
     if not fitting:
         return
     groups, strips = ceil_div(shape.k, filters), shape.images * ceil_div(shape.q, wide)
     slices = work.affordable(max(1, resident * work.device.multiprocessors // groups))
-    tall = min(fitting, key=lambda tall: ceil_div(typical(strips) * ceil_div(shape.p, tall), slices) * (tall + 0.5))
+    tall = min(fitting, key=lambda tall: ceil_div(typical(strips * ceil_div(shape.p, tall)), slices) * (tall + 0.5))
     items = strips * ceil_div(shape.p, tall)
     slices = min(slices, most(items)) if varies(items) else even_share(items, slices)
     yield _sliced(

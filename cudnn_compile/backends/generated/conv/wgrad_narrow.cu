@@ -7,7 +7,7 @@ $geometry
 constexpr int TALL = $tall, WIDE = $wide, WARPS = $warps, THREADS = 32 * WARPS, SLICES = $slices;
 constexpr int FILTERS = $filters;  // of the K, how many a block takes: a multiple of 16
 constexpr int TAPS = R * S * C, EACH = (TAPS + 8 * WARPS - 1) / (8 * WARPS);  // fragments of eight taps a warp
-constexpr int STRIPS = (Q + WIDE - 1) / WIDE, BANDS = (P + TALL - 1) / TALL, GROUPS = (K + FILTERS - 1) / FILTERS;
+constexpr int GROUPS = (K + FILTERS - 1) / FILTERS;
 constexpr int PATCH_ROWS = $patch_rows, PITCH = $pitch, DY_PITCH = FILTERS + 8;
 constexpr int PATCH = TALL * WIDE * DY_PITCH, STAGE = PATCH + PATCH_ROWS * PITCH;
 // With PACKED, rows of X are dense and aligned. They are copied 16 bytes at a time, starting SHIFT elements early.
@@ -18,6 +18,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, $blocks_per_sm) $entry($pa
   DYNAMIC_SHARED(memory);
   const u16 *x = (const u16*)$x, *dy = (const u16*)$dy;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int STRIPS = (Q + WIDE - 1) / WIDE, BANDS = (P + TALL - 1) / TALL;
   const int ITEMS = IMAGES * BANDS * STRIPS, slice = blockIdx.x / GROUPS, first_filter = blockIdx.x % GROUPS * FILTERS;
   constexpr int PIXEL = STRIDE_W * C;  // elements of the patch between neighbouring pixels of DY
   int taps[EACH];

@@ -77,3 +77,5 @@ inline void mma_bf16(float (&sum)[4], const u32 (&a)[4], const u32 (&b)[2]) {
 INLINE void multiply_wide(u32 a, u32 b, u32& high, u32& low) { high = (u64)a * b >> 32, low = a * b; }
 INLINE void load_words_once(u32 (&to)[4], const void* from) { memcpy(to, from, 16); }
 INLINE void prefetch_run(const void*, u32) {}
+
+inline void compute_now(u64) {}

@@ -255,6 +255,12 @@ class Index:
             else:
                 yield from atom.dividend.variables()
 
+    @property
+    def divides_at_run_time(self) -> bool:
+        """Whether a divisor varies. A division by it is slow, and the compiler does not move it out of a loop."""
+        divisions = (atom for atom, _ in self.terms if isinstance(atom, Quotient | Remainder))
+        return any(varies(each.divisor) or each.dividend.divides_at_run_time for each in divisions)
+
     def as_factor(self) -> str:
         """The source, fit to stand on the left of `*`, `/` or `%`."""
         return str(self) if self._lone_atom() and not self.needs_64_bits else f"({self})"

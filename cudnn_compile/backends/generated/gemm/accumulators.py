@@ -20,6 +20,7 @@ from cudnn_compile.backends.generated.codegen.tile import Names, Position, Threa
 from cudnn_compile.backends.generated.gemm.contraction import Epilogue
 from cudnn_compile.backends.generated.gemm.product import BlockScale, Placer
 from cudnn_compile.ir import Shape, Tensor
+from cudnn_compile.sizes import varies
 
 _LANE = variable("lane", 32)
 _BATCH_OF_ELEMENTS = 32  # for each row: so many are loaded, computed and stored at a time
@@ -61,7 +62,9 @@ class Accumulators:
 
     def _place(self, epilogue: Epilogue, row: Index, column: Index) -> tuple[Position, Condition]:
         """A position that is safe to read, and whether it is this row's and column's."""
-        position, is_inside = self.position(self.batch, row.clamped(self.m), column.clamped(self.n)), ALWAYS
+        # A patch past the last lies outside the domain anyway. Unclamped, its rows share the work of finding it.
+        safe_row = row if self.may_overhang and varies(self.m) else row.clamped(self.m)
+        position, is_inside = self.position(self.batch, safe_row, column.clamped(self.n)), ALWAYS
         if self.may_overhang:
             position, is_inside = within_domain(position, epilogue.program.domain)
         return position, row.within(self.m) & column.within(self.n) & is_inside

@@ -55,6 +55,7 @@ extern "C" __global__ void $cluster_attribute __launch_bounds__($threads, 2) $en
   grid_dependency_wait();
   launch_dependents();
   if (is_producer && elect_one()) {
+    if ($a_divides) each_box_of_a(tile.first_step, ComputeCorner{});
     _Pragma("unroll 1") for (int step = 0; step < tile.steps; ++step, pipeline.advance()) {
       const u32 stage = pipeline.address(), barrier = pipeline.producer_acquire();
       const auto to_stage = [&](const TensorMap& map, int offset, int x, int y, int z, int w) {

@@ -22,7 +22,7 @@ from cudnn_compile.ops.convolution import Convolution
 from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.passes.cost import expected_us
 from cudnn_compile.rounding import ceil_div, round_up
-from cudnn_compile.sizes import gcd, least, most, typical
+from cudnn_compile.sizes import gcd, least, most, typical, varies
 
 _MOST_PRODUCTS = 2**31  # multiply-adds: about 5 µs of the tensor cores
 _FEWEST_ROWS = 9  # fewer are streamed
@@ -93,7 +93,8 @@ class _ClusterKernel(HopperKernel):
         number = number.clamped(vectors)
         row, column = number // across, number % across * width
         m, n = scheduler.m * self.tiling.bm + row, scheduler.n(branch) * self._columns + column
-        position = product.position(scheduler.batch, m.clamped(product.a.lines), n.clamped(product.b.lines))
+        safe_m = m if product.a.in_patches and varies(product.a.lines) else m.clamped(product.a.lines)
+        position = product.position(scheduler.batch, safe_m, n.clamped(product.b.lines))
         position, is_inside = within_domain(position, epilogue.program.domain)
         live = is_own & m.within(product.a.lines) & n.within(product.b.lines) & is_inside
         sums = [f"totals[{side}][u][e]" for side in range(product.sides)]

@@ -52,6 +52,7 @@ extern "C" __global__ void $cluster_attribute __launch_bounds__(128 * (CONSUMERS
       grid_dependency_wait();
       for (u32 number = first_tile; number < scheduler.count(); number += CLUSTERS) {
         const Tile tile = $tile;
+        if ($a_divides) each_box_of_a(tile, tile.first_step, ComputeCorner{});
         _Pragma("unroll 1") for (int step = 0; step < tile.steps; ++step, pipeline.advance()) {
           const u32 stage = pipeline.address(), barrier = pipeline.producer_acquire();
           each_box_of_a(tile, tile.first_step + step, [&](const TensorMap& map, int offset, int x, int y, int z, int w) {

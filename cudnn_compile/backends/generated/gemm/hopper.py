@@ -16,14 +16,21 @@ from cudnn_compile.backends.generated.gemm.accumulators import Accumulators
 from cudnn_compile.backends.generated.gemm.contraction import Contraction, Epilogue
 from cudnn_compile.backends.generated.gemm.hopper_tiling import Tiling, chain_steps, promotes, tilings
 from cudnn_compile.backends.generated.gemm.scheduler import Scheduler
-from cudnn_compile.backends.generated.gemm.tma import BOX_LINES, LINE_BYTES, Box, TmaProduct, tma_product_of
+from cudnn_compile.backends.generated.gemm.tma import (
+    BOX_LINES,
+    LINE_BYTES,
+    Box,
+    Coordinates,
+    TmaProduct,
+    tma_product_of,
+)
 from cudnn_compile.backends.generated.gemm.wgmma import wgmma_atom
 from cudnn_compile.devices import Device
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph
 from cudnn_compile.ops.convolution import Convolution
 from cudnn_compile.ops.matmul import Matmul
-from cudnn_compile.plan.steps import KernelLaunch
+from cudnn_compile.plan.steps import KernelLaunch, TensorMap
 from cudnn_compile.rounding import ceil_div, round_up
 from cudnn_compile.sizes import least, most
 
@@ -82,14 +89,18 @@ class HopperKernel:
     def _stage_bytes(self) -> int:
         return self._a_rows * self._a_line_bytes + self.tiling.bn * LINE_BYTES
 
-    def boxes_of_a(self, source: KernelSource) -> str:
+    def _boxes_of_a(self) -> tuple[int, int, TensorMap, Coordinates]:
+        """How many there are, and the lines, descriptor and corner of the one numbered `box`."""
         a, scheduler = self._first.a, self._scheduler
         lines = self._a_rows if self._a_is_one_box else BOX_LINES
         count = self._a_rows // lines
         line = scheduler.m * self.tiling.bm + variable("box", count) * lines
-        tiling, corner = a.locate(Box(lines, self._first.terms, scheduler.batch, line, scheduler.step))
+        return count, lines, *a.locate(Box(lines, self._first.terms, scheduler.batch, line, scheduler.step))
+
+    def boxes_of_a(self, source: KernelSource) -> str:
+        count, lines, tiling, corner = self._boxes_of_a()
         place = f"box * {lines * self._a_line_bytes}, {', '.join(map(str, corner))}"
-        return f"FOR(box, {count}) visit({source.tensor_map(a.tensor, tiling)}, {place});"
+        return f"FOR(box, {count}) visit({source.tensor_map(self._first.a.tensor, tiling)}, {place});"
 
     def boxes_of_b(self, source: KernelSource, branch: int) -> str:
         """The blocks of a cluster each load a share of the boxes, for all of them."""
@@ -144,6 +155,7 @@ class HopperKernel:
             "main_loop": main_loop,
             "declarations": declarations,
             "boxes_of_a": self.boxes_of_a(source),
+            "a_divides": any(coordinate.divides_at_run_time for coordinate in self._boxes_of_a()[-1]),
             "boxes_of_b": self._scheduler.by_branch([self.boxes_of_b(source, branch) for branch in branches]),
             "prefetch_descriptors": " ".join(f"tma_prefetch_descriptor({name});" for name in source.tensor_maps),
         }

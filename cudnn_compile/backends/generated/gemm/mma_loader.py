@@ -3,18 +3,25 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from cudnn_compile.backends.generated.codegen.index import Index, unrolled, variable
-from cudnn_compile.backends.generated.codegen.source import KernelSource
+from cudnn_compile.backends.generated.codegen.index import Index, Within, unrolled, variable
+from cudnn_compile.backends.generated.codegen.source import Access, KernelSource
 from cudnn_compile.backends.generated.gemm.product import CHUNK, Operand, Product
 from cudnn_compile.rounding import ceil_div
 
 
 class LoaderCode(NamedTuple):
-    """The declaration of its registers, and its parts of `fetch` and `deliver` in mma_loop.cuh."""
+    """What goes before the loop, such as its registers, and its parts of `fetch` and `deliver` in mma_loop.cuh."""
 
     registers: str
     fetch: str
     deliver: str
+
+
+def _divisions_before_the_loop(access: Access, count: int) -> str:
+    """Code that finds each chunk's pixel once, where that takes dividing by an image's height or width."""
+    indices = [access.offset, *(test.index for test in access.inside.tests if isinstance(test, Within))]
+    calls = " ".join(f"compute_now({index});" for index in indices if index.divides_at_run_time)
+    return calls and f"FOR(i, {count}) {{ const int step = tile.first_step, e = 0; {calls} }}\n"
 
 
 @dataclass(frozen=True)
@@ -51,26 +58,27 @@ class Loader:
         inside = line.within(self.operand.lines) & term.within(self.product.k) & access.inside
         access = replace(access, inside=inside)
         each, target = f"FOR(i, {count}) if ({number.within(chunks)})", f"{stage}.chunk({number})"
+        early = _divisions_before_the_loop(access, count) if self.in_chunks or self.along_k else ""
 
         if self.is_async:
             place, length = (term, self.product.k) if self.along_k else (line, self.operand.lines)
             size = f"{place} + {CHUNK} > {length} ? {2 * (length % CHUNK)} : 16" if length % CHUNK else "16"
             return LoaderCode(
-                "", f"{each} cp_async_start({target}, {source.address(access)}, {inside} ? ({size}) : 0);", ""
+                early, f"{each} cp_async_start({target}, {source.address(access)}, {inside} ? ({size}) : 0);", ""
             )
         held, stored = source.variable(), access.tensor.dtype.cuda
         if self.in_chunks:
             pack = f"Pack<{stored}, {CHUNK}>"
             pairs = ", ".join(f"pair_of<T>({held}[i], {pair})" for pair in range(CHUNK // 2))
             return LoaderCode(
-                f"{pack} {held}[{count}];",
+                f"{early}{pack} {held}[{count}];",
                 f"{each} {held}[i] = {inside} ? load<{CHUNK}>({source.address(access)}) : {pack}{{}};",
                 f"{each} *(Pack<T, {CHUNK}>*){target} = {{{{{pairs}}}}};",
             )
         element = source.stored(access) if stored == "i4" else f"load_if({inside}, {source.address(access)})"
         widening = f"float values[{CHUNK}]; FOR(e, {CHUNK}) values[e] = widen({held}[i][e]);"
         return LoaderCode(
-            f"{stored} {held}[{count}][{CHUNK}];",
+            f"{early}{stored} {held}[{count}][{CHUNK}];",
             f"{each} FOR(e, {CHUNK}) {held}[i][e] = {element};",
             f"{each} {{ {widening} store((T*){target}, values); }}",
         )

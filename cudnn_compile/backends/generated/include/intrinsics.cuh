@@ -108,3 +108,6 @@ INLINE void ldmatrix_trans(u32 (&to)[4], const void* row) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 INLINE void mma_f16(float (&sum)[4], const u32 (&a)[4], const u32 (&b)[2]) { MMA("f16"); }
 INLINE void mma_bf16(float (&sum)[4], const u32 (&a)[4], const u32 (&b)[2]) { MMA("bf16"); }
+
+// Has the value computed here, before a loop, which then reuses whatever part of it is the same at every step.
+INLINE void compute_now(u64 value) { asm volatile("" ::"l"(value)); }

@@ -8,6 +8,13 @@
 
 INLINE bool is_near_end(const Tile& tile, int step) { return step == (tile.steps > 6 ? tile.steps - 6 : 0); }
 
+// Visits a box before the loop over the steps, so that the divisions in its coordinates are done once for a tile.
+struct ComputeCorner {
+  INLINE void operator()(const TensorMap&, int, int x, int y, int z, int w) const {
+    compute_now(x), compute_now(y), compute_now(z), compute_now(w);
+  }
+};
+
 // Tensor cores truncate as they add, so a long sum is cut into chains of steps, whose sums are added up in FLOAT.
 struct OneChain { static constexpr bool SEVERAL = false; };
 template <int LENGTH> struct EvenChains {

@@ -38,6 +38,25 @@ def with_offsets(first, second):
     return graph(tensors, *nodes, matmul(), io="BFLOAT16")
 
 
+def linears_with_offsets(rows, columns, k, group, *, zero_type=None, sides=1, io="BFLOAT16"):
+    """Products of one A, multiplied. With a `zero_type` the weights have zero points, and otherwise offsets."""
+    tensors, nodes, each_group = {"a": [*rows, k]}, [], [columns, k // group, 1]
+    results = ["y"] if sides == 1 else [f"c{side}" for side in range(sides)]
+    for name in results:
+        w, scale, offset, halfway, blocks, flat, b = (f"{name}_{part}" for part in "wsohgfb")
+        tensors[w] = {"dim": [columns, k // group, group], "data_type": "INT4"}
+        tensors |= {scale: each_group, offset: {"dim": each_group, "data_type": zero_type or io}}
+        steps = [("SUB", offset), ("MUL", scale)] if zero_type else [("MUL", scale), ("ADD", offset)]
+        nodes += [
+            pointwise(steps[0][0], [w, steps[0][1]], halfway),
+            pointwise(steps[1][0], [halfway, steps[1][1]], blocks),
+            reshape(blocks, flat, columns, k),
+            {"tag": "TRANSPOSE", "permutation": [1, 0], "inputs": {"X": flat}, "outputs": {"Y": b}},
+            matmul("a", b, name),
+        ]
+    return graph(tensors, *nodes, *([pointwise("MUL", results)] if sides > 1 else []), io=io)
+
+
 def matmul_fp8(m, n, k, descale_a=(1,), **options):
     tensors = {"A": [m, k], "B": {"dim": [k, n], "layout": "column_major"}, "y": {"data_type": "BFLOAT16"}}
     tensors |= {"Descale_A": descale_a, "Descale_B": [1], "Scale_C": [1]}

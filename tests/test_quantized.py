@@ -20,7 +20,7 @@ from tests.expert_graphs import assert_plans_right, dequantize, plans_by_engine
 from tests.lowering.graphs import SUITE, graph, matmul, pointwise
 from tests.lowering.interpreter import attributes
 from tests.plans import build, on_machine
-from tests.quantized_graphs import int4_linear, matmul_fp8, quantize, with_offsets
+from tests.quantized_graphs import int4_linear, linears_with_offsets, matmul_fp8, quantize, with_offsets
 from tests.random_graphs import random_inputs
 from tests.random_graphs.campaign import run_plan
 
@@ -145,6 +145,24 @@ CASES = {
 def test_plans_are_right(name, pools):
     whole = CASES[name]()
     assert run_plan(build(whole, pools), whole, random_inputs(whole, 0)) == {}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: linears_with_offsets([1], 40, 256, 32, zero_type="INT8"),
+        lambda: linears_with_offsets([2, 9], 48, 384, 128, sides=2, io="HALF"),
+    ],
+    ids=["zero points", "offsets of siblings"],
+)
+def test_few_rows_apply_offsets_inside_the_product(make, pools):
+    whole = make()
+    assert_plans_right(whole, plans_by_engine(whole, pools, "stream"), pools, random_inputs(whole, 0))
+
+
+@pytest.mark.parametrize(("rows", "products"), [([32], 1), ([33], 2), ([3, 11], 2)])
+def test_many_rows_take_offsets_as_a_second_product(rows, products):
+    assert len(simplify(linears_with_offsets(rows, 64, 256, 64)).contractions) == products
 
 
 def test_amax_is_found_in_the_products_epilogue(pools):

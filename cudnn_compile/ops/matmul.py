@@ -121,3 +121,15 @@ class BlockScaledMatmul(Matmul):
 
     a_blocks: ScaleBlocks = ()
     b_blocks: ScaleBlocks = ()
+
+
+@dataclass(frozen=True)
+class OffsetMatmul(BlockScaledMatmul):
+    """The same for few rows, where B is `values * B_scale + B_offset`, or `(values - B_offset) * B_scale`."""
+
+    input_ports = (
+        *BlockScaledMatmul.input_ports,
+        Port("B_offset", "The offsets of B, with the dims of its scales.", optional=True, data="positive"),
+    )
+
+    has_zero_points: bool = False  # the second form

@@ -55,6 +55,8 @@ def _sliced_weights(product: Node, start: int, stop: int, graph: Graph) -> dict[
             return {}
         dim = graph.tensors[product.inputs["B_scale"]].dim
         views["B_scale"] = Slice.along(dim, axis % len(dim), start // block, stop // block)
+        if "B_offset" in product.inputs:
+            views["B_offset"] = views["B_scale"]
     return views
 
 

@@ -1,7 +1,8 @@
 """Quantized operands: a product reads the 8-bit values themselves, so that no dequantized copy is ever stored.
 
 A scale for a tensor, a row or a column moves behind the product. A scale for each block along K becomes an input of it.
-INT4 counts as 8 bits here. Its blocks may have offsets too, which become a second, far smaller product.
+INT4 counts as 8 bits here. Its blocks may have offsets too. With few rows those are an input as well, and with more
+they become a second, far smaller product.
 """
 
 from collections.abc import Container, Iterator
@@ -11,14 +12,16 @@ from math import prod
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph, Node, Shape, Tensor, packed_strides
 from cudnn_compile.ops.experts import GroupedMatmul
-from cudnn_compile.ops.matmul import K_AXIS, BlockScaledMatmul, Matmul, ScaleBlocks
+from cudnn_compile.ops.matmul import K_AXIS, BlockScaledMatmul, Matmul, OffsetMatmul, ScaleBlocks
 from cudnn_compile.ops.pointwise import Pointwise
 from cudnn_compile.ops.reduction import Reduction
 from cudnn_compile.ops.views import Reshape, Transpose
 from cudnn_compile.passes.composing import Composition
 from cudnn_compile.passes.editing import Editor
+from cudnn_compile.sizes import most
 
 _LEAST_BLOCK = 32  # terms: a main loop applies scales between its steps
+_MOST_STREAMED_ROWS = 32  # as the `stream` kernels take
 
 # An axis of a dequantized tensor as its factors, outermost first. Each is a size, and the axis of the scale that runs
 # along it, or None where the scale is broadcast.
@@ -200,6 +203,15 @@ class _Folder(Editor):
         self.keep(node, operands, {"C": result})
         return result
 
+    def _streams_offsets(self, node: Node, b: _Quantized, values: str) -> bool:
+        """Whether `stream`, the one fast kernel that applies offsets itself, takes the product. B is `values`."""
+        a, viewed, stored = (self.tensors[name] for name in (node.inputs["A"], values, b.values))
+        columns = viewed.dim[-1]
+        has_few_rows = most(prod(self.tensors[node.outputs["C"]].dim[:-1])) <= _MOST_STREAMED_ROWS <= columns
+        is_dense = a.stride[-1] == viewed.stride[-2] == 1 and stored.span == stored.size and stored.alignment >= 16
+        is_in_blocks = b.blocks[K_AXIS["B"]][1] is not None and prod(viewed.dim[:-2]) == 1
+        return type(node.op) is Matmul and a.dtype.is_16bit and has_few_rows and is_dense and is_in_blocks
+
     def fold(self, node: Node, operands: dict[str, _Quantized]) -> None:
         inputs, blocks, epilogue = dict(node.inputs), {}, []
         for port, operand in operands.items():
@@ -211,10 +223,14 @@ class _Folder(Editor):
                 epilogue.append(("MUL", factor))
             elif operand.scale:
                 inputs[f"{port}_scale"], blocks[port] = operand.scale, operand.blocks
-            if operand.offset:
+            if operand.offset and self._streams_offsets(node, operand, inputs[port]):
+                inputs["B_offset"] = operand.offset
+            elif operand.offset:
                 epilogue.append(("SUB" if operand.is_zero_point else "ADD", self._offset_product(node, operand)))
         op = node.op
-        if blocks:
+        if "B_offset" in inputs:
+            op = OffsetMatmul(b_blocks=blocks["B"], has_zero_points=operands["B"].is_zero_point)
+        elif blocks:
             scaled = op if isinstance(op, GroupedMatmul) else BlockScaledMatmul()
             op = replace(scaled, a_blocks=blocks.get("A", ()), b_blocks=blocks.get("B", ()))
         result = node.outputs["C"]

@@ -38,10 +38,10 @@ def kinship(region: Graph) -> Hashable | None:
     if not all(tensor.role == "input" and tensor.dtype.size <= 2 for tensor in (a, b)):
         return None
     shares_b = tuple(stride == 0 for stride in b.strides_over(b.dim)[:-2])
-    # B's scales need only be alike. Any other input must be the same.
+    # B's scales and offsets need only be alike. Any other input must be the same.
     others = {port: name for port, name in node.inputs.items() if port != "B"}
-    if "B_scale" in others:
-        others["B_scale"] = region.tensors[others["B_scale"]].dtype.name
+    for port in others.keys() & {"B_scale", "B_offset"}:
+        others[port] = region.tensors[others[port]].dtype.name
     b_form = b.dtype, b.dim[:-1], shares_b, b.stride[-2] == 1
     return node.op, tuple(sorted(others.items())), b_form, node.compute, node.needs_full_precision
 

@@ -141,7 +141,8 @@ def input_data_for(graph: Graph) -> dict[str, InputData]:
 def _operand_types(node: Node, graph: Graph) -> list[DType]:
     """Of a product's factors."""
     routes = {port.name for port, _ in connected_inputs(node) if port.data == "integers"}
-    factors = (name for port, name in node.inputs.items() if port not in routes and not port.endswith("_scale"))
+    ports = (port for port in node.inputs if port not in routes and not port.endswith(("_scale", "B_offset")))
+    factors = (node.inputs[port] for port in ports)
     return [graph.tensors[name].dtype for name in factors]
 
 

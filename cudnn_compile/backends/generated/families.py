@@ -11,8 +11,8 @@ from cudnn_compile.plan.steps import KernelLaunch, Window
 # What a kernel may take along with a contraction, besides an epilogue: the work that makes its A, further products of
 # that A, the largest magnitude of its result, and sums down that result's columns. A family that takes siblings is
 # also given projections, as the MatmulPart nodes of `passes.product_parts`. A chain is convolutions that feed one
-# another: see `passes.chains`.
-Fusion = Literal["prologue", "siblings", "amax", "column sums", "chain"]
+# another: see `passes.chains`. Offsets are those of an OffsetMatmul.
+Fusion = Literal["prologue", "siblings", "amax", "column sums", "chain", "offsets"]
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from cudnn_compile.backends.generated.pointwise.families import scatter_copies
 from cudnn_compile.devices import Device
 from cudnn_compile.diagnostics import UnsupportedError
 from cudnn_compile.ir import Graph
+from cudnn_compile.ops.matmul import OffsetMatmul
 from cudnn_compile.ops.matmul_part import MatmulPart
 from cudnn_compile.passes.amax import trailing_amax
 from cudnn_compile.passes.chains import is_chain
@@ -38,12 +39,14 @@ def _fusions(region: Graph) -> set[Fusion] | None:
         return {"chain"}
     are_parts = isinstance(region.contractions[0].op, MatmulPart) or reads_through_views(region)
     fusions: set[Fusion] = {"siblings"} if len(region.contractions) > 1 or are_parts else set()
+    if any(isinstance(node.op, OffsetMatmul) for node in region.contractions):
+        fusions.add("offsets")
     if recomputable_prologue(region):
         return fusions | {"prologue"}
     if trailing_amax(region):
-        return {"amax"}
+        return fusions | {"amax"}
     if column_sums(region):
-        return {"column sums"}
+        return fusions | {"column sums"}
     operands = (name for node in region.contractions for name in node.inputs.values())
     has_sums = any(node.op.pattern == "rows" for node in region.nodes)
     return fusions if region.producers.keys().isdisjoint(operands) and not has_sums else None
@@ -97,7 +100,7 @@ def proposals(region: Graph, device: Device, families: Iterable[Family]) -> list
 
 def has_plain_kernel(region: Graph) -> bool:
     """Whether a plain kernel takes the region as one step: sums or a leading contraction, and elementwise work."""
-    return _fusions(region) == set()
+    return _fusions(region) in (set(), {"offsets"})
 
 
 def plain(region: Graph, device: Device) -> Schedule:

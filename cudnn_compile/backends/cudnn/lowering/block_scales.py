@@ -14,6 +14,8 @@ from cudnn_compile.ops.sensitivity import needs_short_chains
 @reform.register
 def _(op: BlockScaledMatmul, node: ir.Node, region: ir.Graph) -> ir.Graph:
     """Gives each tensor of scales the axes of its operand."""
+    if "B_offset" in node.inputs:
+        raise Refused("cuDNN dequantizes with scales alone, not with offsets")
     if needs_short_chains(node, region):
         raise Refused("cuDNN rounds an operand once it is scaled, which a FLOAT result would show")
     tensors = dict(region.tensors)

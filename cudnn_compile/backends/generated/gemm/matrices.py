@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 
 from cudnn_compile.backends.generated.codegen.index import ZERO, Index, coordinate_of, merged_axes, offset_of
@@ -11,7 +12,7 @@ from cudnn_compile.backends.generated.codegen.values import Axes
 from cudnn_compile.backends.generated.gemm.contraction import Contraction
 from cudnn_compile.backends.generated.gemm.product import BlockScale, Operand, Product, register_product
 from cudnn_compile.ir import Shape, Tensor
-from cudnn_compile.ops.matmul import BlockScaledMatmul, Matmul, ScaleBlocks
+from cudnn_compile.ops.matmul import BlockScaledMatmul, Matmul, OffsetMatmul, ScaleBlocks
 from cudnn_compile.ops.matmul_part import MatmulPart
 
 
@@ -74,16 +75,18 @@ def _block_scale(work: Contraction, port: str, batch_axes: Axes, line_axes: Axes
     op, dim = work.node.op, work.result.dim
     if not (isinstance(op, BlockScaledMatmul) and f"{port}_scale" in work.node.inputs):
         return None
-    scale = work[f"{port}_scale"]
     blocks, k_axis = (op.a_blocks, -1) if port == "A" else (op.b_blocks, -2)
 
-    def at(batch: Index, line: Index, k: Index) -> Access:
+    def at(tensor: Tensor, batch: Index, line: Index, k: Index) -> Access:
         place = {axis: coordinate_of(batch, dim, batch_axes, axis) for axis in batch_axes}
         place |= {axis: coordinate_of(line, dim, line_axes, axis) for axis in line_axes}
         place[k_axis] = k
-        return scale_at(scale, blocks, place)
+        return scale_at(tensor, blocks, place)
 
-    return BlockScale(at, blocks[line_axes[-1]][0], blocks[k_axis][0])
+    scale = BlockScale(partial(at, work[f"{port}_scale"]), blocks[line_axes[-1]][0], blocks[k_axis][0])
+    if isinstance(op, OffsetMatmul) and port == "B":
+        return replace(scale, offset=partial(at, work["B_offset"]), is_zero_point=op.has_zero_points)
+    return scale
 
 
 def _of_part(op: MatmulPart, work: Contraction) -> Matrices:

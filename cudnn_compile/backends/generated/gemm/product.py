@@ -22,11 +22,16 @@ Placer = Callable[[Index, Index, Index], Position]  # given the batch, the row a
 
 @dataclass(frozen=True)
 class BlockScale:
-    """An operand's scales: one for each block of so many `lines` by so many `terms`."""
+    """An operand's scales: one for each block of so many `lines` by so many `terms`.
+
+    A block's `offset` is added after the scaling or, if it `is_zero_point`, subtracted before it.
+    """
 
     at: Reader
     lines: int
     terms: int
+    offset: Reader | None = None
+    is_zero_point: bool = False
 
     @property
     def tensor(self) -> Tensor:
@@ -64,7 +69,13 @@ class Product:
         """The operand's element, scaled, at the variables `batch`, `line` and `k`, which must be in range."""
         place = variable("batch", self.batches), variable("line", operand.lines), variable("k", self.k)
         value = f"({ctype}){source.read(operand.at(*place))}"
-        return f"{value} * {source.read(operand.scale.at(*place))}" if operand.scale else value
+        if not operand.scale:
+            return value
+        scale = source.read(operand.scale.at(*place))
+        if not operand.scale.offset:
+            return f"{value} * {scale}"
+        offset = f"({ctype}){source.read(operand.scale.offset(*place))}"
+        return f"({value} - {offset}) * {scale}" if operand.scale.is_zero_point else f"({value} * {scale} + {offset})"
 
     def lies_in_chunks(self, operand: Operand, along_k: bool, chunk: int = CHUNK) -> bool:
         """Whether each chunk, along K or across it, is aligned neighbours in memory, and all inside or all outside."""

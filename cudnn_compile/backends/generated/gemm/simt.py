@@ -69,7 +69,7 @@ def simt_gemm(work: Contraction, product: Product, most: int, *, names_tile: boo
     return work.generate(configuration, scheduler.slices, position, kernel)
 
 
-@family("plain", slowdown=40, contractions=(Matmul, Convolution), reads_sizes=True)
+@family("plain", slowdown=40, contractions=(Matmul, Convolution), fuses=("offsets",), reads_sizes=True)
 def _plain(region: Graph, device: Device) -> Iterator[Generated]:
     work = Contraction.of(region, device, literal_types=True)
     product = product_of(work)
@@ -79,7 +79,7 @@ def _plain(region: Graph, device: Device) -> Iterator[Generated]:
         yield simt_gemm(work, product, 4, names_tile=False)
 
 
-@family("gemm", slowdown=3, contractions=(Matmul, Convolution), reads_sizes=True)
+@family("gemm", slowdown=3, contractions=(Matmul, Convolution), fuses=("offsets",), reads_sizes=True)
 def _fast(region: Graph, device: Device) -> Iterator[Generated]:
     work = Contraction.of(region, device)
     product = product_of(work)

@@ -13,7 +13,7 @@ from cudnn_compile.backends.generated.codegen.source import KernelSource, carveo
 from cudnn_compile.backends.generated.codegen.tile import vector_number
 from cudnn_compile.backends.generated.families import Generated, family
 from cudnn_compile.backends.generated.gemm.contraction import Contraction, Epilogue
-from cudnn_compile.backends.generated.gemm.product import Operand, Product, product_of
+from cudnn_compile.backends.generated.gemm.product import Operand, Product, Reader, product_of
 from cudnn_compile.backends.generated.gemm.scheduler import Scheduler
 from cudnn_compile.backends.generated.gemm.stream_tiling import StreamModel, StreamTiling
 from cudnn_compile.devices import Device
@@ -85,28 +85,37 @@ class _StreamKernel:
         sides, slabs, groups = self.model.branches[branch], self.tiling.slabs, self.tiling.terms // self._group
         a, outer, inner = sides[0].a, unrolled("j", max(slabs, self._octets)), unrolled("h", 2)
         term = (self._scheduler.step * self.tiling.terms + unrolled("group", groups) * self._group).clamped(sides[0].k)
-        members, loads, factors = [], [], []
+        members, loads, factors, offset = [], [], [], "0"
 
-        def load(operand: Operand, line: Index, member: str, first: int, count: int) -> None:
-            assert operand.scale
-            scale = source.stored(operand.scale.at(self._scheduler.batch, line.clamped(operand.lines), term))
+        def load(read: Reader, line: Index, member: str, first: int, count: int) -> None:
+            scale = source.stored(read(self._scheduler.batch, line, term))
             loads.append(
                 f"FOR(group, {groups}) FOR(j, {count}) FOR(h, 2) found.{member}[group][{first} + j][h] = {scale};"
             )
 
         if a.scale:
             members.append(f"{a.scale.tensor.dtype.cuda} a[{groups}][{self._octets}][2];")
-            load(a, self._row(outer, inner), "a", 0, self._octets)
+            load(a.scale.at, self._row(outer, inner).clamped(a.lines), "a", 0, self._octets)
             factors.append("widen(scales.a[group][octet][i % 2])")
         if scale := sides[0].b.scale:
             members.append(f"{scale.tensor.dtype.cuda} b[{groups}][{len(sides) * slabs}][2];")
             for number, side in enumerate(sides):
-                load(side.b, self._line(branch, unrolled("j", slabs), inner), "b", number * slabs, slabs)
+                assert side.b.scale
+                line = self._line(branch, unrolled("j", slabs), inner).clamped(side.b.lines)
+                load(side.b.scale.at, line, "b", number * slabs, slabs)
+                if side.b.scale.offset:
+                    load(side.b.scale.offset, line, "offsets", number * slabs, slabs)
             factors.append("widen(scales.b[group][slab][i / 2])")
+            if scale.offset:
+                stored = scale.offset(ZERO, ZERO, ZERO).tensor.dtype
+                members.append(f"{stored.cuda} offsets[{groups}][{len(sides) * slabs}][2];")
+                offset = "(float)widen(scales.offsets[group][slab][i / 2])"
+                offset = f"-{offset} * {factors[-1]}" if scale.is_zero_point else offset
         return {
             "scale_members": " ".join(members),
             "load_scales": "\n".join(loads),
             "factor": " * ".join(factors) or "1",
+            "offset": offset,
         }
 
     def _prefetch(self, source: KernelSource, branch: int) -> str:
@@ -152,6 +161,7 @@ class _StreamKernel:
         source, work, first, tiling = KernelSource(), self.model.work, self.model.first, self.tiling
         types = (dtype.cuda for dtype in (self.dtype, first.a.tensor.dtype, first.b.tensor.dtype))
         sizes = self.model.rows, tiling.warps, tiling.slabs * self.model.sides, tiling.terms, self._group, tiling.stages
+        has_offsets = bool(first.b.scale and first.b.scale.offset)
         shared_bytes = tiling.stages * self.model.stage_bytes(tiling.lines, tiling.terms)
         return source.launch(
             "gemm/stream",
@@ -161,7 +171,7 @@ class _StreamKernel:
             shared_bytes=shared_bytes,
             carveout=carveout_for(work.device, shared_bytes + work.static_shared_bytes, tiling.resident),
             in_place=work.in_place(epilogues),
-            main_loop=f"StreamLoop<{', '.join(map(str, (*types, *sizes)))}>",
+            main_loop=f"StreamLoop<{', '.join(map(str, (*types, *sizes, int(has_offsets))))}>",
             resident=tiling.resident,
             tile=work.declare_tile(source, self._scheduler, tiling.terms),
             branches=self._scheduler.by_branch([self._branch(source, *each) for each in enumerate(epilogues)]),
@@ -191,7 +201,7 @@ def stream_kernels(work: Contraction) -> Iterator[Generated]:
         yield from (_StreamKernel(model, dtype, tiling).generate() for tiling in model.best())
 
 
-@family("stream", slowdown=1.1, contractions=(Matmul,), fuses=("siblings",), needs=("mma",), reads_sizes=True)
+@family("stream", slowdown=1.1, contractions=(Matmul,), fuses=("siblings", "offsets"), needs=("mma",), reads_sizes=True)
 def _stream(region: Graph, device: Device) -> Iterator[Generated]:
     work = Contraction.of(region, device)
     if product_of(work).b.tensor.dtype.size == 1:

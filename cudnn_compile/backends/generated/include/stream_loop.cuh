@@ -23,7 +23,9 @@ template <class Stored, int LINES, int TERMS> struct StreamedOperand {
 //
 // `fetch(step, stage)` starts a step's copies. `load_scales(step)` returns the step's scales as they are stored, a step
 // before `factor(scales, group, slab, octet, i)` needs them for the sum `i`.
-template <class T, class StoredA, class StoredB, int ROWS, int WARPS, int SLABS, int TERMS, int GROUP, int STAGES>
+// With HAS_OFFSETS, `offset(scales, group, slab, i)` is added to each of B's scaled terms, by way of A's sums over the group.
+template <class T, class StoredA, class StoredB, int ROWS, int WARPS, int SLABS, int TERMS, int GROUP, int STAGES,
+          bool HAS_OFFSETS>
 struct StreamLoop {
   typedef StreamedOperand<StoredA, ROWS, TERMS> A;
   typedef StreamedOperand<StoredB, WARPS * SLABS * 16, TERMS> B;
@@ -35,10 +37,15 @@ struct StreamLoop {
   static INLINE B b_of(u8* stage) { return {stage + A::BYTES}; }
 
   // Slab `s` of warp `w` is the lines from 16 * (s * WARPS + w) on. A row past the last repeats that, and is not stored.
-  static INLINE void add_32_terms(Sums& sums, u8* stage, int first_term) {
+  static INLINE void add_32_terms(Sums& sums, float (&row_sums)[OCTETS][4], u8* stage, int first_term) {
     const u32 quad = threadIdx.x % 32 / 4, warp = threadIdx.x / 32;
     typename A::Piece a[OCTETS];
     FOR(octet, OCTETS) a[octet] = a_of(stage).piece(min(8 * octet + quad, ROWS - 1u), first_term);
+    if constexpr (HAS_OFFSETS) {
+      const u32 ones = pack_pair<T>(1, 1);
+      FOR(half, 2) FOR(octet, OCTETS)
+        mma_sync<T>(row_sums[octet], {ones, ones, ones, ones}, {pair_of<T>(a[octet], 2 * half), pair_of<T>(a[octet], 2 * half + 1)});
+    }
     FOR(slab, SLABS) {
       const u32 line = 16 * (slab * WARPS + warp) + quad;
       const auto upper = b_of(stage).piece(line, first_term), lower = b_of(stage).piece(line + 8, first_term);
@@ -50,8 +57,8 @@ struct StreamLoop {
     }
   }
 
-  template <class Fetch, class LoadScales, class Factor>
-  INLINE void run(u8* ring, const Tile& tile, Fetch fetch, LoadScales load_scales, Factor factor) {
+  template <class Fetch, class LoadScales, class Factor, class Offset>
+  INLINE void run(u8* ring, const Tile& tile, Fetch fetch, LoadScales load_scales, Factor factor, Offset offset) {
     _Pragma("unroll 1") for (int step = 0; step < STAGES - 1; ++step) {
       if (step < tile.steps) fetch(tile.first_step + step, ring + step * STAGE_BYTES);
       cp_async_commit();
@@ -67,9 +74,13 @@ struct StreamLoop {
       if (step + 1 < tile.steps) next_scales = load_scales(tile.first_step + step + 1);
       FOR(group, TERMS / GROUP) {
         Sums sums = {};
-        FOR(part, GROUP / 32) add_32_terms(sums, ring + reading, group * GROUP + 32 * part);
+        float row_sums[OCTETS][4] = {};
+        FOR(part, GROUP / 32) add_32_terms(sums, row_sums, ring + reading, group * GROUP + 32 * part);
         FOR(slab, SLABS) FOR(octet, OCTETS) FOR(i, 4)
           totals[slab][octet][i] += sums[slab][octet][i] * factor(scales, group, slab, octet, i);
+        if constexpr (HAS_OFFSETS) {
+          FOR(slab, SLABS) FOR(octet, OCTETS) FOR(i, 4) totals[slab][octet][i] += row_sums[octet][i] * offset(scales, group, slab, i);
+        }
       }
       writing = reading;
       reading = reading == (STAGES - 1) * STAGE_BYTES ? 0 : reading + STAGE_BYTES;

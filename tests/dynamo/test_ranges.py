@@ -56,7 +56,7 @@ def test_a_row_varies_only_once_it_has_changed(device):
 
 @torch.no_grad()
 def test_what_cannot_vary_gets_static_plans_until_it_recurs(device):
-    model = nn.Conv2d(3, 4, 3).to(device)
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Upsample(size=12, mode="bilinear")).to(device)
     ours = compiled(model, dynamic=True, allow_tf32=False)
     for batch, side in ((2, 6), (4, 6), (4, 7), (5, 8), (6, 8), (7, 8)):
         assert_as_eager(model, torch.randn(batch, 3, side, side, device=device), ours=ours, tolerance=1e-2)

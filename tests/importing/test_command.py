@@ -69,7 +69,8 @@ def test_an_exported_program_becomes_a_graph_and_weights(tmp_path):
 def test_a_bounded_dimension_is_a_range_if_it_can_vary(tmp_path):
     torch = pytest.importorskip("torch")
     bounds = {0: torch.export.Dim("batch", min=3, max=9), 2: torch.export.Dim("length", max=50)}
-    program = torch.export.export(torch.nn.Conv1d(2, 2, 1), (torch.ones(4, 2, 7),), dynamic_shapes=(bounds,))
+    resizing = torch.nn.Upsample(size=60, mode="linear")
+    program = torch.export.export(resizing, (torch.ones(4, 2, 7),), dynamic_shapes=(bounds,))
     torch.export.save(program, tmp_path / "m.pt2")
     output = call("import", tmp_path / "m.pt2", "-o", tmp_path).output
     assert "Ranges: input_0=3:9\n" in output and "Each value of input_2 needs a plan of its own" in output

@@ -69,8 +69,13 @@ def test_an_exported_program_becomes_a_graph_and_weights(tmp_path):
 def test_a_bounded_dimension_is_a_range_if_it_can_vary(tmp_path):
     torch = pytest.importorskip("torch")
     bounds = {0: torch.export.Dim("batch", min=3, max=9), 2: torch.export.Dim("length", max=50)}
-    resizing = torch.nn.Upsample(size=60, mode="linear")
-    program = torch.export.export(resizing, (torch.ones(4, 2, 7),), dynamic_shapes=(bounds,))
+
+    class Correlation(torch.nn.Module):
+        def forward(self, input):
+            channels_first = input.transpose(1, 2)
+            return torch.nn.functional.conv1d(channels_first, channels_first[:1])
+
+    program = torch.export.export(Correlation(), (torch.ones(4, 2, 7),), dynamic_shapes=(bounds,))
     torch.export.save(program, tmp_path / "m.pt2")
     output = call("import", tmp_path / "m.pt2", "-o", tmp_path).output
     assert "Ranges: input_0=3:9\n" in output and "Each value of input_2 needs a plan of its own" in output

@@ -74,7 +74,7 @@ class _Contest:
         if has_static:
             static, row["static_build_s"] = self._build(varying.static_document(self._graph, dim))
             steps["static"] = self._step(static, inputs, dim)
-        if self._peer:
+        if self._peer is not None:
             steps["inductor"] = step_of(self._module, self._peer, inputs, trains=False)
         for entrant, step in steps.items():
             torch.cuda.synchronize()

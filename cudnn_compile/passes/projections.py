@@ -12,7 +12,7 @@ from math import prod
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph, Node
-from cudnn_compile.ir.regions import extract
+from cudnn_compile.ir.regions import anonymize, extract
 from cudnn_compile.ops.indexing import Overwrite
 from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.ops.pointwise import is_positionless
@@ -45,6 +45,7 @@ def _is_arithmetic(node: Node, graph: Graph) -> bool:
 class _Finder:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.deferred = graph, deferred_nodes(graph)
+        self._verdicts: dict[str, bool] = {}
         self.positions = {id(node): position for position, node in enumerate(graph.nodes)}
         self.last_product: dict[str, int] = defaultdict(lambda: -1)  # the position of the last that a tensor needs
         for position, node in enumerate(graph.nodes):
@@ -145,8 +146,15 @@ class _Finder:
             grown = self._grown(products)
             members = self._with_own_operands(self._without_loose_ends(grown))
             is_small = max(len(grown), len(members)) <= _MOST_NODES
-            if is_small and self._gains(members) and in_parts(projection_region(self.graph, members)):
+            if is_small and self._gains(members) and self._can_be_one_step(members):
                 yield members
+
+    def _can_be_one_step(self, members: list[Node]) -> bool:
+        """Finding out is slow, and a model's layers are alike."""
+        region = projection_region(self.graph, members)
+        if (key := anonymize(region).key) not in self._verdicts:
+            self._verdicts[key] = in_parts(region) is not None
+        return self._verdicts[key]
 
 
 def _leaving(graph: Graph, members: Sequence[Node]) -> list[str]:

@@ -15,7 +15,7 @@ Code that is right only from some size up must ask `least` or `is_always_less`. 
 import math
 import operator
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from cudnn_compile.sizes.bands import Band
@@ -80,12 +80,12 @@ class Size(_Integer):
         self.polynomial, self.band = polynomial, band
         self.least, self.most = lower_bound(polynomial, band), upper_bound(polynomial, band)
         self.furthest = self.most if self.most > 0 else self.least  # its value at the largest sizes, as `-T` has too
-        self._hash = hash(polynomial)
+        self._hash = hash((polynomial, band))  # the bands of one graph share the caches here
 
     @classmethod
     def of(cls, polynomial: Polynomial, band: Band) -> int:
         """An int, if the polynomial has one value in the band."""
-        size = cls(polynomial, band)
+        size = _shared(cls, polynomial, band)  # type: ignore[arg-type]
         return size.most if size.least == size.most else size
 
     __add__, __radd__ = _arithmetic(lambda left, right, _: left + right)
@@ -121,7 +121,17 @@ class Size(_Integer):
 
     def __repr__(self) -> str:
         """As a graph file's expression."""
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         return str(self.polynomial)
+
+
+@lru_cache(1 << 16)
+def _shared(kind: Callable[[Polynomial, Band], Size], polynomial: Polynomial, band: Band) -> Size:
+    """Equal sizes are mostly one object, which makes comparing them quick."""
+    return kind(polynomial, band)
 
 
 def polynomial_of(size: int) -> Polynomial:

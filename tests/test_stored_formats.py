@@ -108,3 +108,26 @@ def test_format_3_opens_whole_and_joins_a_cache_of_format_1(cache):
     assert "1 copied" in cli("cache", "merge", stored / "cache", "--cache-dir", cache).stdout
     assert "3 whole, 0 damaged" in cli("cache", "verify", "--cache-dir", cache).stdout
     assert cudnn_compile.PlanCache(cache).get(stored / "fp8.yaml", target="h100").tensors["y"].dim == (8, 64)
+
+
+def test_a_plan_with_ranges_keeps_its_bands_and_the_sizes_in_its_launches():
+    path = STORED.with_name("format-3") / "ranges/tail.plan"
+    plan = plan_file.read(path)
+    assert [str(each.band) for each in plan.bands] == ["B * T = 17 to 128", "B * T = 129 to 800"]
+    assert {"B": 4, "T": 128} in plan.ranges and {"B": 4, "T": 129} not in plan.ranges
+    fixed = plan.at({"B": 3, "T": 101})
+    product, _ = fixed.executable.launches
+    assert (product.grid, product.sizes, dict(product.maps)["x"].dim) == (48, (3, 101), (256, 303, 1, 1))
+    assert fixed.workspace.windows == (("last", "x", 100 * 512),)
+    assert spec.load(plan.graph) == spec.load(path.with_suffix(".yaml"))
+    assert "input x: BFLOAT16 [B, T, 256]" in cli("inspect", path).stdout
+
+
+def test_a_cache_with_ranges_keeps_its_key(cache, monkeypatch):
+    stored = STORED.with_name("format-3") / "ranges"
+    monkeypatch.setattr(cudnn, "version", lambda: "9.29.0")
+    assert "1 copied" in cli("cache", "merge", stored / "cache", "--cache-dir", cache).stdout
+    cli("cache", "prune", "--cache-dir", cache)
+    assert "3 whole, 0 damaged" in cli("cache", "verify", "--cache-dir", cache).stdout
+    plan = cudnn_compile.PlanCache(cache).get(stored / "tail.yaml", target="h100", exclude_engines="cudnn", T=33)
+    assert plan.params == {"B": 2, "T": 64} and plan.tensors_at(B=1, T=33)["y"].dim == (1, 33, 256)

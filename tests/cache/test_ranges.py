@@ -111,3 +111,11 @@ def test_a_regions_sizes_come_back_from_the_cache(store, libraries):
     finalists = (Schedule((Step("generated", "map", (), (launch,)),), {"scratch": 4 * tokens}),)
     Regions(ranged(), store).save("region", finalists)
     assert Regions(ranged(), store).load("region") == finalists
+
+
+def test_the_key_has_the_expression_of_a_constant_that_varies():
+    def key(value):
+        return ranged(tensors={**document()["tensors"], "half": {"value": value}}).key
+
+    values = ["1 / T", "1 / sqrt(T)", "8 / (T * T)", 0.125, "T", "T + 1"]  # three are equal at the T to tune for
+    assert len(set(map(key, values))) == len(values) and key("1 / T") == key("1/T")

@@ -68,7 +68,7 @@ def summary(plan: PlanFile) -> str:
 
 
 def _tensor_json(tensor: Tensor) -> dict[str, Any]:
-    fields = {key: value for key, value in asdict(tensor).items() if key not in ("dtype", "value")}
+    fields = {key: value for key, value in asdict(tensor).items() if key not in ("dtype", "value", "has_room")}
     return {**with_each_size(fields, repr), "data_type": tensor.dtype.name}
 
 

@@ -93,6 +93,7 @@ def test_every_listed_template_runs_inside(decoder, pools):
         with Plan(content) as plan:
             assert_right(whole, inputs, run_on_host_arrays(plan, inputs))
         found |= templates_inside(content)
+        assert whole is not mixed or ("gain",) in {run.launches[-1].scalars for run in content.persistent.runs}
     if emulator.is_plugged_in():  # a larger GPU has no need to slice these
         assert found == set(TEMPLATES)
 

@@ -1,6 +1,8 @@
 """Which of a traced graph's symbols should vary within one plan, and how far."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from torch.fx import Graph
@@ -12,7 +14,6 @@ from cudnn_compile.importing.aten.sizes import Sizes
 from cudnn_compile.spec.limits import RANGE_BOUND
 
 Values = Mapping[Symbol, int]
-Bounds = dict[Symbol, tuple[int, int]]
 Cause = Literal["changed", "marked", "all"]  # why PyTorch made symbols: a change, `mark_dynamic` or `dynamic=True`
 
 _STATIC_SHAPES = 2  # an epoch's last batch must not cost all the others their static plan
@@ -26,6 +27,36 @@ def rounded_up(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Symbols that vary as one parameter, from `least` to `most`. Each is its offset above it; the first has none.
+
+    PyTorch gives the cache of each layer a symbol of its own, and their mask another.
+    """
+
+    offsets: Mapping[Symbol, int]
+    least: int
+    most: int
+
+    @property
+    def first(self) -> Symbol:
+        return next(iter(self.offsets))
+
+    def at(self, value: int) -> dict[Symbol, int]:
+        return {symbol: value + offset for symbol, offset in self.offsets.items()}
+
+    def holds(self, values: Values) -> bool:
+        value = values[self.first]
+        return self.least <= value <= self.most and self.at(value).items() <= values.items()
+
+    def among(self, symbols: Collection[Symbol]) -> "Group | None":
+        """The same ranges, for those of its symbols alone."""
+        kept = {symbol: offset for symbol, offset in self.offsets.items() if symbol in symbols}
+        shift = next(iter(kept.values()), 0)
+        offsets = {symbol: offset - shift for symbol, offset in kept.items()}
+        return Group(offsets, self.least + shift, self.most + shift) if kept else None
+
+
 class Forecast:
     """It hears of each set of values that no plan serves."""
 
@@ -37,38 +68,42 @@ class Forecast:
         """They may have come before, under other settings of PyTorch's."""
         self._missed = [*(each for each in self._missed if each != values), values]
 
-    def bounds(self) -> Bounds:
+    def groups(self) -> list[Group]:
         """The ranges that the next plans should have. There are none while static plans are the better bet."""
         if self._cause == "changed" and len(self._missed) <= _STATIC_SHAPES:
-            return {}
+            return []
         now = self._missed[-1]
-        varying = [symbol for symbol in self._places if now[symbol] > 0 and self._will_change(symbol)]
-        declared = {symbol: self._declared(symbol) for symbol in varying}
-        guessed = {symbol for symbol in varying if declared[symbol][1] > _LARGEST_BOUND}
-        highs = {symbol: declared[symbol][1] for symbol in varying}
-        for symbol in guessed:
-            seen = max(values[symbol] for values in self._missed)
-            highs[symbol] = min(highs[symbol], rounded_up(max(_HEADROOM * seen, _LEAST_GUESS)))
-        if varying and (device := device_of(self._graph)):
-            guess = {**now, **{symbol: highs[symbol] for symbol in guessed}}
-            guess = self._within(max(_GUESSED_BYTES, 4 * self._bytes(now)), guess, guessed)
-            highs |= {symbol: guess[symbol] for symbol in guessed}
-            highs = self._within(_SHARE_OF_FREE_MEMORY * gpu.free_bytes(device), {**now, **highs}, varying)
-        return {symbol: (declared[symbol][0], highs[symbol]) for symbol in varying if now[symbol] <= highs[symbol]}
+        highs = {group: group.most for group in self._declared_groups()}
+        guessed = [group for group in highs if group.most > _LARGEST_BOUND]
+        for group in guessed:
+            seen = max(values[group.first] for values in self._missed)
+            highs[group] = min(group.most, rounded_up(max(_HEADROOM * seen, _LEAST_GUESS)))
+        if highs and (device := device_of(self._graph)):
+            highs |= self._within(max(_GUESSED_BYTES, 4 * self._bytes({})), {each: highs[each] for each in guessed})
+            highs = self._within(_SHARE_OF_FREE_MEMORY * gpu.free_bytes(device), highs)
+        return [replace(group, most=most) for group, most in highs.items() if now[group.first] <= most]
 
-    def are_worth_a_range(self, symbols: Collection[Symbol]) -> bool:
-        """Not if the others change at each call too, since each of their values would then get all the bands."""
-        *earlier, now = self._missed
-        others = now.keys() - symbols
-        return not earlier or any(all(values[each] == now[each] for each in others) for values in earlier)
+    def _declared_groups(self) -> Iterator[Group]:
+        """Symbols are tied if they have always been equal, or have always changed alike."""
+        now, tied = self._missed[-1], defaultdict(list)
+        for symbol in self._places:
+            changes = tuple(values[symbol] - now[symbol] for values in self._missed)
+            if now[symbol] > 0 and (any(changes) or self._is_expected_to_change(symbol)):
+                tied[changes if any(changes) else now[symbol]].append(symbol)
+        for symbols in tied.values():
+            symbols.sort(key=now.__getitem__)
+            offsets = {symbol: now[symbol] - now[symbols[0]] for symbol in symbols}
+            ends = ([end - offset for end in self._declared(symbol)] for symbol, offset in offsets.items())
+            lows, highs = zip(*ends, strict=True)
+            yield Group(offsets, max(lows), min(highs))
 
-    def _has_changed(self, symbol: Symbol) -> bool:
-        return len({values[symbol] for values in self._missed}) > 1
+    def is_worth_a_range(self, fixed: Values) -> bool:
+        """Not if the symbols that stay `fixed` change at each call too, since each value would get all the bands."""
+        earlier = self._missed[:-1]
+        return not earlier or any(fixed.items() <= values.items() for values in earlier)
 
-    def _will_change(self, symbol: Symbol) -> bool:
+    def _is_expected_to_change(self, symbol: Symbol) -> bool:
         """Kernels gain most from a fixed stride or row, so those vary only once they have changed."""
-        if self._has_changed(symbol):
-            return True
         placeholders = self._graph.find_nodes(op="placeholder")
         places = (each for each in self._places[symbol] if each.part == "size")
         axes = [(placeholders[each.position].meta["val"], each.axis) for each in places]
@@ -81,19 +116,18 @@ class Forecast:
         bounds = self._places[symbol][0].example.node.shape_env.var_to_range[symbol]
         return int(max(bounds.lower, 1)), int(min(bounds.upper, RANGE_BOUND))
 
-    def _within(self, budget: float, highs: dict[Symbol, int], free: Collection[Symbol]) -> dict[Symbol, int]:
+    def _within(self, budget: float, highs: dict[Group, int]) -> dict[Group, int]:
         """Halves whichever is furthest above its present value, until a call takes no more bytes than that."""
-        now = self._missed[-1]
-        while (above := [each for each in self._places if each in free and highs[each] > now[each]]) and (
-            self._bytes(highs) > budget
-        ):
-            symbol = max(above, key=lambda each: highs[each] / now[each])
-            highs = highs | {symbol: max(highs[symbol] // 2, now[symbol])}
+        now = {group: self._missed[-1][group.first] for group in highs}
+        while any(highs[group] > now[group] for group in highs) and self._bytes(highs) > budget:
+            group = max(highs, key=lambda each: highs[each] / now[each])
+            highs = highs | {group: max(highs[group] // 2, now[group])}
         return highs
 
-    def _bytes(self, values: Values) -> int:
+    def _bytes(self, setting: Mapping[Group, int]) -> int:
         """About what a call needs beside its weights: its inputs and outputs, and two of its largest tensors."""
-        sizes, graph = Sizes(values), self._graph
+        changed = {symbol: size for group, value in setting.items() for symbol, size in group.at(value).items()}
+        sizes, graph = Sizes({**self._missed[-1], **changed}), self._graph
         placeholders = graph.find_nodes(op="placeholder")
         inputs = {placeholders[each.position] for places in self._places.values() for each in places}
         work = [node for node in graph.nodes if node.op == "call_function" and not is_view(node)]

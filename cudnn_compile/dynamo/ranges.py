@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cudnn_compile.dynamo.arranging import Arranged, arrange
-from cudnn_compile.dynamo.forecast import Bounds, Values, rounded_up
+from cudnn_compile.dynamo.forecast import Group, Values, rounded_up
 from cudnn_compile.dynamo.symbols import Reader, Symbol
 from cudnn_compile.dynamo.traced import Traced
 from cudnn_compile.dynamo.translating import Translation
@@ -18,37 +18,34 @@ from cudnn_compile.importing.aten.sizes import Sizes
 from cudnn_compile.importing.names import Names
 from cudnn_compile.importing.parameters import Content, in_general, with_most
 from cudnn_compile.importing.ranges import why_invalid
-from cudnn_compile.importing.sizes import Dimensions
+from cudnn_compile.importing.sizes import Dimensions, varies
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Scope:
-    """The calls that some plans serve. `names` has the parameter of each symbol that varies; the others are `fixed`."""
+    """The calls that some plans serve. `groups` has the symbols of each parameter; the others are `fixed`."""
 
     fixed: Values
-    names: Mapping[Symbol, str]
-    bounds: Bounds
+    groups: Mapping[str, Group]
     dimensions: Dimensions
 
     def __contains__(self, values: Values) -> bool:
         return (
-            all(values[symbol] == value for symbol, value in self.fixed.items())
-            and all(least <= values[symbol] <= most for symbol, (least, most) in self.bounds.items())
-            and self.dimensions.allow({name: values[symbol] for symbol, name in self.names.items()})
+            self.fixed.items() <= values.items()
+            and all(group.holds(values) for group in self.groups.values())
+            and self.dimensions.allow({name: values[group.first] for name, group in self.groups.items()})
         )
 
 
-def with_ranges(static: Arranged, readers: Mapping[Symbol, Reader], bounds: Bounds) -> tuple[Arranged, Scope] | None:
+def with_ranges(
+    static: Arranged, readers: Mapping[Symbol, Reader], groups: Sequence[Group]
+) -> tuple[Arranged, Scope] | None:
     """The same graph, with as many of these ranges as it can have. None if it can have none."""
     fresh = Names().fresh
-    symbols = {fresh(_name(static.traced, symbol, readers[symbol])): symbol for symbol in bounds}
-
-    def attempt(chosen: list[str]) -> tuple[Arranged, Scope] | None:
-        return _attempt(static, readers, {symbols[name]: name for name in chosen}, bounds)
-
-    return with_most(attempt, list(symbols))[0]
+    named = {fresh(_name(static.traced, group.first, readers[group.first])): group for group in groups}
+    return with_most(lambda chosen: _attempt(static, readers, {name: named[name] for name in chosen}), list(named))[0]
 
 
 def _name(traced: Traced, symbol: Symbol, reader: Reader) -> str:
@@ -59,31 +56,29 @@ def _name(traced: Traced, symbol: Symbol, reader: Reader) -> str:
 
 
 def _attempt(
-    static: Arranged, readers: Mapping[Symbol, Reader], names: Mapping[Symbol, str], wanted: Bounds
+    static: Arranged, readers: Mapping[Symbol, Reader], groups: Mapping[str, Group]
 ) -> tuple[Arranged, Scope] | None:
     values = static.sizes.symbols
 
     def translate(sizes: Mapping[str, int]) -> Arranged:
-        return arrange(
-            static.traced, Sizes({**values, **{symbol: sizes[name] for symbol, name in names.items()}}), like=static
-        )
+        varying = {symbol: size for name, group in groups.items() for symbol, size in group.at(sizes[name]).items()}
+        return arrange(static.traced, Sizes({**values, **varying}), like=static)
 
-    refuse = partial(_log.info, "%s cannot vary in the %s graph: %s", ", ".join(names.values()), static.traced.name)
-    found = in_general(translate, _content, {name: values[symbol] for symbol, name in names.items()})
+    refuse = partial(_log.info, "%s cannot vary in the %s graph: %s", ", ".join(groups), static.traced.name)
+    found = in_general(translate, _content, {name: values[group.first] for name, group in groups.items()})
     if found is None or len(found[0].left) > len(static.left):
         refuse("its nodes change with the size")
         return None
     arranged, dimensions = found
-    bounds = {symbol: dimensions.narrowed(name, *wanted[symbol]) for symbol, name in names.items()}
-    ranges = {names[symbol]: each for symbol, each in bounds.items()}
+    ranges = {name: dimensions.narrowed(name, group.least, group.most) for name, group in groups.items()}
     translations = {piece: _ranged(each, dimensions, ranges) for piece, each in arranged.translations.items()}
     for translation in translations.values():
         if reason := why_invalid(translation.document):
             refuse(reason)
             return None
-    scope = Scope({symbol: value for symbol, value in values.items() if symbol not in names}, names, bounds, dimensions)
-    parameters = {name: readers[symbol] for symbol, name in names.items()}
-    return replace(arranged, translations=translations, parameters=parameters), scope
+    fixed = {symbol: value for symbol, value in values.items() if not varies(arranged.sizes.symbols[symbol])}
+    parameters = {name: readers[group.first] for name, group in groups.items()}
+    return replace(arranged, translations=translations, parameters=parameters), Scope(fixed, groups, dimensions)
 
 
 def _content(arranged: Arranged) -> Content:

@@ -10,7 +10,7 @@ import torch
 from cudnn_compile.dynamo import building, gpu
 from cudnn_compile.dynamo.arranging import Arranged, arrange
 from cudnn_compile.dynamo.cuda_graphs import Replays
-from cudnn_compile.dynamo.forecast import Bounds, Cause, Forecast, Values
+from cudnn_compile.dynamo.forecast import Cause, Forecast, Group, Values
 from cudnn_compile.dynamo.ranges import Scope, with_ranges
 from cudnn_compile.dynamo.symbols import places_of_symbols
 from cudnn_compile.dynamo.traced import Boxed, Traced, bytes_of, device_of, owner_of
@@ -85,11 +85,11 @@ class ByShape:
 
     def _build_ranged(self, static: Arranged, settings: Hashable, started: float) -> Boxed | None:
         may_try = self._traced.options.ranges and self._failures < _MOST_FAILURES
-        if not may_try or not (bounds := self._bounds(static.sizes.symbols)):
+        if not may_try or not (groups := self._groups(static.sizes.symbols)):
             return None
-        if found := with_ranges(static, self._readers, bounds):
+        if found := with_ranges(static, self._readers, groups):
             arranged, scope = found
-            if not self._forward and not self._forecast.are_worth_a_range(scope.names):
+            if not self._forward and not self._forecast.is_worth_a_range(scope.fixed):
                 return None
             if run := building.build_ranged(arranged, self._replays, started):
                 self._ranged.append(_Ranged(scope, settings, run))
@@ -97,15 +97,15 @@ class ByShape:
         self._failures += 1
         return None
 
-    def _bounds(self, values: Values) -> Bounds:
+    def _groups(self, values: Values) -> list[Group]:
         if self._forward is None:
-            return self._forecast.bounds()
+            return self._forecast.groups()
         for scope, *_ in self._forward._ranged:
-            bounds = {symbol: each for symbol, each in scope.bounds.items() if symbol in values}
-            is_inside = all(least <= values[symbol] <= most for symbol, (least, most) in bounds.items())
+            groups = list(filter(None, (group.among(values) for group in scope.groups.values())))
+            is_inside = all(group.holds(values) for group in groups)
             if is_inside and all(values.get(symbol, value) == value for symbol, value in scope.fixed.items()):
-                return bounds
-        return {}
+                return groups
+        return []
 
 
 def _crowds_the_gpu(forward: Arranged) -> bool:

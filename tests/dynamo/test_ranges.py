@@ -41,6 +41,20 @@ def test_a_marked_axis_has_its_bounds_in_both_passes(device):
     assert ranges_built() == [[[3, 40]]] * 2 and "SDPA_BWD" in tags_in(reports()[1].graphs[0])
 
 
+def test_sizes_that_change_alike_are_one_parameter_until_they_part(device):
+    def step(caches, mask):
+        return sum(F.pad(cache, (0, 1)).softmax(0).sum() for cache in caches) * mask.sum()
+
+    ours = compiled(step)
+    for length, extra in (*((length, 1) for length in range(3, 9)), (9, 5), (4, 20)):
+        caches = [leaf(length, device=device) for _ in range(8)]
+        mask = leaf(length + extra, device=device)
+        assert_same_gradients(
+            lambda mask, *caches: step(caches, mask), mask, *caches, ours=lambda mask, *caches: ours(caches, mask)
+        )
+    assert list(map(len, ranges_built()[::2])) == [0, 0, 0, 1, 2] and len(reports()) == 10
+
+
 def test_a_guess_fits_the_memory(device, monkeypatch):
     monkeypatch.setattr(gpu, "free_bytes", lambda device: 2**15)
     serve(torch.sin, (5, 64), device, dynamic=True)

@@ -20,10 +20,11 @@ from cudnn_compile.backends.generated.codegen.tile import Names, Position, Threa
 from cudnn_compile.backends.generated.gemm.contraction import Epilogue
 from cudnn_compile.backends.generated.gemm.product import BlockScale, Placer
 from cudnn_compile.ir import Shape, Tensor
-from cudnn_compile.sizes import varies
+from cudnn_compile.sizes import gcd, varies
 
 _LANE = variable("lane", 32)
 _BATCH_OF_ELEMENTS = 32  # for each row: so many are loaded, computed and stored at a time
+_SLAB_ROWS = 16  # of a warp
 _SHORTEST_RAGGED = 64  # columns: in shorter rows, the edges cost what the vectors save
 
 
@@ -35,6 +36,17 @@ def within_domain(position: Position, domain: Shape) -> tuple[Position, Conditio
         clamped.append((axes, index.clamped(size)))
         is_inside &= index.within(size)
     return clamped, is_inside
+
+
+def row_to_read(row: Index, rows: int, *, in_patches: bool) -> Index:
+    """The row, or one that is safe to read if it lies past the last. A thread's rows share what they can of the work.
+
+    A patch past the last needs no other, since `within_domain` finds it outside.
+    """
+    if not varies(rows):
+        return row.clamped(rows)
+    run = gcd(rows, _SLAB_ROWS)  # so many neighbours are all inside, or all outside
+    return row if in_patches else (row // run).clamped(rows // run) * run + row % run
 
 
 @dataclass(frozen=True)
@@ -62,8 +74,7 @@ class Accumulators:
 
     def _place(self, epilogue: Epilogue, row: Index, column: Index) -> tuple[Position, Condition]:
         """A position that is safe to read, and whether it is this row's and column's."""
-        # A patch past the last lies outside the domain anyway. Unclamped, its rows share the work of finding it.
-        safe_row = row if self.may_overhang and varies(self.m) else row.clamped(self.m)
+        safe_row = row_to_read(row, self.m, in_patches=self.may_overhang)
         position, is_inside = self.position(self.batch, safe_row, column.clamped(self.n)), ALWAYS
         if self.may_overhang:
             position, is_inside = within_domain(position, epilogue.program.domain)

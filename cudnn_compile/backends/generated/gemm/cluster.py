@@ -9,7 +9,7 @@ from cudnn_compile.backends.generated.codegen.index import variable
 from cudnn_compile.backends.generated.codegen.source import MOST_CLUSTERED, KernelSource, cluster_attribute, filled
 from cudnn_compile.backends.generated.codegen.tile import vector_number
 from cudnn_compile.backends.generated.families import Generated, family
-from cudnn_compile.backends.generated.gemm.accumulators import within_domain
+from cudnn_compile.backends.generated.gemm.accumulators import row_to_read, within_domain
 from cudnn_compile.backends.generated.gemm.contraction import Contraction, Epilogue
 from cudnn_compile.backends.generated.gemm.estimates import band_average
 from cudnn_compile.backends.generated.gemm.hopper import ALIGNMENT, HopperKernel, tma_branches
@@ -22,7 +22,7 @@ from cudnn_compile.ops.convolution import Convolution
 from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.passes.cost import expected_us
 from cudnn_compile.rounding import ceil_div, round_up
-from cudnn_compile.sizes import gcd, least, most, typical, varies
+from cudnn_compile.sizes import gcd, least, most, typical
 
 _MOST_PRODUCTS = 2**31  # multiply-adds: about 5 µs of the tensor cores
 _FEWEST_ROWS = 9  # fewer are streamed
@@ -93,7 +93,7 @@ class _ClusterKernel(HopperKernel):
         number = number.clamped(vectors)
         row, column = number // across, number % across * width
         m, n = scheduler.m * self.tiling.bm + row, scheduler.n(branch) * self._columns + column
-        safe_m = m if product.a.in_patches and varies(product.a.lines) else m.clamped(product.a.lines)
+        safe_m = row_to_read(m, product.a.lines, in_patches=product.a.in_patches)
         position = product.position(scheduler.batch, safe_m, n.clamped(product.b.lines))
         position, is_inside = within_domain(position, epilogue.program.domain)
         live = is_own & m.within(product.a.lines) & n.within(product.b.lines) & is_inside

@@ -39,6 +39,13 @@ class Requirement(NamedTuple):
     def holds(self, setting: Setting) -> bool:
         return RELATIONS[self.relation](self.left.evaluate(setting), self.right.evaluate(setting))
 
+    @property
+    def slacks(self) -> list[Polynomial]:
+        """Polynomials that are 0 or more wherever it holds."""
+        excess, one = self.left - self.right, Polynomial.number(1)
+        forms = {">=": [excess], "<=": [-excess], "==": [excess, -excess], ">": [excess - one], "<": [-excess - one]}
+        return forms.get(self.relation, [])
+
     def __str__(self) -> str:
         return f"{self.left} {self.relation} {self.right}"
 

@@ -4,12 +4,50 @@ No factor is ever negative: parameters are not, and a quotient keeps its negativ
 """
 
 from collections import Counter
+from collections.abc import Iterator
 from functools import lru_cache
 from math import prod
 
 from cudnn_compile.rounding import ceil_div
 from cudnn_compile.sizes.bands import Band
 from cudnn_compile.sizes.polynomials import Factor, Monomial, Polynomial
+
+_MOST_REQUIREMENTS = 8  # that bounds make use of
+_LONGEST_CHAIN = 2  # of requirements, as `T <= PAST` and `PAST <= CACHE` are
+
+
+def bounds_of(polynomial: Polynomial, band: Band) -> tuple[int, int]:
+    """The least and the most, given what the band `requires`.
+
+    They meet only where the ranges alone make them. Otherwise `A + B` could be a number, and `C * (A + B)` not its
+    multiple.
+    """
+    if band.requires:
+        low, high = _as_required(polynomial, band, _LONGEST_CHAIN), -_as_required(-polynomial, band, _LONGEST_CHAIN)
+        if low < high:
+            return low, high
+    return lower_bound(polynomial, band), upper_bound(polynomial, band)
+
+
+@lru_cache(1 << 14)
+def _as_required(polynomial: Polynomial, band: Band, chain: int) -> int:
+    """A lower bound that also uses so many requirements."""
+    lessened = _without_slack(polynomial, band) if chain else ()
+    bounds = (ceil_div(_as_required(rest, band, chain - 1), scale) for scale, rest in lessened)
+    return max([lower_bound(polynomial, band), *bounds])
+
+
+def _without_slack(polynomial: Polynomial, band: Band) -> Iterator[tuple[int, Polynomial]]:
+    """Pairs of a scale and a polynomial that is at most so many times this one, where a requirement cancels terms."""
+    for slack in [slack for each in band.requires[:_MOST_REQUIREMENTS] for slack in each.slacks]:
+        for factors, scale in slack.terms:
+            times = Polynomial.of(
+                (tuple((Counter(monomial) - Counter(factors)).elements()), abs(own))
+                for monomial, own in polynomial.terms
+                if factors and own * scale > 0 and Counter(factors) <= Counter(monomial)
+            )
+            if times.terms:
+                yield abs(scale), polynomial * Polynomial.number(abs(scale)) - times * slack
 
 
 def upper_bound(polynomial: Polynomial, band: Band) -> int:

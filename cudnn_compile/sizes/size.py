@@ -14,12 +14,14 @@ Code that is right only from some size up must ask `least` or `is_always_less`. 
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cudnn_compile.sizes.bands import Band
-from cudnn_compile.sizes.bounds import lower_bound, upper_bound
+from cudnn_compile.sizes.bounds import bounds_of, lower_bound
 from cudnn_compile.sizes.polynomials import Factor, Polynomial
 
 # To the type checker it is an int. If it were one, `range` and `math` would take some value of it without a word.
@@ -29,6 +31,7 @@ else:
     _Integer = object
 
 _Operator = Callable[[Polynomial, Polynomial, Band], Polynomial]
+Relation = Callable[[Any, Any], bool]
 
 
 def _quotient(dividend: Polynomial, divisor: Polynomial, band: Band) -> Polynomial:
@@ -61,16 +64,47 @@ def _combined(combine: _Operator, left: int, right: int) -> int:
     return size.of(combine(polynomial_of(left), polynomial_of(right), size.band), size.band)
 
 
-def _comparison(holds: Callable[[Any, Any], bool]) -> Callable[..., Any]:
+class Comparison(NamedTuple):
+    """`holds(difference, 0)` was given this answer, which need not be right at every setting."""
+
+    difference: int
+    holds: Relation
+    answer: bool
+
+
+_noted: ContextVar[dict[Comparison, None] | None] = ContextVar("comparisons", default=None)
+
+
+@contextmanager
+def noting_comparisons() -> Iterator[Collection[Comparison]]:
+    """Collects the comparisons of sizes that are made inside it, in order, each once."""
+    noted: dict[Comparison, None] = {}
+    token = _noted.set(noted)
+    try:
+        yield noted
+    finally:
+        _noted.reset(token)
+
+
+def _comparison(holds: Relation) -> Callable[..., Any]:
     def compare(self: "Size", other: object) -> Any:
-        if not isinstance(other, Size):
-            return holds(self.furthest, other) if isinstance(other, int | float) else NotImplemented
-        difference = self - other
-        if least(difference) >= 0:  # `B * T` is above `T`, though they are equal where B is 1
-            return holds(most(difference), 0)
-        return holds(least(difference), 0) if most(difference) <= 0 else holds(self.furthest, other.furthest)
+        if not isinstance(other, int | float | Size):
+            return NotImplemented
+        answer = _at_the_largest(holds, self, other)
+        if (noted := _noted.get()) is not None and not isinstance(other, float):
+            noted[Comparison(self - other, holds, answer)] = None
+        return answer
 
     return compare
+
+
+def _at_the_largest(holds: Relation, size: "Size", other: float) -> bool:
+    if not isinstance(other, Size):
+        return holds(size.furthest, other)
+    difference = size - other
+    if least(difference) >= 0:  # `B * T` is above `T`, though they are equal where B is 1
+        return holds(most(difference), 0)
+    return holds(least(difference), 0) if most(difference) <= 0 else holds(size.furthest, other.furthest)
 
 
 class Size(_Integer):
@@ -78,7 +112,7 @@ class Size(_Integer):
 
     def __init__(self, polynomial: Polynomial, band: Band) -> None:
         self.polynomial, self.band = polynomial, band
-        self.least, self.most = lower_bound(polynomial, band), upper_bound(polynomial, band)
+        self.least, self.most = bounds_of(polynomial, band)
         self.furthest = self.most if self.most > 0 else self.least  # its value at the largest sizes, as `-T` has too
         self._hash = hash((polynomial, band))  # the bands of one graph share the caches here
 

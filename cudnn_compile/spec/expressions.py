@@ -48,6 +48,8 @@ class Expression:
                 return float(result)
         except ZeroDivisionError:
             raise self._refusal("divides by zero") from None
+        except Refusal:
+            raise
         except ValueError:
             raise self._refusal("takes the square root of a negative number") from None
         except OverflowError:

@@ -10,9 +10,11 @@ from typing import Any
 from cudnn_compile.codes import Code
 from cudnn_compile.diagnostics import Diagnostic, GraphError, UsageError
 from cudnn_compile.ir import Graph
-from cudnn_compile.sizes import Band, parameters_of
+from cudnn_compile.sizes import parameters_of
 from cudnn_compile.sizes.bands import show_setting
+from cudnn_compile.sizes.counterexamples import counterexamples
 from cudnn_compile.sizes.samples import corners, distinct, odd_setting
+from cudnn_compile.sizes.size import noting_comparisons
 from cudnn_compile.spec import frontend, frontend_forms, limits, reader
 from cudnn_compile.spec.blocks import declare_blocks
 from cudnn_compile.spec.copies import count_copies
@@ -124,18 +126,24 @@ class GraphFile:
         band = whole_band(self.ranges, self._graph.top.values.get("requires", ()), params, varying_faults)
         varying = {**params, **parameters_of(band)}
         flat = self._flat(varying)
-        graph = Resolver(flat.graph, flat.wiring, varying, varying_faults).resolve(self.name)
+        with noting_comparisons() as comparisons:
+            graph = Resolver(flat.graph, flat.wiring, varying, varying_faults).resolve(self.name)
         errors = _errors(without_repeats([*flat.faults, *varying_faults]))
         if refusals := [each for each in errors if each.code is Code.CANNOT_VARY]:
             return graph, [*faults, *refusals]
         # A setting at which the graph is simply invalid explains more than expressions that differ.
-        found = self._errors_at_corners(band, params) or list(map(as_fault_of_ranges, errors))
+        samples = distinct([band.typical, *corners(band), odd_setting(band)])
+        found = (
+            self._errors_at(samples[1:], params)
+            or self._errors_at(counterexamples(comparisons, band, samples), params)
+            or list(map(as_fault_of_ranges, errors))
+        )
         return replace(graph, params=dict(params)), [*faults, *(found or unreadable_parameters(graph, band))]
 
-    def _errors_at_corners(self, band: Band, params: Params) -> list[Fault]:
+    def _errors_at(self, settings: Iterable[Params], params: Params) -> list[Fault]:
         errors: list[Fault] = []
         seen: set[tuple[Code, Where]] = set()
-        for setting in distinct([band.typical, *corners(band), odd_setting(band)])[1:]:
+        for setting in settings:
             point = {**params, **setting}
             errors += _new_at(setting, _errors(self._resolve(self._flat(point), point)[1]), seen)
         return errors

@@ -19,6 +19,10 @@ from cudnn_compile.sizes.samples import corners, edges, odd_setting
 BOX = Band((Range("B", 1, 5, 2), Range("T", 1, 19, 4)))
 CAPPED = Band(BOX.ranges, measure=("B", "T"), least_measure=3, most_measure=24)
 B, T = sizes.parameters_of(BOX).values()
+REQUIRED = Band(
+    BOX.ranges,
+    (Requirement(B.polynomial, "<", T.polynomial), Requirement((B * T + T).polynomial, "<=", (B + 40).polynomial)),
+)
 
 
 def settings_of(band):
@@ -50,7 +54,7 @@ def functions(setting):
     return {"size0": lambda: setting["B"], "size1": lambda: setting["T"]}
 
 
-@given(TREES, st.sampled_from([BOX, CAPPED]))
+@given(TREES, st.sampled_from([BOX, CAPPED, REQUIRED]))
 @settings(max_examples=150)
 def test_a_size_has_the_value_of_its_expression_and_stays_within_its_bounds(tree, band):
     size = value_of(tree, sizes.parameters_of(band))

@@ -53,6 +53,17 @@ FAULTY = {
         "shape-mismatch",
         "(at T=64)",
     ),
+    "empty between the corners": (
+        ranged({"T": (1, 9, 99999)}, {"x": ["T"]}, node("SLICE", "x", slices=[["T // 512 * 512", "T"]])),
+        "shape-mismatch",
+        "(at T=512)",
+    ),
+    "too long between the corners": (
+        ranged(T, {"x": ["T"], "c": [1000]}, node("SLICE", "c", "t", slices=[[0, "T * (65 - T)"]]), RELU, outputs="ty"),
+        "shape-mismatch",
+        "(at T=26)",
+    ),
+    "divisor": (relu(dim=["T", "99 // (T - 1)"]), "cannot-vary", "has a divisor that varies"),
     "equal by chance": (with_tensor([8]), "shape-mismatch", "(at T=64)"),
     "inexact quotient": (
         ranged({"T": (2, 8, 64)}, {"x": ["T"]}, node("RESHAPE", "x", dim=["T // 2", 2]), requires=["T // 2 * 2 == T"]),
@@ -105,6 +116,22 @@ def test_requires_narrows_the_settings_that_must_be_valid():
     graph = spec.load(document | {"requires": ["T <= L"]})
     assert spec.load(spec.to_document(graph)) == graph
     assert graph.band.why_outside({"T": 9, "L": 8}) == "the graph requires T <= L, but has T=9, L=8"
+
+
+@pytest.mark.parametrize(
+    ("requires", "ends"),
+    [
+        (["L + T <= 64"], ["L", "L + T"]),
+        (["L * T <= 64"], [0, "L * T"]),
+        (["T < L"], ["T", "L"]),
+        (["T <= L", "2 * L <= 64"], [0, "2 * T"]),
+    ],
+)
+def test_a_slice_may_be_valid_only_by_what_is_required(requires, ends):
+    ranges, cut = {"T": (1, 2, 64), "L": (1, 16, 64)}, node("SLICE", "table", "t", slices=[ends])
+    document = ranged(ranges, {"x": ["T", "L"], "table": [64]}, cut, RELU, outputs="ty")
+    assert spec.GraphFile(document).check()[0].code == "shape-mismatch"
+    assert spec.GraphFile(document | {"requires": requires}).check() == []
 
 
 @pytest.mark.parametrize("seed", range(24))

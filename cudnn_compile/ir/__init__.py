@@ -77,7 +77,7 @@ class Tensor:
         """The axes from outermost to innermost. Size-1 and broadcast axes come first: their strides say nothing."""
         moving = [a for a, d in enumerate(self.dim) if d > 1 and self.stride[a]]
         rest = [a for a in range(len(self.dim)) if a not in moving]
-        return (*rest, *sorted(moving, key=lambda a: -self.stride[a]))
+        return (*rest, *sorted(moving, key=self.stride.__getitem__, reverse=True))
 
     def strides_over(self, dim: Sequence[int]) -> Shape:
         """This tensor's strides when it is broadcast to `dim`: 0 on each axis that it lacks or has size 1 on."""

@@ -40,7 +40,7 @@ class AlongAxis(Indexed):
         steps = packed_like(x)
         stride = (*steps[: self.axis], *(steps[self.axis],) * added, *steps[self.axis + 1 :])
         source = (*x.dim[: self.axis], *(x.dim[self.axis],) * added, *x.dim[self.axis + 1 :])
-        order = sorted(range(len(stride)), key=lambda axis: (-stride[axis], source[axis] == 1))
+        order = sorted(range(len(stride)), key=lambda axis: (stride[axis], source[axis] != 1), reverse=True)
         return packed_strides(self.picked_dim(x.dim, index), order)
 
     def indices_in_batch(self, index: Shape) -> int:

@@ -51,8 +51,8 @@ def column_major(dim: Shape) -> Shape:
 
 def packed_like(model: Tensor, dim: Shape | None = None) -> Shape:
     """Strides without gaps in `model`'s axis order. Size-1 axes keep their places, so a packed model is copied."""
-    order = sorted(range(len(model.dim)), key=lambda a: (model.stride[a] != 0, -model.stride[a], model.dim[a] == 1))
-    return packed_strides(dim or model.dim, order)
+    ranks = [(step == 0, step, size != 1) for size, step in zip(model.dim, model.stride, strict=True)]
+    return packed_strides(dim or model.dim, sorted(range(len(ranks)), key=ranks.__getitem__, reverse=True))
 
 
 def crowded_axis(dim: Shape, stride: Shape) -> tuple[int, int] | None:

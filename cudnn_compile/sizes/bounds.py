@@ -12,6 +12,7 @@ from cudnn_compile.rounding import ceil_div
 from cudnn_compile.sizes.bands import Band
 from cudnn_compile.sizes.polynomials import Factor, Monomial, Polynomial
 
+_MOST_TIGHT_TERMS = 1024  # that a polynomial may expand to, for its bounds to be worth tightening
 _MOST_REQUIREMENTS = 8  # that bounds make use of
 _LONGEST_CHAIN = 2  # of requirements, as `T <= PAST` and `PAST <= CACHE` are
 
@@ -58,9 +59,13 @@ def upper_bound(polynomial: Polynomial, band: Band) -> int:
 def lower_bound(polynomial: Polynomial, band: Band) -> int:
     """Where terms of both signs rise together, as in `B * T - T` or `T - T // 8 * 8`, each one's own bound is loose."""
     bounds = [sum(scale * _monomial_bounds(monomial, band)[scale < 0] for monomial, scale in polynomial.terms)]
-    if len({scale > 0 for monomial, scale in polynomial.terms if monomial}) > 1:
+    has_both_signs = len({scale > 0 for monomial, scale in polynomial.terms if monomial}) > 1
+    is_small = sum(2 ** len(monomial) for monomial, _ in polynomial.terms) <= _MOST_TIGHT_TERMS
+    if has_both_signs and is_small:
         bounds.append(_from_lowest_corner(polynomial, band))
-        if (bound := _without_a_quotient(polynomial, band)) is not None:
+        if (bound := _without_a_quotient(polynomial, band)) is None:
+            bound = _at_either_end(polynomial, band)
+        if bound is not None:
             bounds.append(bound)
     return max(bounds)
 
@@ -85,18 +90,30 @@ def _monomial_bounds(monomial: Monomial, band: Band) -> tuple[int, int]:
 
 def _from_lowest_corner(polynomial: Polynomial, band: Band) -> int:
     """Writes the polynomial over each factor's distance from its own lower bound, where rising terms cancel."""
-    moved = Polynomial(())
+    factors = list({factor for monomial, _ in polynomial.terms for factor in monomial})
+    bounds = [_factor_bounds(factor, band) for factor in factors]
+    moved: Counter[tuple[int, ...]] = Counter()  # by the numbers of a monomial's factors
     for monomial, scale in polynomial.terms:
-        term = Polynomial.number(scale)
-        for factor in monomial:
-            term *= Polynomial.factor(factor) + Polynomial.number(_factor_bounds(factor, band)[0])
-        moved += term
-    total = moved.offset
-    for monomial, scale in moved.terms:
-        if monomial and scale < 0:
-            bounds = (_factor_bounds(factor, band) for factor in monomial)
-            total += scale * prod(high - low for low, high in bounds)
-    return total
+        terms: list[tuple[tuple[int, ...], int]] = [((), scale)]
+        for number in map(factors.index, monomial):
+            low = bounds[number][0]
+            terms = [((*own, number), each) for own, each in terms] + [(own, each * low) for own, each in terms if low]
+        for own, each in terms:
+            moved[own] += each
+    falling = ((own, scale) for own, scale in moved.items() if own and scale < 0)
+    return moved[()] + sum(scale * prod(bounds[i][1] - bounds[i][0] for i in own) for own, scale in falling)
+
+
+def _at_either_end(polynomial: Polynomial, band: Band) -> int | None:
+    """Uses that `B * (64 - T)` is linear in B, and so is least at one of B's bounds."""
+    monomials = [monomial for monomial, _ in polynomial.terms]
+    quotients = Polynomial.of(((factor,), 1) for monomial in monomials for factor in monomial if factor.quotient)
+    for name, low, high, _ in band.ranges:
+        own = Factor(name)
+        is_linear = name not in quotients.names and all(monomial.count(own) <= 1 for monomial in monomials)
+        if is_linear and any(own in monomial and len(monomial) > 1 for monomial in monomials):
+            return min(lower_bound(polynomial.with_number(own, end), band) for end in (low, high))
+    return None
 
 
 def _without_a_quotient(polynomial: Polynomial, band: Band) -> int | None:

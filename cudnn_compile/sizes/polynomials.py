@@ -132,6 +132,13 @@ class Polynomial:
 
         return sum(coefficient * math.prod(map(value_of, monomial)) for monomial, coefficient in self.terms)
 
+    def with_number(self, factor: Factor, number: int) -> "Polynomial":
+        """With a number in place of a factor, outside quotients."""
+        return Polynomial.of(
+            (tuple(each for each in monomial if each != factor), coefficient * number ** monomial.count(factor))
+            for monomial, coefficient in self.terms
+        )
+
     def sides(self) -> tuple["Polynomial", "Polynomial"]:
         """Two polynomials without negative terms, of which it is the difference."""
         positive = Polynomial.of(term for term in self.terms if term[1] > 0)

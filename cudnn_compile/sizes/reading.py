@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from cudnn_compile.sizes.bounds import bounds_of
 from cudnn_compile.sizes.polynomials import Factor, Polynomial
 from cudnn_compile.sizes.size import Size
 
@@ -25,7 +26,10 @@ def _reading(tensor: str, axis: int, size: Size, known: Mapping[str, Reading]) -
     scaled = Polynomial.of(term for term in size.polynomial.terms if Factor(name) in term[0])
     scale, rest = scaled // Polynomial.factor(Factor(name)), size.polynomial - scaled
     is_linear = name not in scale.names | rest.names
-    return Reading(name, tensor, axis, scale, rest) if is_linear else None
+    if not is_linear:
+        return None
+    low, high = bounds_of(scale, size.band)
+    return None if low <= 0 <= high else Reading(name, tensor, axis, scale, rest)  # `B * T` hides T where B is 0
 
 
 def readings_of(dims: Mapping[str, Sequence[int]]) -> list[Reading]:
@@ -42,5 +46,8 @@ def read_setting(readings: Sequence[Reading], size_of: Callable[[Reading], int])
     """`size_of` gives the length of a reading's axis. If no setting fits the shapes, this one does not either."""
     setting: dict[str, int] = {}
     for each in readings:
-        setting[each.parameter] = (size_of(each) - each.rest.evaluate(setting)) // (each.scale.evaluate(setting) or 1)
+        try:
+            setting[each.parameter] = (size_of(each) - each.rest.evaluate(setting)) // each.scale.evaluate(setting)
+        except ZeroDivisionError:  # a parameter that was read before is outside its range
+            setting[each.parameter] = 0
     return setting

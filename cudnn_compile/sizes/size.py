@@ -30,8 +30,20 @@ if TYPE_CHECKING:
 else:
     _Integer = object
 
+MOST_TERMS = 2048  # of a product of two sizes
+
 _Operator = Callable[[Polynomial, Polynomial, Band], Polynomial]
 Relation = Callable[[Any, Any], bool]
+
+
+class TooManyTermsError(Exception):
+    """A product of sizes would take too long to multiply out."""
+
+
+def _product(left: Polynomial, right: Polynomial, band: Band) -> Polynomial:
+    if len(left.terms) * len(right.terms) > MOST_TERMS:
+        raise TooManyTermsError
+    return left * right
 
 
 def _quotient(dividend: Polynomial, divisor: Polynomial, band: Band) -> Polynomial:
@@ -124,7 +136,7 @@ class Size(_Integer):
 
     __add__, __radd__ = _arithmetic(lambda left, right, _: left + right)
     __sub__, __rsub__ = _arithmetic(lambda left, right, _: left - right)
-    __mul__, __rmul__ = _arithmetic(lambda left, right, _: left * right)
+    __mul__, __rmul__ = _arithmetic(_product)
     __floordiv__, __rfloordiv__ = _arithmetic(_quotient)
     __mod__, __rmod__ = _arithmetic(_remainder)
     __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)

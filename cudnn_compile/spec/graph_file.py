@@ -14,7 +14,7 @@ from cudnn_compile.sizes import parameters_of
 from cudnn_compile.sizes.bands import show_setting
 from cudnn_compile.sizes.counterexamples import counterexamples
 from cudnn_compile.sizes.samples import corners, distinct, odd_setting
-from cudnn_compile.sizes.size import noting_comparisons
+from cudnn_compile.sizes.size import TooManyTermsError, noting_comparisons
 from cudnn_compile.spec import frontend, frontend_forms, limits, reader
 from cudnn_compile.spec.blocks import declare_blocks
 from cudnn_compile.spec.copies import count_copies
@@ -24,7 +24,14 @@ from cudnn_compile.spec.faults import Fault, Faults, Refusal, Where, describe, d
 from cudnn_compile.spec.flat import FlatGraph, flatten, without_repeats
 from cudnn_compile.spec.inference import Resolver
 from cudnn_compile.spec.models import GraphModel
-from cudnn_compile.spec.ranges import Bounds, as_fault_of_ranges, unreadable_parameters, usable_ranges, whole_band
+from cudnn_compile.spec.ranges import (
+    Bounds,
+    as_fault_of_ranges,
+    too_many_terms,
+    unreadable_parameters,
+    usable_ranges,
+    whole_band,
+)
 from cudnn_compile.spec.requirements import check_requirements
 from cudnn_compile.spec.source import SourceText
 from cudnn_compile.spec.values import read_fixed_integer, read_graph_name
@@ -122,6 +129,13 @@ class GraphFile:
         graph, faults = self._resolve(flat, params)
         if not self.ranges or _errors([*self._faults, *faults]):
             return graph, faults
+        try:
+            graph, varying_faults = self._resolve_varying(params)
+        except TooManyTermsError:
+            varying_faults = too_many_terms()
+        return graph, [*faults, *varying_faults]
+
+    def _resolve_varying(self, params: Params) -> tuple[Graph, Iterable[Fault]]:
         varying_faults = Faults()
         band = whole_band(self.ranges, self._graph.top.values.get("requires", ()), params, varying_faults)
         varying = {**params, **parameters_of(band)}
@@ -130,7 +144,7 @@ class GraphFile:
             graph = Resolver(flat.graph, flat.wiring, varying, varying_faults).resolve(self.name)
         errors = _errors(without_repeats([*flat.faults, *varying_faults]))
         if refusals := [each for each in errors if each.code is Code.CANNOT_VARY]:
-            return graph, [*faults, *refusals]
+            return graph, refusals
         # A setting at which the graph is simply invalid explains more than expressions that differ.
         samples = distinct([band.typical, *corners(band), odd_setting(band)])
         found = (
@@ -138,7 +152,7 @@ class GraphFile:
             or self._errors_at(counterexamples(comparisons, band, samples), params)
             or list(map(as_fault_of_ranges, errors))
         )
-        return replace(graph, params=dict(params)), [*faults, *(found or unreadable_parameters(graph, band))]
+        return replace(graph, params=dict(params)), found or unreadable_parameters(graph, band)
 
     def _errors_at(self, settings: Iterable[Params], params: Params) -> list[Fault]:
         errors: list[Fault] = []

@@ -9,7 +9,7 @@ from cudnn_compile.ops.base import Op, Use
 from cudnn_compile.sizes import Band, Range, band_of, parameters_of, varies
 from cudnn_compile.sizes import Requirement as VaryingRequirement
 from cudnn_compile.sizes.reading import readings_of
-from cudnn_compile.sizes.size import polynomial_of
+from cudnn_compile.sizes.size import MOST_TERMS, polynomial_of
 from cudnn_compile.spec import limits
 from cudnn_compile.spec.faults import Fault, Faults, Refusal
 from cudnn_compile.spec.requirements import Requirement
@@ -78,6 +78,12 @@ def as_fault_of_ranges(fault: Fault) -> Fault:
         "with `ranges`, two sizes agree only if they are the same expression, and a quotient is not known to be exact"
     )
     return fault._replace(code=Code.CANNOT_VARY, help=help)
+
+
+def too_many_terms() -> Faults:
+    faults, message = Faults(), f"a size that varies multiplies out to over the limit of {MOST_TERMS:,} terms"
+    faults.add(Code.LIMIT, ("ranges",), message, "vary fewer parameters, or simplify the dims")
+    return faults
 
 
 def unreadable_parameters(graph: Graph, band: Band) -> Faults:

@@ -78,6 +78,7 @@ def test_the_bounds_that_kernels_rely_on_are_tight():
     assert (sizes.least(T % 8), sizes.most(T % 8)) == (0, 7)
     assert (sizes.least(round_up(T, 8) - T), sizes.most(round_up(T, 8) - T)) == (0, 7)
     assert sizes.least(B * T - T) == 0
+    assert (sizes.least(B * (20 - T)), sizes.most(B * (20 - T))) == (1, 95)
     assert (B * T * 6 // T, B * T * 6 % (2 * B), (T - 1) // T, ceil_div(T, 32)) == (6 * B, 0, 0, 1)
     batch, length = sizes.parameters_of(CAPPED).values()
     assert (sizes.least(batch * length * 2), sizes.most(batch * length * 2)) == (6, 48)
@@ -126,6 +127,11 @@ def test_each_parameter_is_read_from_a_dim_once_those_before_it_are_known():
     shapes = {"rows": (31, 8), "lengths": (4,)}
     assert read_setting(readings, lambda each: shapes[each.tensor][each.axis]) == {"B": 3, "T": 5}
     assert readings_of({"rows": (B * T,), "halves": (T // 2,)}) == []
+
+
+def test_a_parameter_is_not_read_from_a_dim_that_may_hide_it():
+    readings = readings_of({"batch": (B,), "hidden": (B * T - T + 1,), "shown": (T + B + 1,)})
+    assert [each.tensor for each in readings] == ["batch", "shown"]
 
 
 @pytest.mark.parametrize("band", [BOX, CAPPED, Band(BOX.ranges, (Requirement(B.polynomial, "<=", T.polynomial),))])

@@ -41,6 +41,11 @@ FAULTY = {
     "default outside": (relu({"T": (1, 80, 64)}), "invalid-value", "leaves out its value under `params`, 80"),
     "huge": (relu({"T": (1, 8, 2**31)}), "limit", "over the limit"),
     "too many": (relu(dict.fromkeys("TABCDEF", (1, 1, 2))), "limit", "7 ranges are over the limit of 6"),
+    "too many terms": (
+        relu(dict.fromkeys("ABCDEF", (1, 1, 2)), [*"ABCDEF", " * ".join(["(A + B + C + D + E + F)"] * 14)]),
+        "limit",
+        "over the limit of 2,048 terms",
+    ),
     "swept too": (relu(sweep={"T": [1, 2]}), "conflicting-keys", "under both `ranges` and `sweep`"),
     "empty at its least": (relu({"T": (0, 8, 64)}), "invalid-value", "(at T=0)"),
     "slice past its least": (
@@ -58,11 +63,7 @@ FAULTY = {
         "shape-mismatch",
         "(at T=512)",
     ),
-    "too long between the corners": (
-        ranged(T, {"x": ["T"], "c": [1000]}, node("SLICE", "c", "t", slices=[[0, "T * (65 - T)"]]), RELU, outputs="ty"),
-        "shape-mismatch",
-        "(at T=26)",
-    ),
+    "zero between the corners": (relu(dim=["T", "(T - 20) * (T - 20)"]), "invalid-value", "(at T=20)"),
     "divisor": (relu(dim=["T", "99 // (T - 1)"]), "cannot-vary", "has a divisor that varies"),
     "equal by chance": (with_tensor([8]), "shape-mismatch", "(at T=64)"),
     "inexact quotient": (
@@ -132,6 +133,11 @@ def test_a_slice_may_be_valid_only_by_what_is_required(requires, ends):
     document = ranged(ranges, {"x": ["T", "L"], "table": [64]}, cut, RELU, outputs="ty")
     assert spec.GraphFile(document).check()[0].code == "shape-mismatch"
     assert spec.GraphFile(document | {"requires": requires}).check() == []
+
+
+def test_a_dim_that_shrinks_leaves_a_result_row_major():
+    document = ranged(T | {"B": (1, 2, 4)}, {"x": ["T", "B", "(65 - T) * (65 - T)"]}, RELU)
+    assert spec.load(document).at({"T": 62, "B": 2}).tensors["y"].stride == (18, 9, 1)
 
 
 @pytest.mark.parametrize("seed", range(24))

@@ -128,7 +128,7 @@ def test_one_plan_serves_each_length_and_position(monkeypatch):
         return cache[: position + len(x)].sum(0) + x.exp()
 
     ours, cache = compiled(function, dynamic=True), torch.zeros(40, 8)
-    for position, length in ((3, 2), (5, 4), (9, 7), (16, 13)):
+    for position, length in ((3, 2), (5, 5), (10, 7), (16, 13)):
         assert_as_eager(function, cache, torch.randn(length, 8), position, ours=ours)
     assert len(reports()) == 2 and len(reports()[1].plans[0].ranges) >= 2
 

@@ -1,5 +1,6 @@
 """The plan that users hold, and the model that it becomes with its weights."""
 
+import operator
 import os
 import shlex
 import threading
@@ -7,7 +8,7 @@ from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 
 from cudnn_compile.cuda import fork
 from cudnn_compile.diagnostics import DeviceError, InstallationError, PlanError, UsageError
@@ -116,6 +117,10 @@ class Plan:
             raise UsageError(f"`{name}` is not among the plan's ranges: it has {', '.join(self.ranges) or 'none'}")
         if not (self._sizes and self.content.ranges):
             return self.tensors
+        for name, value in sizes.items():
+            if not isinstance(value, SupportsIndex):
+                raise UsageError(f"`{name}` takes an integer, not {value!r}")
+            sizes[name] = operator.index(value)
         if reason := self.content.ranges.why_outside(setting := self.content.ranges.typical | sizes):
             raise UsageError(reason)
         return MappingProxyType(self._sizes.tensors_at(setting))

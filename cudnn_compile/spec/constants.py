@@ -4,13 +4,14 @@ from collections.abc import Mapping
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ops.base import Op, Use
-from cudnn_compile.sizes import Size
+from cudnn_compile.sizes import Size, least, most
 
 
 def _integer_type(value: int | float) -> DType | None:
-    if not isinstance(value, int | Size) or not -(2**63) <= value < 2**63:
+    if not isinstance(value, int | Size):
         return None
-    return DType.INT32 if -(2**31) <= value < 2**31 else DType.INT64
+    limits = {DType.INT32: 2**31, DType.INT64: 2**63}
+    return next((dtype for dtype, limit in limits.items() if -limit <= least(value) and most(value) < limit), None)
 
 
 def types_at(op: Op, use: Use, untyped: Mapping[str, int | float], compute: DType) -> dict[str, DType]:

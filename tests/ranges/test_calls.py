@@ -44,7 +44,8 @@ def test_a_plan_describes_its_ranges(content):
     assert repr(plan.tensors["y"].dim) == "(T, 8)"
     assert (plan.tensors_at(T=33)["y"].dim, plan.tensors_at()["y"].dim) == ((33, 8), (5, 8))
     assert plan.workspace_bytes == max(each.workspace.size for each in content.bands)
-    for sizes, words in (({"T": 41}, "T is 41, but its range is 1 to 40"), ({"N": 1}, "`N` is not among")):
+    refusals = {"its range is 1 to 40": {"T": 41}, "`N` is not among": {"N": 1}, "takes an integer": {"T": 7.0}}
+    for words, sizes in refusals.items():
         with pytest.raises(UsageError, match=words):
             plan.tensors_at(**sizes)
 

@@ -135,6 +135,12 @@ def test_a_slice_may_be_valid_only_by_what_is_required(requires, ends):
     assert spec.GraphFile(document | {"requires": requires}).check() == []
 
 
+def test_an_integer_constant_has_a_type_that_holds_its_least_value():
+    tensors = {"x": {"dim": ["T"], "data_type": "INT32"}, "c": {"value": "5 - T * T"}}
+    graph = spec.load(ranged({"T": (1, 2, 70_000)}, tensors, pointwise("ADD", "xc")))
+    assert graph.tensors["c"].dtype.name == "INT64"
+
+
 def test_a_dim_that_shrinks_leaves_a_result_row_major():
     document = ranged(T | {"B": (1, 2, 4)}, {"x": ["T", "B", "(65 - T) * (65 - T)"]}, RELU)
     assert spec.load(document).at({"T": 62, "B": 2}).tensors["y"].stride == (18, 9, 1)

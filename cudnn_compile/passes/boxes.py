@@ -67,7 +67,8 @@ def _runs_of_axes(source: Shape, result: Shape) -> Iterator[tuple[slice, slice]]
     while i < len(source) or j < len(result):
         end_i, end_j = min(i + 1, len(source)), min(j + 1, len(result))
         while (left := prod(source[i:end_i])) != (right := prod(result[j:end_j])):
-            end_i, end_j = (end_i + 1, end_j) if left < right else (end_i, end_j + 1)
+            source_grows = end_j == len(result) or (end_i < len(source) and left < right)
+            end_i, end_j = (end_i + 1, end_j) if source_grows else (end_i, end_j + 1)
         yield slice(i, end_i), slice(j, end_j)
         i, j = end_i, end_j
 

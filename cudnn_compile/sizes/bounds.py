@@ -12,6 +12,8 @@ from cudnn_compile.rounding import ceil_div
 from cudnn_compile.sizes.bands import Band
 from cudnn_compile.sizes.polynomials import Factor, Monomial, Polynomial
 
+Relaxed = tuple[int, Polynomial]  # a scale, and a polynomial that is at most so many times another
+
 _MOST_TIGHT_TERMS = 1024  # that a polynomial may expand to, for its bounds to be worth tightening
 _MOST_REQUIREMENTS = 8  # that bounds make use of
 _LONGEST_CHAIN = 2  # of requirements, as `T <= PAST` and `PAST <= CACHE` are
@@ -33,13 +35,17 @@ def bounds_of(polynomial: Polynomial, band: Band) -> tuple[int, int]:
 @lru_cache(1 << 14)
 def _as_required(polynomial: Polynomial, band: Band, chain: int) -> int:
     """A lower bound that also uses so many requirements."""
-    lessened = _without_slack(polynomial, band) if chain else ()
-    bounds = (ceil_div(_as_required(rest, band, chain - 1), scale) for scale, rest in lessened)
-    return max([lower_bound(polynomial, band), *bounds])
+    bounds = [lower_bound(polynomial, band)]
+    if chain and _is_small(polynomial):
+        for scale, rest in _without_a_quotient(polynomial):
+            bounds.append(ceil_div(_as_required(rest, band, chain), scale))
+        for scale, rest in _without_slack(polynomial, band) if len(bounds) == 1 else ():
+            bounds.append(ceil_div(_as_required(rest, band, chain - 1), scale))
+    return max(bounds)
 
 
-def _without_slack(polynomial: Polynomial, band: Band) -> Iterator[tuple[int, Polynomial]]:
-    """Pairs of a scale and a polynomial that is at most so many times this one, where a requirement cancels terms."""
+def _without_slack(polynomial: Polynomial, band: Band) -> Iterator[Relaxed]:
+    """Takes away a multiple of what a requirement keeps at 0 or more, in each way that cancels terms."""
     for slack in [slack for each in band.requires[:_MOST_REQUIREMENTS] for slack in each.slacks]:
         for factors, scale in slack.terms:
             times = Polynomial.of(
@@ -60,14 +66,15 @@ def lower_bound(polynomial: Polynomial, band: Band) -> int:
     """Where terms of both signs rise together, as in `B * T - T` or `T - T // 8 * 8`, each one's own bound is loose."""
     bounds = [sum(scale * _monomial_bounds(monomial, band)[scale < 0] for monomial, scale in polynomial.terms)]
     has_both_signs = len({scale > 0 for monomial, scale in polynomial.terms if monomial}) > 1
-    is_small = sum(2 ** len(monomial) for monomial, _ in polynomial.terms) <= _MOST_TIGHT_TERMS
-    if has_both_signs and is_small:
+    if has_both_signs and _is_small(polynomial):
         bounds.append(_from_lowest_corner(polynomial, band))
-        if (bound := _without_a_quotient(polynomial, band)) is None:
-            bound = _at_either_end(polynomial, band)
-        if bound is not None:
-            bounds.append(bound)
+        relaxed = [ceil_div(lower_bound(rest, band), scale) for scale, rest in _without_a_quotient(polynomial)]
+        bounds += relaxed or _at_either_end(polynomial, band)
     return max(bounds)
+
+
+def _is_small(polynomial: Polynomial) -> bool:
+    return sum(1 << len(monomial) for monomial, _ in polynomial.terms) <= _MOST_TIGHT_TERMS
 
 
 def _factor_bounds(factor: Factor, band: Band) -> tuple[int, int]:
@@ -104,7 +111,7 @@ def _from_lowest_corner(polynomial: Polynomial, band: Band) -> int:
     return moved[()] + sum(scale * prod(bounds[i][1] - bounds[i][0] for i in own) for own, scale in falling)
 
 
-def _at_either_end(polynomial: Polynomial, band: Band) -> int | None:
+def _at_either_end(polynomial: Polynomial, band: Band) -> list[int]:
     """Uses that `B * (64 - T)` is linear in B, and so is least at one of B's bounds."""
     monomials = [monomial for monomial, _ in polynomial.terms]
     quotients = Polynomial.of(((factor,), 1) for monomial in monomials for factor in monomial if factor.quotient)
@@ -112,11 +119,11 @@ def _at_either_end(polynomial: Polynomial, band: Band) -> int | None:
         own = Factor(name)
         is_linear = name not in quotients.names and all(monomial.count(own) <= 1 for monomial in monomials)
         if is_linear and any(own in monomial and len(monomial) > 1 for monomial in monomials):
-            return min(lower_bound(polynomial.with_number(own, end), band) for end in (low, high))
-    return None
+            return [min(lower_bound(polynomial.with_number(own, end), band) for end in (low, high))]
+    return []
 
 
-def _without_a_quotient(polynomial: Polynomial, band: Band) -> int | None:
+def _without_a_quotient(polynomial: Polynomial) -> Iterator[Relaxed]:
     """Uses that `d * (n // d)` lies from `n - d + 1` to `n`, for the first such quotient by a number."""
     for monomial, scale in polynomial.terms:
         for position, factor in enumerate(monomial):
@@ -125,5 +132,5 @@ def _without_a_quotient(polynomial: Polynomial, band: Band) -> int | None:
                 cofactor = Polynomial.of([(monomial[:position] + monomial[position + 1 :], scale)])
                 lost = Polynomial.number(divisor.offset - 1 if scale > 0 else 0)
                 others = polynomial - Polynomial.of([(monomial, scale)])
-                return ceil_div(lower_bound(others * divisor + cofactor * (numerator - lost), band), divisor.offset)
-    return None
+                yield divisor.offset, others * divisor + cofactor * (numerator - lost)
+                return

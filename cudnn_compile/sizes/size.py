@@ -47,9 +47,10 @@ def _product(left: Polynomial, right: Polynomial, band: Band) -> Polynomial:
 
 
 def _quotient(dividend: Polynomial, divisor: Polynomial, band: Band) -> Polynomial:
-    is_smaller = (
-        not divisor.is_number and min(lower_bound(divisor - dividend, band) - 1, lower_bound(dividend, band)) >= 0
-    )
+    if divisor.is_number:  # a size that is known to fit a tile takes one tile
+        low, high = (bound // divisor.offset for bound in bounds_of(dividend, band))
+        return Polynomial.number(low) if low == high else dividend // divisor
+    is_smaller = min(lower_bound(divisor - dividend, band) - 1, lower_bound(dividend, band)) >= 0
     return Polynomial(()) if is_smaller else dividend // divisor
 
 

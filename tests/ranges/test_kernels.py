@@ -40,6 +40,11 @@ CANDIDATES = {
         ranged(T, {"x": ["T", 16], "y": {"layout": "column_major"}}, pointwise("RELU_FWD", "x")),
     ),
     "long softmax": ("rows", ranged(LONG, {"x": [2, "T"]}, node("SOFTMAX", "x"))),
+    "softmax of what is left": (
+        "plain",
+        ranged(BT, {"x": ["B", "T"], "z": [2, "T - B"]}, node("SOFTMAX", "z"), pointwise("NEG", "x", "w"), outputs="yw")
+        | {"requires": ["B < T"]},
+    ),
     "norm's gradient": ("rows", norm_gradient()),
     "replace": ("scatter", scatter("REPLACE")),
     "add": ("plain", scatter("ADD", {"T": (1, 9, 600)})),

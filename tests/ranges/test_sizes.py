@@ -84,6 +84,17 @@ def test_the_bounds_that_kernels_rely_on_are_tight():
     assert (sizes.least(batch * length * 2), sizes.most(batch * length * 2)) == (6, 48)
 
 
+def test_what_is_required_bounds_a_size_and_its_tiles():
+    batch, length = sizes.parameters_of(REQUIRED).values()
+    assert (sizes.least(length - batch), sizes.least(ceil_div(length - batch, 4))) == (1, 1)
+    assert ceil_div(length - batch, 32) == 1
+
+
+def test_a_guarded_index_is_within_its_bound_at_sizes_where_its_condition_never_holds():
+    guarded = (variable("i", T) - B).clamped(T)
+    assert all(sizes.at(guarded.high, setting) >= 0 for setting in settings_of(BOX))
+
+
 def test_strides_sort_as_they_do_at_large_sizes():
     strides = [8, B * T * 8, 1, T * 8]
     assert sorted(strides) == [1, 8, T * 8, B * T * 8]

@@ -186,7 +186,9 @@ class Index:
         if condition == ALWAYS or self == ZERO:
             return self
         high = self.high if limit is None else min(self.high, limit - 1)
-        return _of(Guarded(self // self.alignment, condition, max(high, 0) // self.alignment)) * self.alignment
+        if least(high) < 0:  # at such sizes the condition never holds
+            high = limit - 1 if limit and varies(high) and least(limit) > 0 else max(most(high), 0)
+        return _of(Guarded(self // self.alignment, condition, high // self.alignment)) * self.alignment
 
     def clamped(self, limit: int) -> "Index":
         """This where it lies in `range(limit)`, and 0 elsewhere: a position that is always safe to read."""

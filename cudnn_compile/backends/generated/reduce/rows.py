@@ -100,7 +100,8 @@ class RowWriter:
         self.fits_in_registers = shape.reach >= self.columns
 
         self.row, self.part = variable("row", self.rows), variable("part", shape.parts)
-        chunk = variable("chunk", round_up(self.columns, shape.reach) - shape.reach + 1)  # of `_over_the_row`
+        last_chunk = 0 if self.fits_in_registers else round_up(self.columns, shape.reach) - shape.reach
+        chunk = variable("chunk", last_chunk + 1)  # of `_over_the_row`
         self.column = chunk + (self.part + vector_number(shape.count) * shape.parts) * (shape.width // shape.abreast)
         self.sums = [total for total in program.sums if total not in partials]
         self.totals = {total: source.variable() for total in self.sums}  # each has one value for each row abreast

@@ -7,6 +7,7 @@ from cudnn_compile import UnsupportedError, reference, spec
 from cudnn_compile.ops.modes import FLOAT_MODES
 from cudnn_compile.tune.settings import Settings
 from cudnn_compile.workers.threads import in_parallel
+from tests import emulator
 from tests.lowering.graphs import graph, matmul, norm, pointwise
 from tests.plans import EPS, build, on_machine
 from tests.random_graphs import random_graph, random_inputs
@@ -124,7 +125,8 @@ def test_a_mask_is_the_same_alone_and_fused_in_any_layout(place, pools):
 
 @pytest.mark.parametrize(("seed", "engines"), [(730326, []), (732027, ["cudnn"])])
 def test_random_graphs_that_once_failed(seed, engines, pools):
-    assert check(random_graph(seed), seed, pools, Settings.of("default", engines, ()))[1] == {}
+    effort = "heuristic" if emulator.is_plugged_in() else "default"  # emulated times mean nothing, and take minutes
+    assert check(random_graph(seed), seed, pools, Settings.of(effort, engines, ()))[1] == {}
 
 
 def test_a_double_norm_of_constant_rows_is_exact_whatever_the_order_of_its_sums(pools):

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from cudnn_compile import DeviceError, devices
+from cudnn_compile.ir import Graph
 from cudnn_compile.workers import jobs
 from cudnn_compile.workers.pool import Pool, StoppedError, WorkerLostError
 from cudnn_compile.workers.pools import WorkerPools
@@ -87,7 +88,7 @@ def test_the_candidates_after_a_fatal_one_are_still_judged(monkeypatch):
     monkeypatch.setattr(jobs, "judge", fake_jobs.judge)
     with WorkerPools(devices.load_target("h100"), None) as pools:
         monkeypatch.setattr(pools, "verification", lambda graph: None)
-        verdicts = pools.judge(None, ["fine", "crash", "fine", "spoil", "fine"], timed=True)
+        verdicts = pools.judge(Graph("", {}, ()), ["fine", "crash", "fine", "spoil", "fine"], timed=True)
     assert [verdict.time_us for verdict in verdicts] == [1, None, 1, None, 1]
     assert "crashed" in verdicts[1].fault and "broke the CUDA context" in verdicts[3].fault
 

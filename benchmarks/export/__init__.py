@@ -1,6 +1,7 @@
 """A plan that was exported as C, compiled and loaded into this process, so that it can share memory with Python's."""
 
 import ctypes
+import os
 import re
 import subprocess
 from ctypes import POINTER, byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
@@ -81,7 +82,7 @@ class Export:
         built, source = folder / f"lib{prefix}.so", folder / f"{prefix}.c"
         libraries = [*libraries, *([cudnn.library_path()] if content.needs_cudnn else [])]
         compile_with("gcc", ["-shared", "-fPIC", f"-I{folder}", *flags, source, "-o", built], libraries)
-        self.library = ctypes.CDLL(built)
+        self.library = ctypes.CDLL(built, os.RTLD_DEEPBIND)  # `libraries` go before any that are loaded already
         self.function("last_error").restype = c_char_p
 
     def function(self, name):

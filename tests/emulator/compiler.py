@@ -86,7 +86,9 @@ def compile_kernel(source):
 @cache
 def scheduler():
     source = _read("scheduler.h") + _read("scheduler.cpp")
-    library = ctypes.CDLL(str(build(source, ["-O2", "-Wl,--no-as-needed", "-lm"])), ctypes.RTLD_GLOBAL)
+    library = ctypes.CDLL(
+        str(build(source, ["-O3", "-ffp-contract=off", "-Wl,--no-as-needed", "-lm"])), ctypes.RTLD_GLOBAL
+    )
     library.emulator_launch.argtypes = [ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_uint] * 4]
     return library
 

@@ -53,14 +53,16 @@ template <int BLOCKS> void tma_load(u32 to, const TensorMap& map, u32 barrier, i
   if (to % (8 * row_bytes) || x * size % 16) __builtin_trap();
   for (u32 l = 0; l < map.box[3]; l += map.steps[3])
     for (u32 k = 0; k < map.box[2]; k += map.steps[2])
-      for (u32 j = 0; j < map.box[1]; j += map.steps[1])
-        for (u32 i = 0; i < map.box[0]; ++i, to += size) {
-          const u32 at[] = {x + i, y + j, z + k, w + l};
-          const u8* from = map.start;
-          bool inside = true;
-          for (int axis = 0; axis < 4; ++axis) from += at[axis] * map.byte_strides[axis], inside &= at[axis] < map.dim[axis];
-          for (u32 byte = 0; byte < size; ++byte) swizzled(to, row_bytes)[byte] = inside ? from[byte] : 0;
+      for (u32 j = 0; j < map.box[1]; j += map.steps[1]) {
+        const u32 at[] = {0, y + j, z + k, w + l};
+        const u8* row = map.start;
+        bool inside = true;
+        for (int axis = 1; axis < 4; ++axis) row += at[axis] * map.byte_strides[axis], inside &= at[axis] < map.dim[axis];
+        for (u32 column = x; column != x + map.box[0]; column += 16 / size, to += 16) {  // the unit that is swizzled
+          const u32 bytes = inside && column < map.dim[0] ? min(16u, (map.dim[0] - column) * size) : 0;
+          memcpy(__builtin_memset(swizzled(to, row_bytes), 0, 16), row + (u64)column * size, bytes);
         }
+      }
   update(barrier, 0, first - to);
 }
 
@@ -72,12 +74,13 @@ inline void wgmma_commit() {}
 template <int PENDING> void wgmma_wait() {}
 template <class T> void fence_register(T&) {}
 
+inline u32 start_of(u64 descriptor) { return (descriptor & 0x3fff) << 4; }
+
 // The terms of one line of an operand in shared memory: 32 bytes of them.
 template <class T> void read_line(float* terms, u64 descriptor, bool transposed, u32 line) {
-  const u32 start = (descriptor & 0x3fff) << 4;
   for (u32 k = 0; k < 32 / sizeof(T); ++k) {
-    const u32 offset = transposed ? line / 64 * 8192 + k * 128 + line % 64 * 2 : line * 128 + k * sizeof(T);
-    terms[k] = widen(*(const T*)swizzled(start + offset, 128));
+    const u32 address = emulator_operand_address(start_of(descriptor), transposed, line, k, sizeof(T));
+    terms[k] = widen(*(const T*)__cvta_shared_to_generic(address));
   }
 }
 
@@ -85,7 +88,7 @@ template <class T> void read_line(float* terms, u64 descriptor, bool transposed,
 template <class A, class B, int SUMS, class Operand>
 void wgmma(float (&sums)[SUMS], const Operand& a, u64 b, int accumulate, bool a_transposed, bool b_transposed) {
   const u32 lane = threadIdx.x % 32;
-  float rows[2][32], column[32];
+  float rows[2][32];
   if constexpr (same<Operand, u64>) {
     for (int h = 0; h < 2; ++h) read_line<A>(rows[h], a, a_transposed, threadIdx.x % 128 / 32 * 16 + 8 * h + lane / 4);
   } else {
@@ -93,12 +96,8 @@ void wgmma(float (&sums)[SUMS], const Operand& a, u64 b, int accumulate, bool a_
     for (int h = 0; h < 2; ++h)
       for (int k = 0; k < 16; ++k) rows[h][k] = widen(((const A*)(lanes + lane / 4 * 4 + k % 8 / 2))[(h + k / 8 * 2) * 2 + k % 2]);
   }
-  for (int i = 0; i < SUMS / 2; ++i) {
-    read_line<B>(column, b, b_transposed, i / 2 * 8 + lane % 4 * 2 + i % 2);
-    for (int h = 0; h < 2; ++h) {
-      float& sum = sums[i / 2 * 4 + 2 * h + i % 2];
-      sum = accumulate ? sum : 0;
-      for (u32 k = 0; k < 32 / sizeof(B); ++k) sum += rows[h][k] * column[k];
-    }
-  }
+  const auto widened = [](u16 bits) { return widen(*(const B*)&bits); };
+  const float* values = sizeof(B) == 1 ? values_of<u8>(widened) : values_of<u16>(widened);
+  if (!accumulate) __builtin_memset(sums, 0, sizeof sums);
+  emulator_wgmma(sums, SUMS / 2, rows, emulator_dynamic_shared - DYNAMIC_START, start_of(b), b_transposed, sizeof(B), values);
 }

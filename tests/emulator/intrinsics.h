@@ -56,23 +56,24 @@ inline void ldmatrix_trans(u32 (&to)[4], const void* row) {
   }
 }
 
-// Lane 4g + t holds, of A, rows g and g + 8 at depths 2t, 2t + 1 and those plus 8; of B, column g at the same depths;
-// and of the sum, rows g and g + 8 in columns 2t and 2t + 1.
-inline void mma(float (&sum)[4], const u32 (&a)[4], const u32 (&b)[2], float (*widen)(u16)) {
-  const u32 mine[] = {a[0], a[1], a[2], a[3], b[0], b[1]};
-  const Offer* lanes = emulator_exchange(~0u, mine, sizeof mine);
-  const int lane = threadIdx.x % 32;
-  for (int i = 0; i < 4; ++i) {
-    const int column = lane % 4 * 2 + i % 2;
-    for (int k = 0; k < 16; ++k) {
-      const u16 *left = (const u16*)(lanes + lane / 4 * 4 + k % 8 / 2), *right = (const u16*)(lanes + column * 4 + k % 8 / 2);
-      sum[i] += widen(left[(i / 2 + k / 8 * 2) * 2 + k % 2]) * widen(right[(4 + k / 8) * 2 + k % 2]);
-    }
-  }
+// The value of each of a type's bit patterns.
+template <class Bits, class Widen> const float* values_of(Widen widen) {
+  static float values[1 << 8 * sizeof(Bits)];
+  static bool is_filled;
+  for (u32 bits = 0; !is_filled && bits < sizeof values / sizeof *values; ++bits) values[bits] = widen((Bits)bits);
+  is_filled = true;
+  return values;
 }
-inline void mma_f16(float (&sum)[4], const u32 (&a)[4], const u32 (&b)[2]) { mma(sum, a, b, from_half); }
+
+inline void mma(float (&sum)[4], const u32 (&a)[4], const u32 (&b)[2], const float* values) {
+  const u32 mine[] = {a[0], a[1], a[2], a[3], b[0], b[1]};
+  emulator_mma(sum, emulator_exchange(~0u, mine, sizeof mine), values);
+}
+inline void mma_f16(float (&sum)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+  mma(sum, a, b, values_of<u16>([](u16 bits) { return from_half(bits); }));
+}
 inline void mma_bf16(float (&sum)[4], const u32 (&a)[4], const u32 (&b)[2]) {
-  mma(sum, a, b, [](u16 bits) { return __uint_as_float((u32)bits << 16); });
+  mma(sum, a, b, values_of<u16>([](u16 bits) { return __uint_as_float((u32)bits << 16); }));
 }
 INLINE void multiply_wide(u32 a, u32 b, u32& high, u32& low) { high = (u64)a * b >> 32, low = a * b; }
 INLINE void load_words_once(u32 (&to)[4], const void* from) { memcpy(to, from, 16); }

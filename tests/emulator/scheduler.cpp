@@ -30,7 +30,7 @@ struct Fiber {
   bool started;
   State state;
   unsigned mask, copy_count, barrier, barrier_threads;
-  Copy copies[MOST_COPIES];
+  Copy* copies;  // apart, since the scheduler scans every fiber's state
 };
 
 Fiber* fibers;  // of the block that runs
@@ -257,6 +257,7 @@ const Offer* emulator_exchange(unsigned mask, const void* mine, unsigned size) {
 void emulator_start_copy(void* to, const void* from, unsigned bytes) {
   Fiber& fiber = fibers[threadIdx.x];
   if (((uintptr_t)to | (uintptr_t)from) % 16) fail(MISALIGNED_ADDRESS, "a misaligned asynchronous copy");
+  if (!fiber.copies) fiber.copies = (Copy*)malloc(MOST_COPIES * sizeof(Copy));
   if (fiber.copy_count == MOST_COPIES) fail(LAUNCH_FAILED, "more copies in flight than the emulator holds");
   fiber.copies[fiber.copy_count++] = {to, from, bytes};
 }
@@ -265,6 +266,33 @@ void emulator_finish_copies() {
   Fiber& fiber = fibers[threadIdx.x];
   for (Copy* copy = fiber.copies; fiber.copy_count; ++copy, --fiber.copy_count)
     memcpy(memset(copy->to, 0, 16), copy->from, copy->bytes);
+}
+
+// Lane 4g + t holds, of A, rows g and g + 8 at depths 2t, 2t + 1 and those plus 8; of B, column g at the same depths;
+// and of the sum, rows g and g + 8 in columns 2t and 2t + 1.
+void emulator_mma(float* sum, const Offer* lanes, const float* values) {
+  const int lane = threadIdx.x % WARP;
+  for (int k = 0; k < 16; ++k) {
+    uint16_t left[16], right[2][16];
+    memcpy(left, lanes + lane / 4 * 4 + k % 8 / 2, sizeof left);
+    for (int j = 0; j < 2; ++j) memcpy(right[j], lanes + (lane % 4 * 2 + j) * 4 + k % 8 / 2, sizeof right[j]);
+    for (int i = 0; i < 4; ++i)
+      sum[i] += values[left[(i / 2 + k / 8 * 2) * 2 + k % 2]] * values[right[i % 2][(4 + k / 8) * 2 + k % 2]];
+  }
+}
+
+void emulator_wgmma(float* sums, int count, const float (*rows)[32], const unsigned char* origin, unsigned start,
+                    bool transposed, unsigned element_bytes, const float* values) {
+  for (int i = 0; i < count; ++i) {
+    const unsigned line = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
+    float &upper = sums[i / 2 * 4 + i % 2], &lower = (&upper)[2], totals[] = {upper, lower};
+    for (unsigned k = 0; k < 32 / element_bytes; ++k) {
+      const unsigned char* term = origin + emulator_operand_address(start, transposed, line, k, element_bytes);
+      const float value = values[element_bytes == 1 ? *term : term[0] | term[1] << 8];
+      totals[0] += rows[0][k] * value, totals[1] += rows[1][k] * value;
+    }
+    upper = totals[0], lower = totals[1];
+  }
 }
 
 float emulator_from_half(unsigned short bits) {

@@ -22,7 +22,18 @@ const Offer* emulator_exchange(unsigned mask, const void* mine, unsigned size);
 // The copy happens at `emulator_finish_copies`, the latest that it may, so that a missing wait shows.
 void emulator_start_copy(void* to, const void* from, unsigned bytes);
 void emulator_finish_copies();
+// The arithmetic of the tensor cores, which a kernel's own build would make slow. `values` has that of each bit pattern.
+void emulator_mma(float* sum, const Offer* lanes, const float* values);
+// Adds two `rows` of A, times this lane's `count` columns of B, to `sums`. B lies `start` bytes past `origin`.
+void emulator_wgmma(float* sums, int count, const float (*rows)[32], const unsigned char* origin, unsigned start,
+                    bool transposed, unsigned element_bytes, const float* values);
 float emulator_from_half(unsigned short bits);
 unsigned short emulator_to_half(float value);
 }
 #pragma GCC visibility pop
+
+// Where term `k` of a line of WGMMA's operand lies in shared memory, whose rows of 128 bytes are swizzled.
+inline unsigned emulator_operand_address(unsigned start, bool transposed, unsigned line, unsigned k, unsigned element_bytes) {
+  const unsigned address = start + (transposed ? line / 64 * 8192 + k * 128 + line % 64 * 2 : line * 128 + k * element_bytes);
+  return address ^ (address >> 7) % 8 * 16;
+}

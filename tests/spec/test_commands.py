@@ -111,7 +111,7 @@ def test_no_traceback(error, status, words, monkeypatch):
     def fail(*arguments):
         raise error
 
-    monkeypatch.setattr(spec, "load", fail)
+    monkeypatch.setattr(spec, "GraphFile", fail)
     result = run("infer", EXAMPLE, env={"CUDNN_COMPILE_TRACEBACK": None})
     assert (result.exit_code, result.stderr.partition(":")[0]) == (status, words)
 

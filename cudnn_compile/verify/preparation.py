@@ -7,6 +7,7 @@ from math import hypot, inf, sqrt
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph, Node, Tensor
 from cudnn_compile.ir.regions import ancestors
+from cudnn_compile.ops.attention_backward import SdpaBackward
 from cudnn_compile.ops.base import connected_inputs, main_output
 from cudnn_compile.ops.integers import Indices, Integers, Offsets
 from cudnn_compile.ops.pointwise import Pointwise
@@ -188,11 +189,22 @@ def _flips(tensor: Tensor, graph: Graph, always_rounded: Container[str]) -> floa
     return ROUNDING_FLIPS * tensor.dtype.roundoff if may_differ else 0.0
 
 
+def _only_rounding(node: Node, graph: Graph) -> list[str]:
+    """The gradients through a softmax over one key. They are 0, as a difference of two sums that round differently."""
+    op = node.op
+    if not isinstance(op, SdpaBackward) or "SINK_TOKEN" in node.inputs or node.inputs["O"] not in graph.producers:
+        return []
+    *_, queries, keys = op.extents(graph.dims_at(node)).scores
+    sees_one_key = keys == 1 or (queries == 1 and op.right_bound == 0 and not op.is_bottom_right)
+    return [name for port, name in node.outputs.items() if sees_one_key and port != "dV"]
+
+
 def _tolerances(graph: Graph) -> dict[str, Tolerance]:
     """Each output's tolerance, from its own ancestors: a 16-bit tensor elsewhere does not loosen a FLOAT output's."""
     always_rounded = precision_of(graph).rounded
     allowances = {id(node): _allowance(node, graph) for node in graph.nodes}
     choices = {name for node in graph.nodes for name in uncertain_positions(node, graph)}
+    choices |= {name for node in graph.nodes for name in _only_rounding(node, graph)}
     tolerances = {}
     for output in graph.having("output"):
         nodes = ancestors([output.name], graph.producers)

@@ -33,7 +33,7 @@ class Tolerance:
     roundoff: float  # the unit roundoff of the coarsest float type
     flips: float  # the error of values that round the other way, where the float64 evaluation rounds too
     sum_error: float = 0.0  # the part of the rounded evaluation's error that `allowance` already counts
-    follows_a_choice: bool = False  # rounding may decide a position that it depends on, and so any of its values
+    follows_a_choice: bool = False  # rounding may decide any of its values, as through a position that it depends on
     is_unspecified: bool = False  # on random inputs, from which the graph computes indices that may collide
 
 

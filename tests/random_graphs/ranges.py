@@ -56,6 +56,8 @@ def with_ranges(document, seed):
             name: [rng.choice([1, 1, 1, rng.randint(1, value)]), value + rng.choice([0, 1, rng.randint(0, value)])]
             for name, value in params.items()
         }
+        if any(node["tag"] == "SDPA_BWD" for node in document["nodes"]):  # with one key, dQ is only rounding noise
+            ranges = {name: [max(low, 2), high] for name, (low, high) in ranges.items()}
         candidate = {
             **_with_parameters(document, fixed, params, rng.random() < 0.5),
             "params": params,

@@ -3,7 +3,9 @@
 import pytest
 
 from cudnn_compile import GraphError, sizes
+from cudnn_compile.passes.simplify import simplify
 from cudnn_compile.sizes.samples import distinct, edges, odd_setting
+from cudnn_compile.verify.preparation import prepare_verification
 from tests.attention_graphs import (
     BOTH_OFFSETS,
     BOTTOM_RIGHT,
@@ -14,7 +16,7 @@ from tests.attention_graphs import (
     fp8_attention,
     gradient,
 )
-from tests.lowering.graphs import varying
+from tests.lowering.graphs import graph, varying
 from tests.ranges.checking import faults_of_family, regions_in
 
 SMALL = {"heads": (2, 1), "size": 16}
@@ -80,3 +82,17 @@ def test_a_batch_that_would_change_the_layout_cannot_vary():
 def test_the_scores_need_one_expression_for_their_dims():
     with pytest.raises(GraphError, match="no one expression"):
         packed(*STREAM, "RNG_DUMP", **DROPS)
+
+
+def test_a_gradient_over_one_key_is_not_blamed_for_its_rounding():
+    def unjudged(keys):
+        shapes = {"q": [1, 1, 3, 8], "k": [1, 1, keys, 8], "v": [1, 1, keys, 8], "dy": [1, 1, 3, 8]}
+        common = {"attn_scale_value": 0.5, "inputs": {"Q": "q", "K": "k", "V": "v"}}
+        forward = {"tag": "SDPA", **common, "outputs": {"O": "o", "Stats": "stats"}}
+        backward = {"tag": "SDPA_BWD", **common, "outputs": {port: port for port in ("dQ", "dK", "dV")}}
+        backward["inputs"] = {**common["inputs"], "O": "o", "dO": "dy", "Stats": "stats"}
+        whole = simplify(graph(shapes, forward, backward, outputs=["dQ", "dK", "dV"], io="HALF"))
+        tolerances = prepare_verification(whole, lambda *_: (None, None, b"")).tolerances
+        return [name for name, each in tolerances.items() if each.follows_a_choice]
+
+    assert (unjudged(1), unjudged(2)) == (["dQ", "dK"], [])

@@ -40,5 +40,6 @@ def test_the_benchmarks_pytorch_form_is_right_and_traces_as_one_graph(name):
     whole = layer(name)
     inputs = random_inputs(whole, 0)
     given = {t.name: pytorch.to_torch(inputs[t.name], t.dtype) for t in whole.having("input")}
+    torch.compiler.reset()  # Every graph is the same Python function, which PyTorch compiles only eight times.
     traced = torch.compile(pytorch.as_function(whole, "cpu"), backend="eager", fullgraph=True, dynamic=False)
     plans.assert_right(whole, inputs, {name: pytorch.to_numpy(values) for name, values in traced(given).items()})

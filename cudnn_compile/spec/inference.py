@@ -19,7 +19,7 @@ from cudnn_compile.spec.evaluation import evaluated
 from cudnn_compile.spec.faults import Faults, Where
 from cudnn_compile.spec.integer_types import with_exact_integers
 from cudnn_compile.spec.models import attributes
-from cudnn_compile.spec.ranges import check_what_varies
+from cudnn_compile.spec.ranges import check_fixed_axes, check_varying_attributes
 from cudnn_compile.spec.wiring import Wiring
 
 _ABOUT_TYPES = (Code.TYPE_MISMATCH, Code.NO_TENSOR_CORES)
@@ -194,8 +194,10 @@ class Resolver:
         given: dict[str, Any] = {key: value for key, value in node.values.items() if key in known}
         op = node.op(**{key: value for key, value in given.items() if not known[key].is_shorthand})
         use = Use(node.inputs | node.outputs, given, inputs, targets, self.options, report)
-        if self.has_ranges and len(inputs) == len(read):
-            check_what_varies(op, use)
+        if self.has_ranges:
+            check_varying_attributes(op, use)
+            if not use.failed and len(inputs) == len(read):
+                check_fixed_axes(op, use)
         if not use.failed:
             op.check(use)
         if use.failed or len(inputs) < len(read):

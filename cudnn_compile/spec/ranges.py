@@ -57,12 +57,13 @@ def whole_band(ranges: Bounds, requirements: Iterable[Requirement], params: Mapp
     return replace(box, requires=tuple(requires))
 
 
-def check_what_varies(op: Op, use: Use) -> None:
+def check_varying_attributes(op: Op, use: Use) -> None:
     for key, value in use.given.items():
         if key not in op.varying_attributes and band_of(value):
             use.fault(Code.CANNOT_VARY, key, f"`{key}` cannot vary, since kernels are built for its value")
-    if use.failed:
-        return
+
+
+def check_fixed_axes(op: Op, use: Use) -> None:
     for port, axes, meaning in op.fixed_axes(use):
         tensor = use.inputs.get(port) or use.outputs.get(port)
         if tensor and tensor.dim and varies(*tensor.dim[axes]):

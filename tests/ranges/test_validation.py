@@ -81,6 +81,11 @@ FAULTY = {
         "a window of the whole image",
     ),
     "attribute": (ranged(T, {"x": ["T"]}, node("TOP_K", "x", k="T")), "cannot-vary", "`k` cannot vary"),
+    "attribute after a faulty node": (
+        ranged(T, {"x": ["T"]}, node("TOP_K", "x", "t", k="T"), pointwise("ELU_FWD", "t", elu_alpha="1 / T")),
+        "cannot-vary",
+        "`k` cannot vary",
+    ),
     "filters": (convolution(["T", 1, 1, 1]), "cannot-vary", "the filters cannot vary"),
     "repeat": (repeated(), "cannot-vary", "`repeat` cannot vary"),
     "unreadable": (relu(dim=["(T + 1) // 2"]), "cannot-vary", "cannot tell `T` from its inputs' shapes"),

@@ -36,8 +36,15 @@ def _plain(value: Any) -> Any:
 
 
 def _changed_fields(instance: Any, skip: tuple[str, ...] = ()) -> dict[str, Any]:
-    values = ((field, getattr(instance, field.name)) for field in dataclasses.fields(instance))
-    return {field.name: _plain(value) for field, value in values if value != field.default and field.name not in skip}
+    values = (
+        (field, getattr(instance, field.name)) for field in dataclasses.fields(instance) if field.name not in skip
+    )
+    return {field.name: _plain(value) for field, value in values if value != field.default or _is_minus_zero(value)}
+
+
+def _is_minus_zero(value: object) -> bool:
+    """It equals a default of 0.0, but gives other results."""
+    return isinstance(value, float) and repr(value) == "-0.0"
 
 
 def _tensor(tensor: Tensor) -> dict[str, Any]:

@@ -97,3 +97,9 @@ def test_an_attribute_and_a_value_follow_the_parameters():
 def test_a_faulty_expression_gives_one_diagnostic(graph, code, words, check):
     (fault,) = check(graph)
     assert fault.code == code and words in str(fault)
+
+
+def test_an_attribute_of_minus_zero_is_not_taken_for_its_default():
+    pad = {"tag": "PAD", "post_padding": [1], "value": -0.0, "inputs": {"X": "x"}, "outputs": {"Y": "y"}}
+    padded = spec.load({"io_data_type": "FLOAT", "tensors": {"x": {"dim": [2]}}, "nodes": [pad], "outputs": ["y"]})
+    assert repr(spec.load(spec.to_document(padded)).nodes[0].op.value) == "-0.0"

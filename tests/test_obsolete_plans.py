@@ -68,3 +68,13 @@ def test_which_graphs_the_rules_change(name, obsolete):
     steps = [("generated", [node.name for node in graph.nodes])]
     assert bool(changed_result("0.2.0", spec.to_document(graph), steps)) == obsolete
     assert changed_result("0.3.0", spec.to_document(graph), steps) is None
+
+
+@pytest.mark.parametrize("form", ["c", "frontend"])
+def test_it_is_not_exported(form, tmp_path):
+    refusal = cli("export", STORED / "double_constant.plan", "--format", form, "-o", tmp_path / "out", status=1)
+    assert "is obsolete" in refusal.stderr and not list(tmp_path.iterdir())
+
+
+def test_inspect_says_that_it_will_not_run():
+    assert "obsolete, so it will not run: it was made by" in cli("inspect", STORED / "double_constant.plan").stdout

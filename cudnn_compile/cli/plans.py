@@ -252,6 +252,8 @@ def band_text(band: Band) -> str:
 
 def to_text(plan: PlanFile, *, everything: bool, fold: bool = True) -> str:
     lines = [f"{plan.name}: {state(plan)}", f"  {choices(plan)}"]
+    if reason := plan.obsolete:
+        lines.append(f"  obsolete, so it will not run: {reason}")
     lines += [f"  {ranges_text(plan.ranges)}"] if plan.ranges else []
     lines.append(f"  workspace: {plan.workspace.size} bytes")
     lines += (f"  {tensor_line(tensor)}" for tensor in folded_tensors(plan.tensors, fold=fold))

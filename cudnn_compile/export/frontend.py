@@ -23,6 +23,8 @@ class Exported(NamedTuple):
 
 def obstacle(plan: PlanFile) -> str | None:
     """Why the frontend, which runs one cuDNN plan and no other kernel, cannot run this one."""
+    if plan.ranges:
+        return "it has ranges, and the frontend runs one size"
     step, *others = plan.steps
     if others:
         return f"it has {len(plan.steps)} steps, and the frontend runs one"

@@ -117,6 +117,10 @@ class PlanFile:
         steps = [(step.kind, step.nodes) for step in self.steps]
         return changed_result(self.libraries["cudnn_compile"], self.graph, steps)
 
+    def refuse_if_obsolete(self) -> None:
+        if reason := self.obsolete:
+            raise PlanError(f"{self.name} is obsolete: {reason}; compile its graph file again")
+
 
 def is_plan(path: Path) -> bool:
     return path.suffix.lower() == ".plan"

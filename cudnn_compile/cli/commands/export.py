@@ -18,11 +18,14 @@ from cudnn_compile.plan.plan_file import PlanFile
 def _write_blob(plan: Path, output: Path) -> tuple[PlanFile, list[str]]:
     frontend.check_destination(output, plan)
     content, quoted = plan_file.read(plan), shlex.quote(str(plan))
+    content.refuse_if_obsolete()
     if reason := frontend.obstacle(content):
+        remedy = f"run on the GPU: cudnn-compile compile {quoted} --whole-graph -o DIR"
+        if content.ranges:
+            remedy = "take one size with `cudnn-compile infer GRAPH --fixed`, and compile that with --whole-graph"
         raise PlanError(
             f"{plan} cannot be exported for cudnn-frontend: {reason}; --format c takes any plan. For one that the "
-            f"frontend runs, if cuDNN has an engine for the whole graph, run on the GPU: "
-            f"cudnn-compile compile {quoted} --whole-graph -o DIR"
+            f"frontend runs, if cuDNN has an engine for the whole graph, {remedy}"
         )
     blob, tensors = frontend.to_frontend(content)
     write_atomically(output, blob)

@@ -7,7 +7,7 @@ from pathlib import Path
 from string import Template
 
 from cudnn_compile.cuda.cudnn_enums import ENUMS
-from cudnn_compile.diagnostics import PlanError, UsageError
+from cudnn_compile.diagnostics import UsageError
 from cudnn_compile.dtypes import DType
 from cudnn_compile.export.c import text
 from cudnn_compile.export.c.tables import Tables, type_name
@@ -76,8 +76,7 @@ def _is_exported(path: Path) -> bool:
 
 def write(plan: PlanFile, folder: Path, prefix: str) -> Tables:
     """No file is replaced until all three have been written."""
-    if reason := plan.obsolete:
-        raise PlanError(f"{plan.name} is obsolete: {reason}; compile its graph file again")
+    plan.refuse_if_obsolete()
     check_destination(folder, prefix)
     tables = Tables(plan, f"{prefix}_info")
     shared = {"prefix": prefix, "signature": f"{_SIGNATURE} Do not edit. Release {__version__}."}

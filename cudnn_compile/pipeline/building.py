@@ -69,11 +69,6 @@ class CompileInput:
         return replace(graph, options=replace(graph.options, **self.overrides)) if self.overrides else graph
 
 
-def read_graph(source: spec.GraphSource, params: Mapping[str, int] | None = None) -> Graph:
-    """The graph of a graph file, a dict, or a plan file."""
-    return CompileInput(source).resolve(params)
-
-
 def pools_for(device: Device, ordinal: int | None) -> "WorkerPools":
     from cudnn_compile.workers.pools import WorkerPools
 

@@ -179,3 +179,14 @@ def test_validate_explains_each_step_once_and_checks_the_largest_sizes(source, t
     assert any("`reduction_1`" in each for each in messages) and len(messages) == len(set(messages))
     (huge := tmp_path / "huge.json").write_text(json.dumps(GRAPH | {"ranges": {"T": [2, 2**24]}}))
     assert "unsupported-graph" in cli("validate", huge, "--set", "H=4096", "--target", "h100", status=1).stdout
+
+
+def test_the_export_for_the_frontend_asks_for_one_size(plan, tmp_path):
+    refusal = cli("export", plan, "-o", tmp_path / "blob", status=1).stderr
+    assert "it has ranges" in refusal and "infer GRAPH --fixed" in refusal
+
+
+def test_run_reports_a_value_that_is_invalid_only_at_the_size_of_its_data(tmp_path):
+    tensors = GRAPH["tensors"] | {"gain": {"value": "1 / (T - 22)"}}
+    (path := tmp_path / "pole.json").write_text(json.dumps(GRAPH | {"tensors": tensors}))
+    assert "`1 / (T - 22)` divides by zero" in run(path, tmp_path, data(22), "--reference", status=1)

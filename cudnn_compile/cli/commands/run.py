@@ -15,7 +15,7 @@ from cudnn_compile.cli.options import set_option, single_option
 from cudnn_compile.diagnostics import InstallationError, UsageError
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph, Tensor
-from cudnn_compile.pipeline.building import read_graph
+from cudnn_compile.pipeline.building import CompileInput
 from cudnn_compile.plan import plan_file
 from cudnn_compile.plan.steps import Step
 from cudnn_compile.reference.conversion import Array
@@ -24,6 +24,7 @@ from cudnn_compile.runtime.plan import Plan
 from cudnn_compile.runtime.size_reader import SizeReader
 from cudnn_compile.sizes import varies
 from cudnn_compile.sizes.bands import show_setting
+from cudnn_compile.spec import GraphFile
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -40,7 +41,7 @@ def _as_output(tensor: Tensor) -> Tensor:
     return replace(tensor, role="output", dtype=DType.INT8 if tensor.dtype is DType.INT4 else tensor.dtype)
 
 
-def _read_inputs(paths: Sequence[Path], graph: Graph) -> tuple[Graph, Mapping[str, Array]]:
+def _read_inputs(paths: Sequence[Path], graph: Graph, file: GraphFile) -> tuple[Graph, Mapping[str, Array]]:
     """The graph with the sizes of the data, if it has ranges, and the data."""
     if graph.band is None:
         return graph, arrays.read_inputs(paths, graph)
@@ -49,6 +50,7 @@ def _read_inputs(paths: Sequence[Path], graph: Graph) -> tuple[Graph, Mapping[st
     if shapes.keys() != varying.keys():
         return graph.typical, arrays.read_inputs(paths, graph.typical)  # which names the inputs that are missing
     setting = SizeReader(graph.band, varying).read(shapes.__getitem__)
+    file.resolve({**graph.params, **setting}, fixed=True)  # a `value` may be invalid at this setting alone
     fixed = graph.at(setting)
     for name, shape in shapes.items():
         if shape != fixed.tensors[name].dim:
@@ -118,9 +120,10 @@ def command(
     """
     cache = chosen_cache(cache_dir, no_cache)
     arrays.check_destination(output, [source, *inputs])
-    graph = read_graph(source, params)
+    graph_source = CompileInput(source)
+    graph = graph_source.resolve(params)
     _check_dumped(graph, dump)
-    graph, values = _read_inputs(inputs, graph)
+    graph, values = _read_inputs(inputs, graph, graph_source.file)
     written = [*(tensor.name for tensor in graph.having("output")), *dump]
     run = Run(graph, values, watches_nan=check)
     steps: Sequence[Step] = ()

@@ -13,7 +13,7 @@ from numpy.lib import format as npy
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import ArrayLike
 
-from cudnn_compile.data_files import DataFile, check_format, files_of, is_data_file, open_file, reading
+from cudnn_compile.data_files import DataFile, check_format, files_of, holds_only_arrays, open_file, reading
 from cudnn_compile.diagnostics import UsageError, check_weights
 from cudnn_compile.dtypes import DType
 from cudnn_compile.files import check_output, write_atomically
@@ -135,9 +135,9 @@ def laid_out(tensor: Tensor, values: Array) -> Array:
 
 
 def check_destination(path: Path, inputs: Iterable[Path] = ()) -> None:
-    """Raises UsageError unless `path` can be written. An existing file must be in the format that its name gives."""
+    """Raises UsageError unless `path` can be written. An existing file must look like an earlier output."""
     files = (file for source in inputs for file in files_of(source))
-    check_output(path, f"a {check_format(path)} file", is_data_file, files)
+    check_output(path, f"a {check_format(path)} file as `run` writes them", holds_only_arrays, files)
 
 
 def write_outputs(path: str | Path, graph: Graph, values: Mapping[str, ArrayLike]) -> None:

@@ -82,6 +82,7 @@ class _Safetensors:
         with path.open("rb") as file, safetensors.safe_open(path, "numpy") as checked:
             self._entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             self._data_start = file.tell()
+            self.has_metadata = bool(checked.metadata())
             self.names: list[str] = checked.keys()
 
     def header(self, name: str) -> Header:
@@ -128,13 +129,16 @@ def open_file(path: Path) -> DataFile:
         return _open(path)
 
 
-def is_data_file(path: Path) -> bool:
-    """Whether the file is in the format that its name gives."""
+def holds_only_arrays(path: Path) -> bool:
+    """Whether the file is in the format that its name gives, with nothing beside its arrays.
+
+    transformers' checkpoints and the weights that `import` writes have metadata.
+    """
     try:
         file = _open(path)
     except _DAMAGED_FILE_ERRORS:
         return False
-    return not isinstance(file, _Npz) or all(name.endswith(".npy") for name in file.members)
+    return all(name.endswith(".npy") for name in file.members) if isinstance(file, _Npz) else not file.has_metadata
 
 
 def _shards(index: Path) -> list[Path]:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from safetensors.numpy import save_file
 
 import cudnn_compile
 from cudnn_compile import UsageError
@@ -177,3 +178,8 @@ def test_run_does_not_replace_a_file_of_another_kind(run):
     os.symlink("model.pt", "out.npz")
     assert_refused("is not a .safetensors file", *run, "notes.safetensors")
     assert_refused("is not a .npz file", *run, "out.npz")
+
+
+def test_run_does_not_replace_a_checkpoint(run):
+    save_file({"fc.weight": np.ones(4)}, "model.safetensors", {"format": "pt"})
+    assert_refused("as `run` writes them", *run, "model.safetensors")

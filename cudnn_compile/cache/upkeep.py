@@ -5,16 +5,16 @@ import re
 import time
 from collections.abc import Container, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 
 from cudnn_compile.cache import records
 from cudnn_compile.cache.entries import Entry, UnreadableError
-from cudnn_compile.cache.key import Machine, Request
+from cudnn_compile.cache.key import Fingerprint, Machine, Query
 from cudnn_compile.cache.store import PLANS, RECORDS, REGIONS, Store, names_in
 from cudnn_compile.diagnostics import PlanError
-from cudnn_compile.ir import Graph, Options
+from cudnn_compile.ir import Graph
 from cudnn_compile.plan.obsolete import release_numbers
 from cudnn_compile.plan.plan_file import NewerFormatError
 from cudnn_compile.tune.settings import Settings
@@ -51,8 +51,9 @@ def merge(source: Store, into: Store) -> Iterator[bool | PlanError]:
 
 
 def graph_key(graph: Graph) -> str:
-    """A key of the graph alone, whatever the machine and the options."""
-    return Request(Graph("", graph.tensors, graph.nodes, Options()), Settings(), Machine("", "")).key
+    """A key of the graph alone, whatever the machine, the options and the sizes in its ranges that it is tuned for."""
+    fingerprint = replace(Fingerprint.of(graph), options={}, tuned_for={})
+    return Query(fingerprint, Settings(), Machine("", "")).key
 
 
 @dataclass(frozen=True)

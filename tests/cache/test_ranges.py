@@ -119,3 +119,9 @@ def test_the_key_has_the_expression_of_a_constant_that_varies():
 
     values = ["1 / T", "1 / sqrt(T)", "8 / (T * T)", 0.125, "T", "T + 1"]  # three are equal at the T to tune for
     assert len(set(map(key, values))) == len(values) and key("1 / T") == key("1/T")
+
+
+def test_pruning_keeps_a_plan_that_serves_the_graph_whatever_it_is_tuned_for(store, tmp_path):
+    serving, other = stock(store, ranged(64)), stock(store, ranged(ranges={"T": [1, 99]}))
+    cli("cache", "prune", "--unused-by", write(tmp_path / "g.json", **RANGED), "--cache-dir", store.folder)
+    assert serving.exists() and not other.exists()

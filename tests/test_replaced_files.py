@@ -183,3 +183,11 @@ def test_run_does_not_replace_a_file_of_another_kind(run):
 def test_run_does_not_replace_a_checkpoint(run):
     save_file({"fc.weight": np.ones(4)}, "model.safetensors", {"format": "pt"})
     assert_refused("as `run` writes them", *run, "model.safetensors")
+
+
+def test_a_plan_under_any_name_is_rebuilt_if_it_is_named_but_not_with_its_folder(built):
+    put("plans/g.plan", built[8])
+    put("plans/g.bak", built[16])
+    assert compile_to("all", "plans").exit_code == compile_to("one", "plans/g.bak").exit_code == 0
+    assert (rows_in("all"), rows_in("one")) == ({"g.plan": 8}, {"g.bak": 16})
+    assert "this is a plan" in cli("validate", "plans/g.bak").stdout

@@ -24,7 +24,7 @@ def find_plans(paths: Sequence[Path]) -> list[Path]:
     """Each named file, and the plans in each named folder."""
     found = []
     for path in paths:
-        inside = sorted(filter(plan_file.is_plan, path.iterdir())) if path.is_dir() else [path]
+        inside = sorted(filter(plan_file.has_plan_suffix, path.iterdir())) if path.is_dir() else [path]
         if not inside:
             raise UsageError(f"{path} holds no plan")
         found += inside

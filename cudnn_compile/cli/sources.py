@@ -21,7 +21,7 @@ def find_sources(paths: Sequence[Path]) -> list[Path]:
         try:
             found += spec.find_graphs([path])
         except UsageError:
-            if not (path.is_dir() and any(map(plan_file.is_plan, path.iterdir()))):
+            if not (path.is_dir() and any(map(plan_file.has_plan_suffix, path.iterdir()))):
                 raise
             found += plans.find_plans([path])
     return list({(path.resolve(), path.name if plan_file.is_plan(path) else None): path for path in found}.values())

@@ -122,8 +122,16 @@ class PlanFile:
             raise PlanError(f"{self.name} is obsolete: {reason}; compile its graph file again")
 
 
-def is_plan(path: Path) -> bool:
+def has_plan_suffix(path: Path) -> bool:
     return path.suffix.lower() == ".plan"
+
+
+def is_plan(path: Path) -> bool:
+    """By its name or, since `Plan.save` takes any name, by its first bytes. A pipe is not read."""
+    try:
+        return has_plan_suffix(path) or (path.is_file() and first_bytes(path, len(MAGIC)) == MAGIC)
+    except OSError:
+        return False  # whatever reads it next says why it cannot
 
 
 def encode(plan: PlanFile) -> bytes:

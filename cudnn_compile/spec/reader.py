@@ -51,10 +51,18 @@ def read(path: Path) -> tuple[SourceText, list[Diagnostic]]:
         before = error.object[: error.start].decode(error.encoding).removeprefix("\ufeff")
         message = f"byte 0x{error.object[error.start]:02x} is not {error.encoding.upper()}"
         source.text = before
-        builder.stop(Code.ENCODING, _end_of(before), message, "save the file as UTF-8")
+        builder.stop(Code.ENCODING, _end_of(before), message, _advice_on_bytes(content))
     parse = _parse_json if path.suffix.lower() == ".json" else _parse_yaml
     parse(source.text, builder)
     return source, builder.diagnostics
+
+
+def _advice_on_bytes(content: bytes) -> str:
+    from cudnn_compile.plan.plan_file import MAGIC  # slow to import, and only this fault needs it
+
+    if content.startswith(MAGIC):
+        return "this is a plan, not a graph file: `inspect` describes it, and `verify` checks it"
+    return "save the file as UTF-8"
 
 
 def _end_of(text: str) -> Position:

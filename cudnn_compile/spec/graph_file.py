@@ -69,7 +69,8 @@ class GraphFile:
         elif not faults:
             for name in sorted(self.sweep.keys() - self._used_params):
                 faults.add(Code.UNUSED_PARAMETER, ("sweep", name), f"`sweep` varies `{name}`, which no expression uses")
-        self.ranges: Bounds = self._varying_ranges(faults)
+        self._bounds = self._used_ranges(faults)
+        self.ranges: Bounds = {name: (low, high) for name, (low, high) in self._bounds.items() if low < high}
         self._faults = faults
         self._found += map(self._source.place, faults)
         self.node_places: dict[str, Where] = {}
@@ -177,7 +178,7 @@ class GraphFile:
             is_fixed = not self._used_params and not self._found and name not in self.sweep
             if is_fixed and setting[name] != self.params[name]:
                 raise UsageError(f"{self.path} has fixed sizes: no expression in it uses `{name}`")
-            low, high = self.ranges.get(name, (setting[name],) * 2)
+            low, high = self._bounds.get(name, (setting[name],) * 2)
             if not low <= setting[name] <= high:
                 raise UsageError(f"{self.path}: {name} is {setting[name]}, but its range is {low} to {high}")
         return setting
@@ -226,15 +227,14 @@ class GraphFile:
                 sweep[name] = list(dict.fromkeys(values))
         return sweep
 
-    def _varying_ranges(self, faults: Faults) -> Bounds:
-        """The ranges of the parameters that are used, and have more than one value."""
+    def _used_ranges(self, faults: Faults) -> Bounds:
         declared = self._graph.top.values.get("ranges", {})
         for name in declared:
             self._check_parameter(name, ("ranges", name), "`ranges`", faults)
         usable = usable_ranges(declared, self.params, self.sweep, faults)
         for name in sorted(usable.keys() - self._used_params) if not _errors(faults) else ():
             faults.add(Code.UNUSED_PARAMETER, ("ranges", name), f"`ranges` varies `{name}`, which no expression uses")
-        return {name: (low, high) for name, (low, high) in usable.items() if low < high and name in self._used_params}
+        return {name: bounds for name, bounds in usable.items() if name in self._used_params}
 
     def _refuses_sweep(self, params: Params, faults: Faults) -> bool:
         """Reports a sweep that is past a limit, where `params` pins some parameters."""

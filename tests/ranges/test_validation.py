@@ -113,6 +113,8 @@ def test_a_parameter_is_set_only_within_its_range():
     assert spec.load(relu(), {"T": 64}).band.typical == {"T": 64}
     with pytest.raises(UsageError, match="T is 65, but its range is 1 to 64"):
         spec.load(relu(), {"T": 65})
+    with pytest.raises(UsageError, match="T is 9, but its range is 8 to 8"):
+        spec.load(relu({"T": (8, 8, 8)}), {"T": 9})
 
 
 def test_requires_narrows_the_settings_that_must_be_valid():

@@ -99,15 +99,18 @@ class Declarations:
     """A graph, or the body of a block.
 
     `all_writers_known` is false if a faulty entry may have been meant to write some tensor. The fields after it are set
-    as blocks are expanded: the outputs that an `alias` in a block makes, and whether some `repeat` is 0.
+    as blocks are expanded.
     """
 
     top: Entry
     tensors: dict[str, Entry]
     nodes: list[NodeEntry]
     all_writers_known: bool
-    aliased_outputs: list[str] = field(default_factory=list)
-    has_skipped_copies: bool = False
+    aliased_outputs: list[str] = field(default_factory=list)  # the outputs that an `alias` in a block makes
+    has_skipped_copies: bool = False  # whether some `repeat` is 0
+    connected: dict[str, str] = field(default_factory=dict)  # the tensor at each `COPY.PORT`, which names none itself
+    # Each node that makes several copies and has no `carry`, with the tensors that its first copy writes.
+    uncarried: list[tuple[BlockNode, list[str]]] = field(default_factory=list)
 
     def entries(self) -> Iterator[Entry]:
         yield from self.tensors.values()

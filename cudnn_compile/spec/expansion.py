@@ -3,7 +3,7 @@
 Each entry keeps its place in the file, so a later check marks the block's line. Its subject names the copy.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -53,6 +53,7 @@ class _Expander:
 
     def add(self, scope: _Scope) -> None:
         self.flat.all_writers_known &= scope.body.all_writers_known
+        self.flat.connected.update((scope.prefix + port, tensor) for port, tensor in scope.ports.items())
         for name, entry in scope.body.tensors.items():
             self._add_tensor(name, entry, scope)
         for node in scope.body.nodes:
@@ -123,12 +124,21 @@ class _Expander:
             return
         scopes = list(_scopes(node, copies)) if copies else []
         if scopes and all(self._take(node, kind, name) for scope in scopes for kind, name in _names(scope)):
-            for scope in scopes:
-                self.add(scope)
+            self._add_copies(node, scopes)
         else:
             # A node of no known type stands in, so that what it reads is checked and what it writes is excused.
             self.flat.nodes.append(replace(node, values={}))
             self.flat.all_writers_known = False
+
+    def _add_copies(self, node: BlockNode, scopes: Sequence[_Scope]) -> None:
+        first, *others = scopes
+        start = len(self.flat.nodes)
+        self.add(first)
+        if others and not node.values.get("carry"):
+            written = [name for each in self.flat.nodes[start:] for name in each.outputs.values()]
+            self.flat.uncarried.append((node, written))
+        for scope in others:
+            self.add(scope)
 
     def _pass_on(self, node: BlockNode) -> None:
         """With no copies, each carried output is its input."""

@@ -1,7 +1,7 @@
 """The checks that need no dims: who writes and reads what, and in which order the nodes can run."""
 
 import heapq
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from cudnn_compile.codes import Code
@@ -54,12 +54,19 @@ def _outputs(graph: Declarations, writers: Mapping[str, int], faults: Faults) ->
             faults.add(Code.DUPLICATE_NAME, ("outputs", index), f"the output `{name}` is listed twice")
         elif name not in writers and graph.all_writers_known:
             copy = "to return an input, copy it with a POINTWISE node of mode IDENTITY"
-            help = did_you_mean(faults.nearest(name, writers), copy if name in graph.tensors else None)
+            help = _hint(graph, name, writers, faults) or (copy if name in graph.tensors else None)
             faults.add(Code.UNDEFINED_TENSOR, ("outputs", index), f"no node writes the output `{name}`", help)
     for name in graph.aliased_outputs:
         if name in writers:
             outputs.setdefault(name, len(outputs))
     return outputs
+
+
+def _hint(graph: Declarations, name: str, known: Collection[str], faults: Faults) -> str | None:
+    """The name that is spelled most like a copy's port is another copy's, which would be the wrong tensor."""
+    if name in graph.connected:
+        return f"that port is connected to `{graph.connected[name]}`: use that name"
+    return did_you_mean(faults.nearest(name, known))
 
 
 def _check_defined(graph: Declarations, wiring: Wiring, faults: Faults) -> None:
@@ -69,7 +76,7 @@ def _check_defined(graph: Declarations, wiring: Wiring, faults: Faults) -> None:
         for port, name in node.inputs.items():
             if name not in defined and name not in excused:
                 excused.add(name)
-                help = did_you_mean(faults.nearest(name, defined), f"add `{name}: {{dim: [...]}}` under `tensors`")
+                help = _hint(graph, name, defined, faults) or f"add `{name}: {{dim: [...]}}` under `tensors`"
                 message = f"{node.subject}: `{name}` is not under `tensors`, and no node writes it"
                 faults.add(Code.UNDEFINED_TENSOR, node.at(port), message, help)
 
@@ -128,6 +135,11 @@ def warn_of_unused(graph: Declarations, wiring: Wiring, faults: Faults) -> None:
             faults.add(Code.UNUSED_NODE, node.where, f"{node.subject}: no output depends on {results}", help)
         else:
             needed.update(node.inputs.values())
+    for node, first_results in graph.uncarried:
+        if needed.isdisjoint(first_results) and not needed.isdisjoint(node.outputs.values()):
+            message = f"{node.subject}: no output depends on its first copy, since each copy reads the same inputs"
+            help = "`carry: {OUTPUT: INPUT}` feeds each copy from the one before"
+            faults.add(Code.UNUSED_NODE, node.at("repeat"), message, help)
     for name, entry in graph.tensors.items():
         if name not in used:
             faults.add(Code.UNUSED_TENSOR, entry.where, f"no node uses {entry.subject}", "remove it", on_key=True)

@@ -71,6 +71,9 @@ ONE_FAULT = [
     (stack(nodes=[LAYERS, op("ABS", "last", out="z", name="layers.0.pointwise_1")]), "duplicate-name", "node named"),
     (stack(nodes=[op("ABS", "first", out="last"), LAYERS]), "multiple-writers", "node `layers`: `last`"),
     (stack(outputs=["last", "layers.3.h"]), "undefined-tensor", "`layers.3.h`"),
+    (stack(outputs=["last", "layers.2.y"]), "undefined-tensor", "connected to `last`"),
+    (stack(nodes=[LAYERS, op("ABS", "layers.1.x", out="z")]), "undefined-tensor", "connected to `layers.0.y`"),
+    (stack(node={"carry": None}), "unused-node", "no output depends on its first copy"),
     (stack(sweep={"L": [1, -1, -2]}), "invalid-value", "(at L=-1)"),
 ]
 

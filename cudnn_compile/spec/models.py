@@ -33,7 +33,7 @@ class GraphModel(Model):
     required = ("nodes", "outputs")
 
     name: v.GraphName | None = _key("Names the plan file. The default is this file's stem.")
-    params: Annotated[dict[v.ParameterName, v.FixedInteger], v.AsMapping] | None = _key(
+    params: Annotated[dict[v.ParameterName, v.Parameter], v.AsMapping] | None = _key(
         "Named integers for the expressions in dims, strides, values and attributes. `--set NAME=VALUE` overrides one."
     )
     ranges: Annotated[dict[v.ParameterName, v.Bounds], v.AsMapping] | None = _key(

@@ -110,6 +110,18 @@ def read_fixed_integer(value: Any) -> int:
     return number
 
 
+def _fixed_integer(help: str) -> PlainValidator:
+    """`help` is for an expression or a fraction in its place."""
+
+    def read(value: Any) -> int:
+        try:
+            return read_fixed_integer(value)
+        except Refusal as refusal:
+            raise Refusal(refusal.code, refusal.message, refusal.help or help) from None
+
+    return PlainValidator(read)
+
+
 def _read_byte_count(value: Any) -> int:
     if (count := read_fixed_integer(value)) < 0:
         raise _expected("0 or more bytes", value)
@@ -216,12 +228,22 @@ GraphName = Annotated[str, PlainValidator(read_graph_name), _json("string", "num
 ParameterName = Annotated[str, PlainValidator(_read_parameter_name), _json("string")]
 Integer = Annotated[Any, PlainValidator(_read_integer), _json("integer", "string")]
 FixedInteger = Annotated[int, PlainValidator(read_fixed_integer), _json("integer", "string")]
+Parameter = Annotated[
+    int,
+    _fixed_integer("a graph's `params` are integers: write a real number or an expression where it is used"),
+    _json("integer", "string"),
+]
 ByteCount = Annotated[int, PlainValidator(_read_byte_count), _json("integer", "string")]
 Integers = Annotated[tuple[Integer, ...], BeforeValidator(_require_axes)]
 Ranges = Annotated[
     tuple[Annotated[tuple[Integer, ...], BeforeValidator(_require_pair)], ...], BeforeValidator(_require_axes)
 ]
-Bounds = Annotated[tuple[FixedInteger, ...], BeforeValidator(_require_bounds)]
+_Bound = Annotated[
+    int,
+    _fixed_integer("a bound is a number; a comparison under `requires`, such as `T <= CACHE`, narrows it"),
+    _json("integer", "string"),
+]
+Bounds = Annotated[tuple[_Bound, ...], BeforeValidator(_require_bounds)]
 Real = Annotated[Any, PlainValidator(_read_real), _json("number", "string")]
 Reals = Annotated[tuple[Real, ...], BeforeValidator(_require_axes)]
 Scalar = Annotated[Any, PlainValidator(_read_scalar), _json("number", "string", "boolean")]

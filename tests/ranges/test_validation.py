@@ -37,6 +37,7 @@ def repeated():
 FAULTY = {
     "unknown": (relu(ranges=T) | {"ranges": {"N": [1, 2]}}, "unknown-parameter", "`N` is not a parameter"),
     "one bound": (relu() | {"ranges": {"T": 64}}, "invalid-value", "expected `[least, most]`"),
+    "named bound": (relu() | {"ranges": {"T": [1, "CACHE"]}}, "invalid-value", "a comparison under `requires`"),
     "backwards": (relu({"T": (9, 8, 2)}), "invalid-value", "needs 0 <= least <= most"),
     "default outside": (relu({"T": (1, 80, 64)}), "invalid-value", "leaves out its value under `params`, 80"),
     "huge": (relu({"T": (1, 8, 2**31)}), "limit", "over the limit"),

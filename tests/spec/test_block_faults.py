@@ -42,6 +42,7 @@ ONE_FAULT = [
     (stack({"params": {"H": "Q"}}), "unknown-parameter", "copy `layers.0`: `Q`"),
     (stack({"tensors": {"w": {"dim": ["Q"]}}}), "unknown-parameter", "copy `layers.0`: `Q`"),
     (stack(params={"H": "four", "L": 3}), "invalid-value", "`params`"),
+    (stack(params={"H": "2 * L", "L": 3}), "invalid-value", "an expression where it is used"),
     (stack(blocks=[LAYER]), "invalid-value", "a mapping"),
     (stack(blocks={"layer": 3}), "invalid-value", "a mapping"),
     (stack({"nodes": []}), "invalid-value", "does nothing"),

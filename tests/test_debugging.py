@@ -156,3 +156,12 @@ def test_a_right_plan_of_a_random_graph_passes_step_by_step(seed, pools):
         stored, outputs = observe(plan, whole, inputs), run_on_host_arrays(plan, inputs)
     assert Run(whole, inputs, stored).first_wrong() is None
     np.testing.assert_equal({name: stored[name].values for name in outputs}, outputs)
+
+
+def test_the_reference_looks_each_weight_up_once_at_its_first_reader():
+    nodes = [pointwise("MUL", ["x", "a"], "t"), pointwise("MUL", ["t", "b"], "u"), pointwise("ADD", ["u", "a"])]
+    tensors = {"x": {"dim": [2]}, "a": {"dim": [2], "weight": True}, "b": {"dim": [2], "weight": True}}
+    chain = spec.load({"io_data_type": "FLOAT", "tensors": tensors, "nodes": nodes, "outputs": ["y"]})
+    traced = list(reference.trace(chain, {"x": [1, 2], "a": [3, 3], "b": [5, 5]}))
+    assert [tensor.name for tensor, _ in traced] == ["x", "a", "t", "b", "u", "y"]
+    assert traced[-1][1].tolist() == [18, 33]

@@ -64,12 +64,20 @@ def evaluate(graph: Graph, inputs: Mapping[str, ArrayLike], *, rounded: bool = F
 
 
 def trace(graph: Graph, inputs: Mapping[str, ArrayLike], *, rounded: bool = False) -> Iterator[tuple[Tensor, Array]]:
-    """Each tensor and its value, in the order that `evaluate` finds them. It keeps only those still to be read."""
+    """Each tensor and its value, in the order that `evaluate` finds them. It keeps only those still to be read.
+
+    A weight is looked up at its first reader, so a model that stays in its files is never in memory whole.
+    """
     values, always_rounded = {}, precision_of(graph).rounded
     for tensor in graph.having("input", "scalar", "constant"):
-        values[tensor.name] = _given(tensor, inputs)
-        yield tensor, values[tensor.name]
+        if not tensor.weight:
+            values[tensor.name] = _given(tensor, inputs)
+            yield tensor, values[tensor.name]
     for node in graph.nodes:
+        for name in node.inputs.values():
+            if name not in values:
+                values[name] = _given(graph.tensors[name], inputs)
+                yield graph.tensors[name], values[name]
         operands = {port: values[name] for port, name in node.inputs.items()}
         read = {port: graph.tensors[name] for port, name in node.inputs.items()}
         outputs = {port: graph.tensors[name] for port, name in node.outputs.items()}

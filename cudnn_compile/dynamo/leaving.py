@@ -10,9 +10,11 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from cudnn_compile.dynamo.partition import is_update
 from cudnn_compile.dynamo.traced import Layout, is_view, tensors_in
 from cudnn_compile.importing.aten.calls import our_dtype
+from cudnn_compile.importing.aten.ordering import BAG_MAX
 from cudnn_compile.importing.aten.sizes import Sizes
 from cudnn_compile.importing.values import Refused
 
+aten = torch.ops.aten
 Left = dict[Node, str | None]  # with the reason to report; None for a node that costs no work on the GPU
 
 
@@ -38,7 +40,7 @@ def _is_work(node: Node) -> bool:
     """Not a view, and not arithmetic on the host's numbers."""
     tensors = [tensor for each in (node, *node.all_input_nodes) for tensor in tensors_in(each)]
     has_data = any(tensor.ndim or tensor.device.type != "cpu" for tensor in tensors)
-    return has_data and not is_view(node) and node.target not in (operator.getitem, torch.ops.aten.sym_size.int)
+    return has_data and not is_view(node) and node.target not in (operator.getitem, aten.sym_size.int)
 
 
 def _obstacle(node: Node, device: torch.device | None, sizes: Sizes) -> str | None:
@@ -50,6 +52,8 @@ def _obstacle(node: Node, device: torch.device | None, sizes: Sizes) -> str | No
         for tensor in tensors_in(each):
             if reason := _unusable(tensor, device, sizes):
                 return reason
+    if _is_faster_in_pytorch(node):
+        return "its translation would do far more work than PyTorch's kernel"
     example = node.meta.get("val")
     if node.users and not tensors_in(node):
         return "its result is not a tensor"
@@ -57,6 +61,15 @@ def _obstacle(node: Node, device: torch.device | None, sizes: Sizes) -> str | No
     if owns_memory and Layout.of(node, sizes).may_overlap:
         return "its result has overlapping strides"
     return None
+
+
+def _is_faster_in_pytorch(node: Node) -> bool:
+    """Extremes are scattered by sorting, and a running log-sum-exp takes a pass for each doubling of its length."""
+    if node.target is aten.scatter_reduce.two:
+        return node.args[4] in ("amax", "amin")
+    if node.target in (aten._embedding_bag.default, aten._embedding_bag_forward_only.default):
+        return BAG_MAX in node.args[4:5]
+    return node.target is aten.logcumsumexp.default
 
 
 def _unusable(tensor: torch.Tensor, device: torch.device, sizes: Sizes) -> str | None:

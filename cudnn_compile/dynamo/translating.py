@@ -14,8 +14,7 @@ from cudnn_compile.dynamo.traced import Layout, Traced
 from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing import views
 from cudnn_compile.importing.aten import graphs
-from cudnn_compile.importing.aten.calls import our_dtype
-from cudnn_compile.importing.aten.programs import array_of
+from cudnn_compile.importing.aten.calls import array_of, our_dtype
 from cudnn_compile.importing.aten.sizes import Sizes
 from cudnn_compile.importing.builder import Builder
 from cudnn_compile.importing.sizes import written

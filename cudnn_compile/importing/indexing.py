@@ -13,6 +13,7 @@ from cudnn_compile.importing.views import (
     broadcast_dims,
     common_type,
     expand,
+    flip,
     iota,
     move_axis,
     reshape,
@@ -115,6 +116,20 @@ def put_along(x: Value, index: Value, updates: Value, axis: int, add: bool = Fal
         return put_nd(x, indices, updates, add)
     x, index, updates = (move_axis(each, axis, -1) for each in (x, index, updates))
     return reshape(move_axis(_scatter(x, index, updates, last, last, add), -1, axis), dim)
+
+
+def put_extremes_along(x: Value, index: Value, updates: Value, axis: int, largest: bool) -> Value:
+    """As `put_along`, where the largest or smallest update of a position wins, or NaN. It is sorted to come last."""
+    if index.size == 0:
+        return x
+    index = with_rank(index, 1)
+    updates = _cropped(with_rank(updates, 1), index.dim)
+    if updates.dtype.is_float:
+        order = top_k(updates if largest else ew.neg(updates), index.dim[axis], axis)[1]
+    else:
+        order = top_k(updates, index.dim[axis], axis, largest)[1]
+    index, updates = (take_along(each, flip(order, [axis]), axis) for each in (index, updates))
+    return put_along(x, index, updates, axis)
 
 
 def _flattened(x: Value, indices: Sequence[Value]) -> tuple[Value, Value]:

@@ -163,14 +163,15 @@ def known(value: Value, what: str = "the operand") -> Array:
         if prod(dim) > FOLDED_ELEMENTS:
             raise Refused(f"{what} needs a constant of {each.size:,} elements, over the limit of {FOLDED_ELEMENTS:,}")
         sizes.fixed(dict(each.attributes))
-        operands = {port: _numbers(operand) for port, operand in each.source.inputs.items()}
+        operands = {port: numbers_in(operand) for port, operand in each.source.inputs.items()}
         result = reference.evaluate(each.source.graph, operands)[_result_name(each.port)]
         each.data = to_storage(result, each.dtype).reshape(dim)
     assert value.data is not None
     return value.data
 
 
-def _numbers(value: Value) -> Array:
+def numbers_in(value: Value) -> Array:
+    """Its elements as a graph holds them. A Size among them must keep its value."""
     data = known(value)
     return (np.array(sizes.fixed(data.tolist())) if data.dtype == object else data).reshape(data.shape or 1)
 

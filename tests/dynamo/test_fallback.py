@@ -46,6 +46,20 @@ def test_without_fallback_every_such_operator_is_named(device):
         compiled(lambda x: torch.fft.fft(foreign(x)).abs())(torch.randn(8, device=device))
 
 
+def test_training_goes_through_an_imaginary_number(device):
+    def function(x):
+        return torch.fft.irfft(x.cos() + 1j * x.sin()) + (2j * x).exp().real.sum()
+
+    assert_same_gradients(function, leaf(4, 5, device=device), fallback=True)
+
+
+def test_what_only_a_sort_translates_stays_in_pytorch(device):
+    x, index = torch.randn(6, device=device), torch.tensor([0, 1, 1, 0, 3, 1], device=device)
+    assert_as_eager(lambda x, index: x.exp().scatter_reduce(0, index, x, "amax"), x, index, fallback=True)
+    (line,) = reports()[0].left_to_pytorch
+    assert "scatter_reduce" in line and "far more work" in line
+
+
 def test_training_goes_through_an_unknown_operator(device):
     assert_same_gradients(around_foreign, leaf(4, 4, device=device), fallback=True)
 

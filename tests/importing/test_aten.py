@@ -107,6 +107,44 @@ CASES = {
         F.group_norm(x[..., :4], 2, None, x[0, :, 0, 0]),
     ),
     "a number as a tensor": lambda x, i: (i.half() / 64 * torch.tensor(2.0**17), i.half() / (i[0, 2] + 2**17) > 0),
+    "scattered extremes": lambda x, i: (
+        x[0, 0].scatter_reduce(1, i % 2, x[1, 1], "amax"),
+        x[0, 0].scatter_reduce(1, i % 2, x[1, 1].log(), "amin", include_self=False),
+        i.scatter_reduce(0, i % 2, -i, "amin", include_self=False),
+        F.embedding_bag(i.abs().flatten(), x[0, 0], torch.tensor([0, 4, 4]), mode="max", padding_idx=1),
+    ),
+    "running log-sum-exp": lambda x, i: ((x * 300).logcumsumexp(2), x.relu().log().logcumsumexp(-1)),
+    "bilinear": lambda x, i: F.bilinear(x[0], x[1, ..., :3], x[0, ..., None].expand(4, 5, 6, 3)[0], x[0, 0, :, 0]),
+    "grids": lambda x, i: (
+        *(
+            F.grid_sample(x, x[..., :2] * 2, mode, padding, corners)
+            for mode, corners in (("bilinear", False), ("nearest", True), ("bicubic", False), ("bicubic", True))
+            for padding in ("zeros", "border", "reflection")
+        ),
+        F.grid_sample(x[None], x[None, ..., :3], align_corners=False),
+        F.grid_sample(x[:, :, :1], x[..., :2], padding_mode="reflection", align_corners=True),
+    ),
+    "operators on constants": lambda x, i: (
+        x * torch.kaiser_window(6) + torch.arange(1.0, 7).lgamma(),
+        x[..., :2] @ torch.linalg.pinv(torch.tensor([[1.0, 2], [3, 5]])),
+        torch.tensor([5, 1, 5]).bincount() + x,
+    ),
+    "Fourier transforms": lambda x, i: (
+        torch.fft.fftn(x, dim=(1, 2)).real,
+        torch.view_as_real(torch.fft.ifft(torch.fft.rfft(x, 9, norm="ortho"), dim=1)),
+        torch.fft.irfft2(torch.fft.rfft2(x) * torch.fft.rfft2(x[0]).conj(), (5, 7)),
+        torch.fft.irfft(torch.complex(x, x.flip(0)), dim=1, norm="forward"),
+    ),
+    "spectrograms": lambda x, i: (
+        torch.stft(x.flatten(1), 16, 4, window=torch.hamming_window(16), return_complex=True).abs(),
+        torch.istft(torch.polar(x[0].exp(), x[1]), 8, 2, window=torch.hann_window(8)),
+    ),
+    "complex arithmetic": lambda x, i: (
+        torch.view_as_real((1j * x + 2).exp() / torch.complex(x, x + 1) - x),
+        (torch.complex(x, -x.exp()) @ (x.mT * (1 + 2j))).log().angle(),
+        torch.view_as_real(assigned(x.to(torch.cfloat), (..., slice(2)), 1 / (x[..., :2] + 1j))),
+        torch.cat([F.pad(x * 1j, (1, 0)), torch.full((2, 4, 5, 1), 1 - 2j)], -1).imag,
+    ),
     "attention": lambda x, i: (
         F.scaled_dot_product_attention(x, x[:, :2, :3], x[:, :2, :3], is_causal=True, enable_gqa=True),
         F.scaled_dot_product_attention(x, x, x, x[0, 0, :, :5] > 0, scale=0.3),
@@ -270,3 +308,51 @@ def test_a_file_loads_without_the_class_that_its_model_returns(tmp_path):
     torch.export.save(export(lambda x: Result(x + 1), torch.ones(3)), tmp_path / "model.pt2")
     del torch.utils._pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE["absent.Result"]
     assert list(aten.translate(aten.load(tmp_path / "model.pt2"), {}).outputs) == ["logits"]
+
+
+def test_assertions_on_values_go_unchecked():
+    def function(x):
+        torch._check(x.argmax().item() <= 7)
+        torch._check_tensor_all(x.lgamma() > -1)
+        return x + 1
+
+    x = torch.rand(5)
+    assert_matches(aten.translate(export(function, x), {}), [x], x + 1)
+
+
+def test_an_assertion_on_constants_is_checked():
+    def function(x):
+        torch._check(torch.tensor([2, 3]).prod().item() == x.shape[0])
+        return x + 1
+
+    with pytest.raises(UnsupportedError, match="does not hold at these sizes"):
+        aten.translate(export(function, torch.ones(5)), {})
+
+
+def test_sizes_may_come_from_the_values_of_constants():
+    def function(x):
+        counts, mask = torch.tensor([2, 1, 0, 3]), torch.arange(4) != 1
+        longest = counts.max().item()
+        picked = x[:, mask].exp(), x.masked_select(mask), x[:, torch.where(mask)[0]], (x[:, :longest] * 2).flatten()
+        return *picked, x.repeat(longest, 1), x.repeat_interleave(counts, 1)
+
+    x = torch.randn(2, 4)
+    assert_matches(aten.translate(export(function, x), {}), [x], function(x))
+
+
+def test_no_size_comes_from_the_values_of_a_weight():
+    class Cropping(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.length = torch.nn.Buffer(torch.tensor(2))
+
+        def forward(self, x):
+            return x[: self.length.item()]
+
+    with pytest.raises(UnsupportedError, match="turns a tensor's value into a Python number"):
+        aten.translate(torch.export.export(Cropping(), (torch.ones(3),)), {})
+
+
+def test_a_long_fourier_transform_is_refused():
+    with pytest.raises(UnsupportedError, match="over the limit of 4,096 points"):
+        aten.translate(export(lambda x: torch.fft.rfft(x).abs(), torch.ones(5000)), {})

@@ -35,6 +35,8 @@ CASES = {
         ),
         "CONV_FPROP CONV_DGRAD CONV_WGRAD",
     ),
+    "bilinear": (lambda x, i: F.bilinear(x[0, 0, :, :5], x[1, 0], x[0], x[0, :, 0, 0]), "MATMUL"),
+    "complex numbers": (lambda x, i: ((0.5j * x.float()).exp() / (x[0].float() + 2j)).sum(1).imag, "SIN"),
     "row norms": (
         lambda x, i: (
             F.layer_norm(x, (6,), x[0, 0, 0], x[0, 0, 1]),

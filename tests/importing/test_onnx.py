@@ -40,11 +40,11 @@ def parsed(text):
 
 def test_one_error_lists_every_unsupported_operator_and_its_place():
     model = parsed("""g (float[2, 3, 3] x) => (float[2] y) {
-        d = Det(x)  p = Pad <mode = "other"> (d, pads)  c = my.Custom(p)  y = NonZero(c) }""")
+        d = Det(x)  p = Pad <mode = "other"> (d, pads)  c = my.Custom(p)  y = Unique(c) }""")
     model.graph.initializer.append(onnx_cases.numpy_helper.from_array(np.array([1, 1]), "pads"))
     with pytest.raises(UnsupportedError) as raised:
         translate(Model(model), {})
-    for operator, result in {"Det": "d", "Pad": "p", "my.Custom": "c", "NonZero": "y"}.items():
+    for operator, result in {"Det": "d", "Pad": "p", "my.Custom": "c", "Unique": "y"}.items():
         assert re.search(f"{operator}: .+\n +at the node that writes {result}", str(raised.value))
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, TypeVar
 
+import ml_dtypes  # noqa: F401 (it gives NumPy the names of BFLOAT16 and FP8)
 import numpy as np
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
@@ -16,7 +17,8 @@ from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing import views
 from cudnn_compile.importing.aten.sizes import Sizes
 from cudnn_compile.importing.sizes import Size
-from cudnn_compile.importing.values import Refused, Value, constant
+from cudnn_compile.importing.values import Refused, Value, constant, known
+from cudnn_compile.reference.conversion import Array
 
 Number = bool | int | float
 Operand = Value | Number
@@ -42,7 +44,10 @@ class Walk:
     def draw(self) -> tuple[Value, int]:
         """The seed, and an offset that no other draw has."""
         if self.seed is None:
-            raise Refused("it is random, and an imported graph has no seed: export the model after calling its eval()")
+            raise Refused(
+                "it is random, and an imported graph has no seed: call the model's eval() before exporting it, or make "
+                "the noise an input"
+            )
         self.draws += 1
         return self.seed, self.draws
 
@@ -143,6 +148,17 @@ def our_dtype(dtype: torch.dtype) -> DType:
     return _DTYPES[dtype]
 
 
+def array_of(tensor: Any) -> np.ndarray:
+    """The tensor's values, with no copy if it is packed and on the CPU. Complex numbers become pairs."""
+    if not isinstance(tensor, torch.Tensor) or tensor.is_meta or tensor.layout != torch.strided:
+        raise Refused("it is not a dense tensor with values")
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    dtype = our_dtype(tensor.dtype)
+    raw = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
+    return np.asarray(raw.numpy()).view(dtype.array_name).reshape(tuple(tensor.shape))
+
+
 @cache
 def _saturates(dtype: DType) -> bool:
     """Later releases of PyTorch saturate on the way to E4M3, as a graph does. Earlier ones give NaN."""
@@ -166,6 +182,13 @@ def as_value(operand: Operand, dtype: DType) -> Value:
         return ew.cast(constant(operand), dtype)
     with np.errstate(over="ignore"):
         return constant(float(operand), dtype)
+
+
+def constant_elements(x: Value, refusal: str) -> Array:
+    """For a tensor that sets a size. A weight's elements are not used, so that the graph takes other checkpoints."""
+    if x.depends_on != "constants":
+        raise Refused(refusal)
+    return known(x)
 
 
 def before_widening(x: Value) -> Value:

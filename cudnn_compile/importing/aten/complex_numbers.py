@@ -6,25 +6,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.utils._pytree import tree_leaves
 
+from cudnn_compile.importing.aten.complex_formulas import FORMULAS, REAL_RESULTS, Parts, polar
 from cudnn_compile.importing.aten.editing import example_of, insert, replace
 
 aten = torch.ops.aten
-Parts = tuple[Any, Any]  # the real and the imaginary one
 
-# Each of these does the same to both parts of its first operand.
+# Each of these does the same to both parts of its complex operands.
 _REARRANGEMENTS = {
     **{each: each for each in (aten.alias.default, aten.detach.default, aten.clone.default, aten.neg.default)},
     **{each: each for each in (aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.expand.default)},
     **{each: each for each in (aten.permute.default, aten.slice.Tensor, aten.select.int, aten.index_select.default)},
-    **{each: each for each in (aten.index.Tensor, aten.repeat.default, aten.sum.dim_IntList)},
-    aten.view.default: aten.reshape.default,
+    **{each: each for each in (aten.index.Tensor, aten.repeat.default, aten.sum.dim_IntList, aten.mean.dim)},
+    **{
+        each: each for each in (aten.flip.default, aten.roll.default, aten.gather.default, aten.constant_pad_nd.default)
+    },
+    **{each: each for each in (aten.cat.default, aten.slice_scatter.default, aten.select_scatter.default)},
+    **{each: each for each in (aten.copy.default, aten.where.self, aten.constant_pad_nd.default)},
+    **dict.fromkeys((aten.view.default, aten._unsafe_view.default), aten.reshape.default),
 }
-
-
-def _product(a: Tensor, b: Tensor, c: Any, d: Any) -> Parts:
-    return (a * c, b * c) if d is None else (a * c - b * d, a * d + b * c)
 
 
 def _is_complex(argument: Any) -> bool:
@@ -32,38 +34,79 @@ def _is_complex(argument: Any) -> bool:
     return isinstance(example, Tensor) and example.is_complex()
 
 
-def _joined(real: Tensor, imaginary: Tensor, order: list[int]) -> Tensor:
-    """With its axes in memory in the order that the nodes after it count on."""
-    pairs = torch.stack([real.permute(order), imaginary.permute(order)], -1)
-    return pairs.permute(*(order.index(axis) for axis in range(len(order))), len(order))
+def _laid_out(formula: Callable[..., Tensor], order: tuple[int, ...], real: Tensor, imaginary: Tensor) -> Tensor:
+    """The formula's result, with its axes in memory in the order that the nodes after it count on."""
+    packed = formula(real.permute(order), imaginary.permute(order)).contiguous()
+    return packed.permute([*(order.index(axis) for axis in range(len(order))), *range(len(order), packed.ndim)])
 
 
 def _parts_of(node: Node, parts: dict[Node, Parts]) -> Parts | None:
     """None if it has no rewrite."""
     write: Callable[..., Parts] = partial(insert, node)
     arguments: list[Any] = [*node.args]
-    first, *others = arguments or [None]
     if node.target is aten.view_as_complex.default:
-        return write(lambda pairs: (pairs[..., 0], pairs[..., 1]), first)
+        return write(lambda pairs: (pairs[..., 0], pairs[..., 1]), *arguments)
     if node.target is aten.polar.default:
-        return write(lambda size, angle: (size * angle.cos(), size * angle.sin()), *node.args)
+        return write(polar, *arguments)
     if node.target is aten.complex.default:
-        return write(lambda real, imaginary: tuple(torch.broadcast_tensors(real, imaginary)), *node.args)
-    if node.target is aten.mul.Tensor and any(factor in parts for factor in node.all_input_nodes):
-        left, right = sorted(arguments, key=lambda factor: factor not in parts)
-        if _is_complex(right) and right not in parts and not example_of(right).is_conj():  # such as a stored table
-            return write(_product, *parts[left], *write(lambda table: torch.view_as_real(table).unbind(-1), right))
-        if right in parts or not (_is_complex(right) or isinstance(right, complex)):
-            return write(_product, *parts[left], *parts.get(right, (right, None)))
+        return write(lambda real, imaginary: tuple(torch.broadcast_tensors(real, imaginary)), *arguments)
+    if node.target is aten.full.default and not isinstance(arguments[1], Node):
+        fill, number = partial(torch.full, **_real_placement(node)), complex(arguments[1])
+        return write(lambda dim: (fill(dim, number.real), fill(dim, number.imag)), arguments[0])
+    operands = [each for each in node.all_input_nodes if _is_complex(each)]
+    if operands and not any(each in parts for each in operands):
         return None
-    if not (isinstance(first, Node) and first in parts) or node.kwargs.get("dtype") is not None:
+    if any(each not in parts and example_of(each).is_conj() for each in operands):
         return None
-    if node.target in (aten._conj.default, aten.conj_physical.default):
-        return write(lambda real, imaginary: (real, -imaginary), *parts[first])
-    if node.target in _REARRANGEMENTS:
-        real, imaginary = (insert(node, _REARRANGEMENTS[node.target], part, *others) for part in parts[first])
+    if node.target is aten._to_copy.default:
+        return write(partial(_converted, _real_placement(node)), *_split(node, arguments[0], parts))
+    if node.target in FORMULAS and not node.kwargs:
+        return write(FORMULAS[node.target], *(part for each in arguments for part in _split(node, each, parts)))
+    if node.target in _REARRANGEMENTS and node.kwargs.get("dtype") is None and _moves_only_complex_numbers(node):
+        split = {each: _split(node, each, parts) for each in operands}
+        real, imaginary = (_rearranged(node, {each: split[each][side] for each in split}) for side in (0, 1))
         return real, imaginary
     return None
+
+
+def _split(place: Node, operand: Any, parts: dict[Node, Parts]) -> Parts:
+    """The parts of any tensor or number. A real one has None for the second."""
+    if isinstance(operand, complex):
+        return operand.real, operand.imag
+    if not _is_complex(operand):
+        return operand, None
+    return parts.get(operand) or insert(place, lambda table: torch.view_as_real(table).unbind(-1), operand)
+
+
+def _real_placement(node: Node) -> dict[str, Any]:
+    return {"dtype": example_of(node).dtype.to_real(), "device": example_of(node).device}
+
+
+def _converted(placement: dict[str, Any], real: Tensor, imaginary: Tensor | None) -> Parts:
+    real = real.to(**placement)
+    return real, torch.zeros_like(real) if imaginary is None else imaginary.to(**placement)
+
+
+def _moves_only_complex_numbers(node: Node) -> bool:
+    """Else a real operand, or the padding, would become the imaginary part as well."""
+    if node.target is aten.constant_pad_nd.default:
+        return not any(node.args[2:])
+    data = {aten.cat.default: node.args[0], aten.where.self: node.args[1:]}.get(node.target)
+    is_written = node.target in (aten.copy.default, aten.slice_scatter.default, aten.select_scatter.default)
+    return all(map(_is_complex, tree_leaves(data or node.args[: 1 + is_written])))
+
+
+def _rearranged(node: Node, part_of: dict[Node, Node]) -> Any:
+    return insert(node, _REARRANGEMENTS[node.target], *map_arg(node.args, lambda each: part_of.get(each, each)))
+
+
+def _conjugate_numbers(graph: Graph) -> None:
+    """The gradient of `1j * x` takes a view of the number itself, which is no tensor."""
+    for node in graph.find_nodes(op="call_function", target=aten._conj.default):
+        if isinstance(number := node.args[0], complex):
+            for user in list(node.users):
+                user.args = tuple(number.conjugate() if each is node else each for each in user.args)
+            graph.erase_node(node)
 
 
 def take_as_pairs(placeholder: Node) -> None:
@@ -77,15 +120,17 @@ def take_as_pairs(placeholder: Node) -> None:
 def rewrite_complex(module: GraphModule) -> None:
     """Changes the module in place. What still needs a complex tensor keeps it."""
     parts: dict[Node, Parts] = {}
+    _conjugate_numbers(module.graph)
     before = list(module.graph.nodes)
     for node in before:
         if _is_complex(node) and (found := _parts_of(node, parts)):
             parts[node] = found
-        elif node.target is aten.view_as_real.default and (operand := node.all_input_nodes[0]) in parts:
-            replace(node, insert(node, _joined, *parts[operand], list(example_of(operand).dim_order())))
+        elif node.target in REAL_RESULTS and (operand := node.all_input_nodes[0]) in parts:
+            order = example_of(operand if node.target is aten.view_as_real.default else node).dim_order()
+            replace(node, insert(node, partial(_laid_out, REAL_RESULTS[node.target], order), *parts[operand]))
         elif node.target is aten._assert_tensor_metadata.default and node.args[0] in parts:
             module.graph.erase_node(node)
     if parts:
         kept = set(before) - parts.keys()
         module.graph.eliminate_dead_code(is_impure_node=kept.__contains__)
-        module.recompile()
+    module.recompile()

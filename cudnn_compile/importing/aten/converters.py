@@ -12,6 +12,7 @@ from cudnn_compile.importing.aten import (  # noqa: F401 (they register)
     attention,
     convolutions,
     experts,
+    fourier,
     functions,
     indexing,
     norms,
@@ -36,7 +37,6 @@ _ALSO_DECOMPOSED = (
     "_native_batch_norm_legit",
     "as_strided_copy",
     "dist",
-    "grid_sampler_2d",
     "ldexp",
     "narrow_copy",
     "permute_copy",
@@ -69,7 +69,7 @@ def decompositions() -> Table:
 
 def export_decompositions() -> Table:
     """Likewise for an exported program, which still has composite operators such as `linear`."""
-    return _to_converters(dict(torch.export.default_decompositions().items()))
+    return _to_converters(dict(torch.export.default_decompositions().items())) | fourier.DECOMPOSITIONS
 
 
 def _to_converters(table: Table) -> Table:

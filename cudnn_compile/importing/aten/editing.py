@@ -24,7 +24,8 @@ def insert(place: Node, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*map_arg(arguments, lambda node: examples[nodes.index(node)]))
 
     examples = [example_of(node) for node in nodes]
-    with detect_fake_mode(examples) or torch._subclasses.FakeTensorMode(), torch.no_grad(), torch._C._DisableAutocast():
+    mode = detect_fake_mode(examples) or detect_fake_mode([place.meta.get("val")]) or torch._subclasses.FakeTensorMode()
+    with mode, torch.no_grad(), torch._C._DisableAutocast():
         traced = make_fx(of_nodes, decomposition_table=decompositions())(*examples).graph
     traced.eliminate_dead_code()
     copies = dict(zip(traced.find_nodes(op="placeholder"), nodes, strict=True))

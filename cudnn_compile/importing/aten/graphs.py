@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import values, views
+from cudnn_compile.importing.aten import folding
 from cudnn_compile.importing.aten.calls import Call, Walk, as_value, our_dtype
 from cudnn_compile.importing.aten.converters import converter_of
 from cudnn_compile.importing.aten.sizes import Sizes
@@ -19,9 +20,11 @@ from cudnn_compile.importing.values import Refused, Value
 LOST = object()  # the result of a refused operator, where not even its shape is known
 _NUMBERS = (int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool)
 _ON_SIZES: dict[Any, Any] = {torch.sym_max: largest, torch.sym_min: smallest}
+_ASSERTIONS = {"_assert_scalar", "_assert_async", "_assert_tensor_metadata", "sym_constrain_range_for_size"}
 _CONVOLUTIONS = {"convolution", "_convolution", "convolution_backward"}
 _MATMULS = {"mm", "bmm", "mv", "dot", "matmul", "linear", "addmm", "addmv", "addbmm", "baddbmm"}
 _MATMULS |= {"_grouped_mm", "grouped_mm_fallback", "grouped_mm_fallback_backward", "linalg_solve_triangular"}
+_MATMULS |= {"_trilinear"}
 
 
 def convert(
@@ -36,7 +39,7 @@ def convert(
 
     Random operators need `seed`, an INT64 of one element. The builder records each refusal, and so does `refused`.
     """
-    results, walk = dict(inputs), Walk(sizes, seed)
+    results, walk, optional = dict(inputs), Walk(sizes, seed), _only_asserted(graph)
     for node in graph.nodes:
         if node in results:
             continue
@@ -47,14 +50,26 @@ def convert(
             try:
                 results[node] = _convert_node(node, results, walk)
             except Refused as refusal:
+                if node in optional:
+                    continue
                 if refused is not None:
                     refused[node] = str(refusal)
                 raise
         if results[node] is LOST:
-            results[node] = _stand_in(node.meta.get("val"), builder, sizes)
+            results[node] = _stand_in(node.meta.get("val"), builder, walk.sizes)
         elif isinstance(results[node], Value):
             builder.label(results[node], ".".join(filter(None, [_module_path(node), _short_name(node)])))
     return list(torch.fx.node.map_arg(graph.output_node().args[0], results.__getitem__))
+
+
+def _only_asserted(graph: torch.fx.Graph) -> set[Node]:
+    """The nodes that nothing but assertions depend on. If one cannot be translated, they go unchecked."""
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        is_checked = bool(node.users) or isinstance(node.meta.get("val"), _NUMBERS)  # PyTorch may have proved its check
+        if is_checked and all(user in found or _short_name(user) in _ASSERTIONS for user in node.users):
+            found.add(node)
+    return found
 
 
 def allows_tf32(graph: torch.fx.Graph) -> bool:
@@ -67,6 +82,8 @@ def _may_use_tf32(node: Node) -> bool | None:
     operands = (getattr(each.meta.get("val"), "dtype", None) for each in node.all_input_nodes)
     if node.target is operator.getitem or next(operands, None) != torch.float32:
         return None
+    if _short_name(node) in ("fourier", "real_signal"):  # products here, but not to PyTorch
+        return False
     if _short_name(node) in _CONVOLUTIONS:
         return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")
     if _short_name(node) in _MATMULS or "attention" in _short_name(node):
@@ -77,12 +94,16 @@ def _may_use_tf32(node: Node) -> bool | None:
 def _convert_node(node: Node, results: Mapping[Node, Any], walk: Walk) -> Any:
     converter, example = converter_of(node.target), node.meta.get("val")
     on_numbers = isinstance(example, _NUMBERS) and not isinstance(node.target, torch._ops.OpOverload)
-    if converter is None and not on_numbers and node.target is not operator.getitem:
-        raise Refused("it has no translation")
-    if any(results[operand] is LOST for operand in node.all_input_nodes):
-        return LOST
     args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), results.__getitem__)
-    if converter is not None:
+    is_lost = any(results[operand] is LOST for operand in node.all_input_nodes)
+    is_unknown = converter is None and not on_numbers and node.target is not operator.getitem
+    if is_unknown and (is_lost or not folding.is_foldable(node.target, (args, kwargs))):
+        raise Refused("it has no translation")
+    if is_lost:
+        return LOST
+    if is_unknown:
+        result = folding.fold(node.target, args, kwargs)
+    elif converter is not None:
         result = converter(Call(node, walk), *_in_schema_order(node.target, args, kwargs))
     elif node.target is operator.getitem:
         result = args[0][args[1]]
@@ -93,8 +114,11 @@ def _convert_node(node: Node, results: Mapping[Node, Any], walk: Walk) -> Any:
         with comparing_values(args):  # arithmetic on sizes, which are Python's own numbers here
             is_whole = all(isinstance(each, int) for each in args)
             return (_ON_SIZES.get(node.target, node.target) if is_whole else node.target)(*args, **kwargs)
+    if isinstance(example, torch.SymInt):
+        walk.sizes = walk.sizes.knowing([example], [result])
     if not isinstance(result, Value):
         return result
+    walk.sizes = walk.sizes.knowing(example.shape, result.dim)
     expected = walk.sizes.of(example.shape)
     if present(tuple(result.dim)) != present(expected):
         raise Refused(f"its translation has the shape {list(result.dim)}, where PyTorch has {list(expected)}")

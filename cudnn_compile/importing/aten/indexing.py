@@ -10,7 +10,7 @@ from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing import indexing, reductions, views
 from cudnn_compile.importing.aten import pointwise, routes
-from cudnn_compile.importing.aten.calls import Call, Operand, before_widening, converts
+from cudnn_compile.importing.aten.calls import Call, Operand, before_widening, constant_elements, converts
 from cudnn_compile.importing.sizes import present
 from cudnn_compile.importing.values import Refused, Value, constant
 
@@ -81,8 +81,12 @@ def scatter_add(call: Call, x: Value, axis: int, index: Value, source: Value) ->
 
 @converts("scatter_reduce.two")
 def scatter_reduce(call: Call, x: Value, axis: int, index: Value, source: Value, how: str, include_self: bool) -> Value:
-    if how not in ("sum", "mean"):
-        raise Refused(f"it combines by {how!r}, and only 'sum' and 'mean' are supported")
+    if how == "prod":
+        raise Refused("it combines by 'prod', which is not supported")
+    if how in ("amax", "amin"):
+        extremes = indexing.put_extremes_along(x, index, source, axis, largest=how == "amax")
+        extreme = pointwise.maximum if how == "amax" else pointwise.minimum
+        return extreme(call, x, extremes) if include_self else extremes
     total = scatter_add(call, x if include_self else scatter(call, x, axis, index, 0), axis, index, source)
     if how == "sum":
         return total
@@ -169,16 +173,29 @@ def _is_mask(pick: Value) -> bool:
     return pick.dtype in (DType.BOOLEAN, DType.UINT8)
 
 
+def _true_positions(mask: Value) -> np.ndarray:
+    return np.argwhere(constant_elements(mask, "how many elements a mask picks depends on its values"))
+
+
+@converts("nonzero")
+def nonzero(call: Call, x: Value) -> Value:
+    return constant(_true_positions(x))
+
+
+@converts("masked_select")
+def masked_select(call: Call, x: Value, mask: Value) -> Value:
+    dim = views.broadcast_dims(x.dim, mask.dim)
+    return index(call, views.reshape(views.expand(x, dim), [-1]), [views.reshape(views.expand(mask, dim), [-1])])
+
+
 def _picks(indices: Indices) -> tuple[list[int], list[Value]]:
     """The axes that are indexed, and an integer index for each. A mask stands for the positions where it is true."""
     expanded: list[Value | None] = []
     for pick in indices:
         if pick is None or not _is_mask(pick):
             expanded.append(pick)
-        elif pick.array is None:
-            raise Refused("how many elements a mask picks depends on its values")
         else:
-            expanded += [constant(positions) for positions in np.nonzero(pick.array)]
+            expanded += [constant(positions) for positions in _true_positions(pick).T]
     axes = [axis for axis, pick in enumerate(expanded) if pick is not None]
     return axes, [ew.cast(pick, DType.INT64) for pick in expanded if pick is not None]
 

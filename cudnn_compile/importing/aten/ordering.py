@@ -7,12 +7,12 @@ from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing import indexing, reductions, views
 from cudnn_compile.importing.aten import routes
-from cudnn_compile.importing.aten.calls import Call, Operand, as_value, common_dtype, converts
+from cudnn_compile.importing.aten.calls import Call, Operand, as_value, common_dtype, constant_elements, converts
 from cudnn_compile.importing.values import Refused, Value, constant, node
 
 _COMPARISONS_A_STEP = 2**20  # what a step of a search may do, since one launch takes about as long
 _LEAST_RADIX = 8
-_BAG_SUM, _BAG_MEAN = 0, 1  # PyTorch's codes
+BAG_MEAN, BAG_MAX = 1, 2  # PyTorch's codes
 
 
 @converts("topk")
@@ -118,7 +118,7 @@ def histogram(call: Call, x: Value, bins: int, low: Any, high: Any) -> Value:
 @converts("repeat_interleave.Tensor")
 def repeated_positions(call: Call, counts: Value, total: int | None) -> Value:
     if total is None:
-        raise Refused("its size depends on the values: give `output_size`")
+        total = constant_elements(counts, "its size depends on the values: give `output_size`").sum()
     ends = reductions.cumsum(ew.cast(views.with_rank(counts, 1), DType.INT64), 0)
     return _count_below(ends, ew.arange(0, total), inclusive=True)
 
@@ -137,15 +137,17 @@ def embedding_bag(
     padding: int,
 ) -> list[Value | None]:
     """The other results are for its gradient."""
-    if mode not in (_BAG_SUM, _BAG_MEAN):
-        raise Refused("only the modes sum and mean are supported")
     count, index = call.dim[0], ew.cast(index, DType.INT64)
     bags = ew.sub(_count_below(ew.cast(starts, DType.INT64), ew.arange(0, index.size), inclusive=True), 1)
     bags = bags if padding < 0 else ew.where(ew.eq(index, padding), count, bags)  # One out of range is skipped.
     rows = indexing.take(table, index, 0)
     rows = rows if weights is None else ew.mul(rows, views.unsqueeze(weights, [1]))
-    sums = indexing.put(ew.full(call.dim, 0, table.dtype), bags, rows, 0, add=True)
-    if mode == _BAG_MEAN:
+    zeros = ew.full(call.dim, 0, table.dtype)
+    if mode == BAG_MAX:
+        bags = views.expand(views.unsqueeze(bags, [1]), rows.dim)
+        return [indexing.put_extremes_along(zeros, bags, rows, 0, largest=True), None, None, None]
+    sums = indexing.put(zeros, bags, rows, 0, add=True)
+    if mode == BAG_MEAN:
         sizes = indexing.put(ew.full([count, 1], 0, DType.INT32), bags, constant(1, DType.INT32), 0, add=True)
         sums = ew.apply("DIV", [sums, ew.maximum(sizes, 1)], sums.dtype)
     return [sums, None, None, None]

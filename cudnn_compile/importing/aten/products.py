@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from cudnn_compile.dtypes import DType
+from cudnn_compile.importing import einsum, layers, views
 from cudnn_compile.importing import elementwise as ew
-from cudnn_compile.importing import layers, views
 from cudnn_compile.importing.aten import pointwise
 from cudnn_compile.importing.aten.calls import Call, Ints, Number, Operand, converts
 from cudnn_compile.importing.values import Refused, Value, constant, node
@@ -52,6 +52,20 @@ def addbmm(call: Call, addend: Value, a: Value, b: Value, beta: Number, alpha: N
     terms = b.dim[0] * b.dim[1]
     rows = views.reshape(views.move_axis(a, 0, 1), [a.dim[1], terms])
     return addmm(call, addend, rows, views.reshape(b, [terms, b.dim[2]]), beta, alpha)
+
+
+@converts("_trilinear")
+def trilinear(
+    call: Call, a: Value, b: Value, c: Value, not_in_a: Ints, not_in_b: Ints, not_in_c: Ints, summed: Ints, unroll: int
+) -> Value:
+    """`nn.Bilinear` and its gradients: a product of three, each of which lacks some of the axes."""
+    rank = a.rank + len(not_in_a)
+
+    def labels_without(lacking: Ints) -> list[str]:
+        return [str(axis) for axis in range(rank) if axis not in lacking and axis - rank not in lacking]
+
+    labelled = [labels_without(lacking) for lacking in (not_in_a, not_in_b, not_in_c)]
+    return einsum.contract([a, b, c], labelled, labels_without(summed))
 
 
 @converts("linalg_solve_triangular")

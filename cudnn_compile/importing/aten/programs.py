@@ -1,12 +1,11 @@
 """Translates an exported program: its inputs, weights, mutations and outputs, around the walk of its graph."""
 
+import re
 import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import ml_dtypes  # noqa: F401 (it gives NumPy the names of BFLOAT16 and FP8)
-import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputSpec
@@ -15,7 +14,7 @@ from torch.utils import _pytree as pytree
 from cudnn_compile.diagnostics import UnsupportedError
 from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing.aten import graphs
-from cudnn_compile.importing.aten.calls import our_dtype
+from cudnn_compile.importing.aten.calls import array_of, our_dtype
 from cudnn_compile.importing.aten.complex_numbers import rewrite_complex, take_as_pairs
 from cudnn_compile.importing.aten.converters import export_decompositions
 from cudnn_compile.importing.aten.sizes import Sizes, bind
@@ -24,6 +23,7 @@ from cudnn_compile.importing.values import Refused, Value, constant
 
 _STORED = {"PARAMETER", "BUFFER", "CONSTANT_TENSOR"}
 _MUTATIONS = {"BUFFER_MUTATION", "PARAMETER_MUTATION", "USER_INPUT_MUTATION"}
+_LITERAL = re.compile(r"lifted_tensor_\d+$")  # PyTorch's name for a `torch.tensor([...])` in the model's code
 _decomposed: WeakKeyDictionary[ExportedProgram, ExportedProgram] = WeakKeyDictionary()
 
 
@@ -47,6 +47,8 @@ def translate(program: ExportedProgram, sizes: Mapping[str, int]) -> Imported:
                 inputs[node] = _user_input(builder, node, spec, bound)
             elif name in changed:
                 inputs[node] = builder.state(name, array_of(stored.get(name)))
+            elif node.users and spec.kind.name == "CONSTANT_TENSOR" and _LITERAL.search(name):
+                inputs[node] = constant(array_of(stored.get(name)))
             elif node.users and spec.kind.name != "TOKEN":  # a token only orders operators that have effects
                 key = keys.get(_memory(stored.get(name)), name)
                 weights[key] = inputs[node] = weights.get(key) or builder.weight(key, array_of(stored.get(key)))
@@ -103,17 +105,6 @@ def _memory(tensor: Any) -> Hashable:
     if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or not tensor.data_ptr():
         return id(tensor)
     return tensor.data_ptr(), tensor.dtype, tuple(tensor.shape), tensor.stride()
-
-
-def array_of(tensor: Any) -> np.ndarray:
-    """The tensor's values, with no copy if it is packed and on the CPU. Complex numbers become pairs."""
-    if not isinstance(tensor, torch.Tensor) or tensor.is_meta or tensor.layout != torch.strided:
-        raise Refused("it is not a dense tensor with values")
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor.resolve_conj())
-    dtype = our_dtype(tensor.dtype)
-    raw = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
-    return np.asarray(raw.numpy()).view(dtype.array_name).reshape(tuple(tensor.shape))
 
 
 def _as_tensor(result: Any) -> Value:

@@ -57,7 +57,7 @@ converts_each(
 converts_each(_whole, {"sum": "ADD", "mean": "AVG", "prod": "MUL", "max": "MAX", "min": "MIN"})
 converts_each(_position, {"argmax": "ARGMAX", "argmin": "ARGMIN"})
 converts_each(_extreme, {"max.dim": "MAX", "min.dim": "MIN"})
-converts_each(_truth, {"any any.dim any.dims": "MAX", "all all.dim all.dims": "MIN"})
+converts_each(_truth, {"any any.dim any.dims _is_any_true": "MAX", "all all.dim all.dims _is_all_true": "MIN"})
 
 
 @converts("logsumexp")
@@ -107,6 +107,19 @@ def _running_extreme(mode: str, call: Call, x: Value, axis: int) -> list[Any]:
         return reductions.scan("MAX", ew.where(ew.logical_or(ew.eq(x, extremes), ew.is_nan(x)), positions, 0), axis)
 
     return [extremes, indices]
+
+
+@converts("logcumsumexp")
+def running_logsumexp(call: Call, x: Value, axis: int) -> Value:
+    """Each step doubles the elements that a sum covers. One shift for the whole axis would let early ones underflow."""
+    sums = ew.widened(views.move_axis(views.with_rank(x, 1), axis, -1))
+    none = [0] * (sums.rank - 1)
+    for reach in (2**step for step in range((int(sums.dim[-1]) - 1).bit_length())):
+        earlier = views.pad(sums, [*none, reach], [*none, -reach], value=-math.inf)
+        larger, smaller = ew.maximum(sums, earlier), ew.minimum(sums, earlier)
+        excess = ew.log1p(ew.pointwise("EXP", ew.sub(smaller, larger)))
+        sums = ew.where(ew.is_inf(larger), larger, ew.add(larger, excess))
+    return views.reshape(views.move_axis(sums, -1, axis), call.dim)
 
 
 converts_each(_running, {"cumsum": "ADD", "cumprod": "MUL"})

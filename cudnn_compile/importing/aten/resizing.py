@@ -8,12 +8,14 @@ import numpy as np
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
-from cudnn_compile.importing import indexing, layers, reductions, views
+from cudnn_compile.importing import grids, indexing, layers, reductions, views
 from cudnn_compile.importing.aten.calls import CONVERTERS, Call, Ints, converts, converts_each
 from cudnn_compile.importing.values import Refused, Value, constant
 
 Scales = Sequence[float | None]
 _CUBIC, _ANTIALIASED_CUBIC = -0.75, -0.5  # PyTorch's parameters of the cubic kernel
+_GRID_MODES: Sequence[grids.Mode] = ("linear", "nearest", "cubic")  # in the order of PyTorch's codes
+_GRID_PADDINGS: Sequence[grids.Padding] = ("zeros", "border", "reflection")
 
 
 @dataclass(frozen=True)
@@ -154,6 +156,16 @@ converts_each(
         "_upsample_bicubic2d_aa_backward": "antialiased cubic",
     },
 )
+
+
+@converts("grid_sampler_2d", "grid_sampler_3d")
+def sample_grid(call: Call, x: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> Value:
+    return grids.sample(x, grid, _GRID_MODES[mode], _GRID_PADDINGS[padding], align_corners)
+
+
+@converts("cudnn_grid_sampler")
+def sample_grid_as_cudnn(call: Call, x: Value, grid: Value) -> Value:
+    return grids.sample(x, grid, "linear", "zeros", align_corners=True)
 
 
 def _as_pytorchs(

@@ -30,7 +30,7 @@ def _standard(distribution: str, call: Call, *arguments: Any) -> Value:
     return _draw(call, distribution, call.dim, call.dtype)
 
 
-converts_each(_standard, {"rand rand_like": "UNIFORM", "randn randn_like": "NORMAL"})
+converts_each(_standard, {"rand rand.generator rand_like": "UNIFORM", "randn randn.generator randn_like": "NORMAL"})
 
 
 @converts("uniform")

@@ -9,7 +9,7 @@ import numpy as np
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing import indexing, views
-from cudnn_compile.importing.aten.calls import Call, Number, before_widening, converts, converts_each
+from cudnn_compile.importing.aten.calls import Call, Number, before_widening, constant_elements, converts, converts_each
 from cudnn_compile.importing.aten.resizing import Taps, combine, spread
 from cudnn_compile.importing.sizes import fixed, whole
 from cudnn_compile.importing.values import Refused, Value
@@ -27,9 +27,7 @@ def element_count(call: Call, x: Value) -> int:
 
 @converts("_local_scalar_dense")
 def item(call: Call, x: Value) -> Any:
-    if x.array is None:
-        raise Refused("it turns a tensor's value into a Python number")
-    return x.array.item()
+    return constant_elements(x, "it turns a tensor's value into a Python number").item()
 
 
 @converts("_assert_scalar")

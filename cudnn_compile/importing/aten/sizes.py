@@ -53,6 +53,13 @@ class Sizes:
     def of(self, sizes: Iterable[int | torch.SymInt]) -> tuple[int, ...]:
         return tuple(map(self.one, sizes))
 
+    def knowing(self, traced: Iterable[int | torch.SymInt], values: Iterable[int]) -> "Sizes":
+        """With the symbols that PyTorch takes to depend on data, but that the translation has found from constants."""
+        pairs = zip(traced, values, strict=False)  # if the ranks differ, the result is refused
+        found = {size.node.expr: value for size, value in pairs if isinstance(size, torch.SymInt)}
+        new = {symbol: value for symbol, value in found.items() if symbol.is_Symbol and symbol not in self.symbols}
+        return Sizes({**self.symbols, **new}) if new else self
+
 
 def named_sizes(program: ExportedProgram) -> dict[str, int | None]:
     """Each dynamic size, with its value in the example that the program was exported with."""

@@ -1,10 +1,21 @@
 """Operators that read or write at indices."""
 
+import numpy as np
+
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
-from cudnn_compile.importing import indexing, views
+from cudnn_compile.importing import grids, indexing, views
 from cudnn_compile.importing.onnx.calls import Call, converts
-from cudnn_compile.importing.values import Value
+from cudnn_compile.importing.values import Value, constant, known
+
+_GRID_MODES: dict[str, grids.Mode] = {
+    "nearest": "nearest",
+    "linear": "linear",
+    "cubic": "cubic",
+    "bilinear": "linear",  # before opset 20
+    "bicubic": "cubic",
+}
+_GRID_PADDINGS: dict[str, grids.Padding] = {"zeros": "zeros", "border": "border", "reflection": "reflection"}
 
 
 @converts("Gather")
@@ -25,6 +36,10 @@ def gather_nd(call: Call, x: Value, index: Value) -> Value:
 
 @converts("ScatterElements", "Scatter")
 def scatter_elements(call: Call, x: Value, index: Value, updates: Value) -> Value:
+    if call["reduction"] in ("max", "min"):
+        largest = call["reduction"] == "max"
+        extremes = indexing.put_extremes_along(x, index, updates, call["axis"], largest)
+        return ew.maximum(x, extremes) if largest else ew.minimum(x, extremes)
     return indexing.put_along(x, index, updates, call["axis"], add=_adds(call))
 
 
@@ -42,6 +57,17 @@ def update_cache(call: Call, cache: Value, update: Value, starts: Value | None =
         positions = ew.pointwise("FLOOR_MOD", positions, cache.dim[axis])
     cache, update = (views.move_axis(x, axis, 1) for x in (cache, update))
     return views.move_axis(indexing.put_nd(cache, [views.iota(rows, 0), positions], update), 1, axis)
+
+
+@converts("GridSample")
+def sample_grid(call: Call, x: Value, grid: Value) -> Value:
+    mode, padding = call.choice("mode", _GRID_MODES), call.choice("padding_mode", _GRID_PADDINGS)
+    return grids.sample(x, grid, mode, padding, bool(call["align_corners"]))
+
+
+@converts("NonZero")
+def nonzero(call: Call, x: Value) -> Value:
+    return constant(np.array(np.nonzero(np.atleast_1d(known(x, "`X`, which sets the result's size,"))), np.int64))
 
 
 @converts("OneHot")

@@ -1,10 +1,11 @@
 """Parts of a graph as graphs of their own."""
 
+from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, starmap
 
-from cudnn_compile.ir import Graph, Node, Tensor
+from cudnn_compile.ir import Graph, Node, Pattern, Tensor
 from cudnn_compile.sizes import varies
 
 
@@ -28,6 +29,15 @@ def ancestors(names: Iterable[str], producers: Mapping[str, Node]) -> list[Node]
             found[id(node)] = node
             waiting.extend(node.inputs.values())
     return list(found.values())
+
+
+def last_needed(graph: Graph, *patterns: Pattern) -> Mapping[str, int]:
+    """For each tensor, the position of the last node with one of these patterns that it depends on; or -1."""
+    found: dict[str, int] = defaultdict(lambda: -1)
+    for position, node in enumerate(graph.nodes):
+        inherited = max((found[name] for name in node.inputs.values()), default=-1)
+        found.update(dict.fromkeys(node.outputs.values(), position if node.op.pattern in patterns else inherited))
+    return found
 
 
 def _is_in_workspace(name: str, graph: Graph) -> bool:

@@ -36,9 +36,13 @@ def deferred_nodes(graph: Graph) -> set[int]:
         result, large = graph.tensors[node.outputs["OUT_0"]], _large_operands(node, graph)
         if not large or _must_be_stored(result, graph):
             continue
-        growth = result.dtype.size - large[0].dtype.size if len(large) == 1 else -1
-        is_kept_anyway = large[0].role != "virtual" or len(graph.consumers[large[0].name]) > 1
-        follows = all(operand.name in deferred and operand.dtype.size <= result.dtype.size for operand in large)
-        if growth > 0 or (result.name in summed and (follows or (growth == 0 and is_kept_anyway))):
+        widens = len(large) == 1 and large[0].dtype.size < result.dtype.size
+        follows = all(operand.name in deferred for operand in large)
+        # To read one more operand again is cheaper than to write the result and read it back.
+        are_kept_anyway = len(large) <= 2 and all(
+            t.role != "virtual" or len(graph.consumers[t.name]) > 1 for t in large
+        )
+        are_no_wider = all(operand.dtype.size <= result.dtype.size for operand in large)
+        if widens or (result.name in summed and are_no_wider and (follows or are_kept_anyway)):
             deferred[result.name] = id(node)
     return set(deferred.values())

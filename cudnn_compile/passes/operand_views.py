@@ -8,6 +8,7 @@ from cudnn_compile.ir import Graph, Node, Shape, packed_strides
 from cudnn_compile.ops.experts import GroupedMatmul
 from cudnn_compile.ops.indexing import Gather
 from cudnn_compile.ops.matmul import BlockScaledMatmul
+from cudnn_compile.ops.rng import Rng
 from cudnn_compile.ops.views import Reshape, Slice, View
 from cudnn_compile.passes.editing import Editor
 from cudnn_compile.passes.siblings import MOST_SIDES
@@ -82,3 +83,22 @@ def views_onto_operands(graph: Graph) -> Graph:
         operands = {port: editor.view(node, view, source.inputs[port]) for port, view in views.items()}
         editor.keep(source, operands, dict.fromkeys(source.outputs, result.name))
     return editor.result()
+
+
+def reshape_random_numbers(graph: Graph) -> Graph:
+    """An RNG that is only read reshaped draws the same numbers in that shape, and so fuses with its readers.
+
+    Its old result, which may be an output as a dropout's mask is, becomes a view behind those readers.
+    """
+    editor, reshapes = Editor(graph), dict[int, Node]()
+    for node in graph.nodes:
+        readers = graph.consumers[node.outputs["Y"]] if isinstance(node.op, Rng) else ()
+        if len(readers) == 1 and isinstance(readers[0].op, Reshape):
+            reshapes[id(readers[0])] = readers[0]
+            editor.keep(node, outputs=readers[0].outputs)
+        elif id(node) not in reshapes:
+            editor.add(node)
+    for reshape in reshapes.values():
+        drawn = graph.tensors[reshape.inputs["X"]]
+        editor.view(reshape, Reshape(drawn.dim), reshape.outputs["Y"], drawn.name)
+    return editor.result() if reshapes else graph

@@ -12,7 +12,7 @@ from math import prod
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph, Node
-from cudnn_compile.ir.regions import anonymize, extract
+from cudnn_compile.ir.regions import anonymize, extract, last_needed
 from cudnn_compile.ops.indexing import Overwrite
 from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.ops.pointwise import is_positionless
@@ -47,11 +47,7 @@ class _Finder:
         self.graph, self.deferred = graph, deferred_nodes(graph)
         self._verdicts: dict[str, bool] = {}
         self.positions = {id(node): position for position, node in enumerate(graph.nodes)}
-        self.last_product: dict[str, int] = defaultdict(lambda: -1)  # the position of the last that a tensor needs
-        for position, node in enumerate(graph.nodes):
-            inherited = max((self.last_product[name] for name in node.inputs.values()), default=-1)
-            latest = position if node.op.pattern == "contraction" else inherited
-            self.last_product.update(dict.fromkeys(node.outputs.values(), latest))
+        self.last_product = last_needed(graph, "contraction")
 
     def siblings(self) -> Iterator[list[Node]]:
         kin = defaultdict(list)

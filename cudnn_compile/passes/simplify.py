@@ -8,31 +8,39 @@ from cudnn_compile.ops.base import connected_inputs
 from cudnn_compile.ops.pointwise import Pointwise
 from cudnn_compile.ops.precision import precision_of, with_fixed_values
 from cudnn_compile.passes.broadcasts import shrink_broadcasts
+from cudnn_compile.passes.early_operands import compute_operands_early
 from cudnn_compile.passes.editing import Editor
 from cudnn_compile.passes.exponentials import sum_exponentials_at_once
 from cudnn_compile.passes.filter_scales import fold_filter_scales
 from cudnn_compile.passes.int4 import widen_int4
 from cudnn_compile.passes.layouts import choose_layouts
 from cudnn_compile.passes.narrowing import narrow
-from cudnn_compile.passes.operand_views import views_onto_operands
+from cudnn_compile.passes.operand_views import reshape_random_numbers, views_onto_operands
 from cudnn_compile.passes.pitches import pad_operands
 from cudnn_compile.passes.projections import copy_leaving_views
 from cudnn_compile.passes.rules import expand
 from cudnn_compile.passes.scales import fold_scales
-from cudnn_compile.passes.view_chains import shorten_chains
+from cudnn_compile.passes.shuffles import gather_shuffled_rows
+from cudnn_compile.passes.sliced_norms import spell_out_sliced_norms
+from cudnn_compile.passes.view_chains import nest_concatenations, shorten_chains
 from cudnn_compile.passes.view_motion import hoist_views, sink_views
+from cudnn_compile.passes.zero_padding import concatenate_padded_terms, fold_into_convolutions
 from cudnn_compile.sizes import band_of
 
 # Each of the motions leaves new chains of views behind, and may bring a view up to a product or a GATHER.
 _VIEW_PASSES = (
     shorten_chains,
     narrow,
+    gather_shuffled_rows,
     views_onto_operands,
     sink_views,
     shorten_chains,
     hoist_views,
     shorten_chains,
     views_onto_operands,
+    reshape_random_numbers,
+    nest_concatenations,
+    spell_out_sliced_norms,
 )
 
 
@@ -41,12 +49,13 @@ def simplify(graph: Graph) -> Graph:
     precision = precision_of(graph)
     graph = fold_scales(_expand(with_fixed_values(graph, precision)), precision.rounded)
     graph = fold_filter_scales(graph, precision.fixed)
+    graph = concatenate_padded_terms(fold_into_convolutions(graph))
     graph = _merge_duplicates(_drop_dead(graph))
     if any(node.op.pattern == "view" for node in graph.nodes):
         for motion in _VIEW_PASSES:
             graph = _merge_duplicates(_drop_dead(motion(graph)))
     graph = _merge_duplicates(_drop_dead(sum_exponentials_at_once(shrink_broadcasts(graph))))
-    graph = copy_leaving_views(_mark_full_precision(widen_int4(graph)))
+    graph = copy_leaving_views(_mark_full_precision(widen_int4(compute_operands_early(graph))))
     return pad_operands(choose_layouts(graph))
 
 

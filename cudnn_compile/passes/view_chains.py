@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from cudnn_compile.ir import Graph, Node, Operation, Shape
-from cudnn_compile.ops.views import Reshape, Slice, Transpose, View
+from cudnn_compile.ops.views import Concatenate, Reshape, Slice, Transpose, View
 from cudnn_compile.passes.editing import Editor
 
 
@@ -37,3 +37,21 @@ def shorten_chains(graph: Graph) -> Graph:
             views[y.name] = node
         editor.add(node)
     return editor.result()
+
+
+def nest_concatenations(graph: Graph) -> Graph:
+    """One that adds a part to either end of an earlier one takes that as a part, as in a densely connected block.
+
+    Each is then a window on the next, and no part is copied.
+    """
+    nodes, joined = [], dict[tuple[Operation, tuple[str, ...]], str]()
+    for node in graph.nodes:
+        if isinstance(node.op, Concatenate):
+            parts = tuple(node.inputs.values())
+            joined.setdefault((node.op, parts), node.outputs["Y"])
+            if earlier := joined.get((node.op, parts[:-1])):
+                node = replace(node, inputs={"0": earlier, "1": parts[-1]})
+            elif earlier := joined.get((node.op, parts[1:])):
+                node = replace(node, inputs={"0": parts[0], "1": earlier})
+        nodes.append(node)
+    return replace(graph, nodes=tuple(nodes))

@@ -1,12 +1,16 @@
 """The denominator of a softmax or a logsumexp that is spelled out, as one node that reads a long row only once."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Graph, Node
+from cudnn_compile.ir.regions import last_needed
+from cudnn_compile.ops.matmul import Matmul
 from cudnn_compile.ops.pointwise import Pointwise
 from cudnn_compile.ops.reduction import Reduction
 from cudnn_compile.ops.softmax import ExponentialSum
+from cudnn_compile.passes.row_sums import SHORTEST_ROW
 
 _LONGEST_HELD = 32768  # a row of up to so many elements stays in a block's registers
 
@@ -30,14 +34,18 @@ def _unguarded(shift: str, graph: Graph) -> str:
     return shift
 
 
-def _as_one_pass(node: Node, graph: Graph) -> Node | None:
+def _as_one_pass(node: Node, graph: Graph, last_heavy: Mapping[str, int]) -> Node | None:
     if not (isinstance(node.op, Reduction) and _operands(node.outputs["Y"], "ADD", graph)):
         return None
     powers, total = graph.tensors[node.inputs["X"]], graph.tensors[node.outputs["Y"]]
     below = _operands(powers.name, "EXP", graph)
-    if powers.size <= _LONGEST_HELD * total.size or not (below and (terms := _operands(below[0], "SUB", graph))):
+    if not (below and (terms := _operands(below[0], "SUB", graph))):
         return None
     x, shift = terms
+    follows_a_product = last_heavy[x] >= 0 and isinstance(graph.nodes[last_heavy[x]].op, Matmul)
+    suits_an_epilogue = follows_a_product and len(graph.consumers[powers.name]) == 1
+    if powers.size <= (SHORTEST_ROW - 1 if suits_an_epilogue else _LONGEST_HELD) * total.size:
+        return None
     top = _unguarded(shift, graph)
     has_its_rows = (graph.tensors[x].dim, graph.tensors[top].dim) == (powers.dim, total.dim)
     if not (has_its_rows and _operands(top, "MAX", graph) == [x] and isinstance(graph.producers[top].op, Reduction)):
@@ -47,4 +55,5 @@ def _as_one_pass(node: Node, graph: Graph) -> Node | None:
 
 def sum_exponentials_at_once(graph: Graph) -> Graph:
     """It leaves dead nodes behind."""
-    return replace(graph, nodes=tuple(_as_one_pass(node, graph) or node for node in graph.nodes))
+    last_heavy = last_needed(graph, "contraction", "rows", "standalone")
+    return replace(graph, nodes=tuple(_as_one_pass(node, graph, last_heavy) or node for node in graph.nodes))

@@ -11,11 +11,13 @@ from cudnn_compile.passes.siblings import reads_through_views
 from cudnn_compile.passes.simplify import simplify
 from cudnn_compile.workers.threads import in_parallel
 from tests.column_sum_graphs import bias_gradient, conv_norm, norm_gradient
+from tests.lowering.graphs import reduction
 from tests.models import assert_kept_its_winners
 from tests.plans import build
 from tests.projection_graphs import gated, qkv
 from tests.random_graphs import random_inputs
 from tests.random_graphs.campaign import run_plan
+from tests.row_sum_graphs import head, loss
 from tests.test_training_graphs import exponential_sum, norm_and_bias_gradients
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -52,10 +54,12 @@ def test_every_kernel_of_a_projection_is_right(name, pools):
         lambda: conv_norm(64, 128, 128, 28, taps=3),
         lambda: norm_gradient(64, 256, 64, 56),
         lambda: bias_gradient(8192, 768, 3072),
+        lambda: loss(rows=1024, columns=50257),
+        lambda: head(reduction("ARGMAX", [-1], "logits"), rows=300, columns=32000),
     ],
-    ids=["statistics", "of patches", "norm gradient", "bias gradient"],
+    ids=["statistics", "of patches", "norm gradient", "bias gradient", "loss", "argmax"],
 )
-def test_every_kernel_with_column_sums_is_right(make, pools):
+def test_every_kernel_with_sums_in_its_epilogue_is_right(make, pools):
     if "wgmma" not in pools.device.features:
         pytest.skip("needs Hopper")
     (region,) = partition(simplify(make()))

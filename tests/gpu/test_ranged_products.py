@@ -13,6 +13,7 @@ from tests.quantized_graphs import fp8_in_blocks, int4_linear, matmul_fp8
 from tests.random_graphs.ranges import settings_to_try
 from tests.ranges.checking import faults_of_family, regions_in
 from tests.ranges.product_graphs import filter_gradient, normed_linear, routing, rows
+from tests.row_sum_graphs import loss
 from tests.tensor_core_graphs import biased, siblings
 
 SAME = {"padding": (1, 1)}
@@ -36,6 +37,7 @@ CASES = {
     "FP8 with an AMAX": ("mma", lambda: matmul_fp8(TOKENS, 1024, 1152)),
     "INT4 weights": ("hopper mma stream", lambda: int4_linear(TOKENS, 1096, 2048)),
     "column sums": ("hopper", lambda: bias_gradient(rows(1, 20000, 16000), 128, 256)),
+    "row sums": ("hopper", lambda: loss(rows=TOKENS, columns=2051)),
     "gathering experts": ("hopper mma stream", lambda: grouped("GATHER", TOKENS, 8, 256, 384, sides=2)),
     "scattering experts": ("hopper mma stream", lambda: grouped("SCATTER", TOKENS, 40, 256, 384)),
     "experts' gradient": ("hopper mma", lambda: weight_gradient(TOKENS, 8, 256, 384)),

@@ -9,10 +9,10 @@ from cudnn_compile.ir import Graph, Operation, Tensor
 from cudnn_compile.plan.steps import KernelLaunch, Window
 
 # What a kernel may take along with a contraction, besides an epilogue: the work that makes its A, further products of
-# that A, the largest magnitude of its result, and sums down that result's columns. A family that takes siblings is
-# also given projections, as the MatmulPart nodes of `passes.product_parts`. A chain is convolutions that feed one
-# another: see `passes.chains`. Offsets are those of an OffsetMatmul.
-Fusion = Literal["prologue", "siblings", "amax", "column sums", "chain", "offsets"]
+# that A, the largest magnitude of its result, and sums down its columns or along its rows. A family that takes
+# siblings is also given projections, as the MatmulPart nodes of `passes.product_parts`. A chain is convolutions that
+# feed one another: see `passes.chains`. Offsets are those of an OffsetMatmul.
+Fusion = Literal["prologue", "siblings", "amax", "column sums", "row sums", "chain", "offsets"]
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from cudnn_compile.passes.chains import is_chain
 from cudnn_compile.passes.column_sums import column_sums
 from cudnn_compile.passes.product_parts import in_parts
 from cudnn_compile.passes.prologues import recomputable_prologue
+from cudnn_compile.passes.row_sums import ends_in_row_sums
 from cudnn_compile.passes.siblings import reads_through_views
 from cudnn_compile.plan.steps import KernelLaunch, Schedule, Step
 from cudnn_compile.sizes import Band, in_band, parameters_of
@@ -47,6 +48,8 @@ def _fusions(region: Graph) -> set[Fusion] | None:
         return fusions | {"amax"}
     if column_sums(region):
         return fusions | {"column sums"}
+    if ends_in_row_sums(region):
+        return fusions | {"row sums"}
     operands = (name for node in region.contractions for name in node.inputs.values())
     has_sums = any(node.op.pattern == "rows" for node in region.nodes)
     return fusions if region.producers.keys().isdisjoint(operands) and not has_sums else None

@@ -144,6 +144,25 @@ class Accumulators:
         sums = self._sums(epilogue, accumulator)
         return epilogue.tile(source, position, sums, count=count, width=width, live=live, k_slice=self.k_slice)
 
+    def one_row(self, source: KernelSource, epilogue: Epilogue) -> tuple[ThreadTile, int]:
+        """A batch of the thread's vectors in the row `half`, from `first` on; and how many it has in all.
+
+        They are where the tensor cores left them, so this must come before `finish`. It is not for `paired_rows`.
+        """
+        width, half = 2 if self.n % 2 == 0 else 1, unrolled("half", 2)
+        vectors = self.columns // 4 // width
+        count = next(size for size in range(_BATCH_OF_ELEMENTS // width, 0, -1) if vectors % size == 0)
+        start = (unrolled("first", vectors - count + 1) + vector_number(count)) * width
+        number = start + unrolled("e", width)
+        position, live = self._place(epilogue, self._row(half), self._column(start))
+        sums = self._sums(epilogue, number // 2 * 4 + half * 2 + number % 2)
+        return epilogue.tile(source, position, sums, count=count, width=width, live=live), vectors
+
+    def place_of_row(self, epilogue: Epilogue) -> tuple[Position, Condition]:
+        """The position of the row `half` on all axes but the columns', and whether there is such a row."""
+        position, live = self._place(epilogue, self._row(unrolled("half", 2)), ZERO)
+        return position[:-1], live
+
     def prefetch(self, source: KernelSource, epilogue: Epilogue) -> str:
         """Asks L2 for the large tensors that the epilogue reads."""
         if self._run_length(epilogue) < 8:

@@ -182,6 +182,10 @@ class HopperKernel:
         """Those that a subclass, or its template, has otherwise."""
         return {"tile": "scheduler.at(number, rank)"}
 
+    def finish(self, source: KernelSource, accumulators: Accumulators, epilogue: Epilogue) -> str:
+        """What a consumer does with the finished sums of a tile."""
+        return accumulators.finish(source, epilogue)
+
     def _launch(self, epilogues: list[Epilogue]) -> KernelLaunch:
         source, first, tiling, scheduler = KernelSource(), self._first, self.tiling, self._scheduler
         spare_bytes = ALIGNMENT + (tiling.bm - self._a_rows) * LINE_BYTES
@@ -207,7 +211,7 @@ class HopperKernel:
             weights="a" if first.widens_a else "b",
             scales=f"const u32 tile_n = tile.n;\n{scales}",
             prefetch=scheduler.by_branch([sums.prefetch(source, epilogue) for sums, epilogue in endings]),
-            epilogue=scheduler.by_branch([sums.finish(source, epilogue) for sums, epilogue in endings]),
+            epilogue=scheduler.by_branch([self.finish(source, sums, epilogue) for sums, epilogue in endings]),
         )
 
     def generate(self) -> Generated:

@@ -128,8 +128,8 @@ def matrices_of(work: Contraction) -> Matrices:
     matrices = Matrices(a, b, k, batch)
     if work.prologue or work.has_siblings:
         return matrices
-    written = work.region.having("output")[0]
-    transposed = written.axis_order[-1] - len(written.dim) == -2
+    written = max(work.region.having("output"), key=lambda tensor: tensor.size)
+    transposed = written.dim[-1:] == dim[-1:] and written.axis_order[-1] - len(written.dim) == -2
     swaps = transposed if min(a.lines, b.lines) > 64 else b.lines < a.lines  # a thin operand is best taken as the rows
     return matrices.swapped() if swaps else matrices
 

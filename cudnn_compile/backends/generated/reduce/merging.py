@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from cudnn_compile.backends.generated.codegen.centred import Centred, Exponentials, FirstPosition, SquaredDeviations
+from cudnn_compile.backends.generated.codegen.tile import Names, ThreadTile
 from cudnn_compile.backends.generated.codegen.values import Axes, Sum, Value, apply, in_order
 
 
@@ -53,6 +54,25 @@ class Accumulation(NamedTuple):
     terms: tuple[Value, ...]
     before: str = ""  # these functions are called on the state once, if they are named
     after: str = ""
+
+    def call(self, function: str, names: Names, *terms: str) -> str:
+        return f"{function}({', '.join([*(names[value] for value in self.state), *terms])});"
+
+
+def start_of(state: Value) -> str:
+    """What a register of an accumulation holds at first."""
+    return f"neutral<{state.combiner}, {state.ctype}>()" if isinstance(state, Sum) else "0"
+
+
+def accumulate(steps: Sequence[Accumulation], tile: ThreadTile) -> str:
+    """Adds the tile's live elements to the states, which it must know."""
+    terms = [term for step in steps for term in step.terms]
+
+    def add(names: Names) -> str:
+        calls = (step.call(step.function, tile.known, *(names[term] for term in step.terms)) for step in steps)
+        return f"if ({tile.live}) {{ {' '.join(calls)} }}"
+
+    return tile.fetch(terms) + tile.each(terms, add)
 
 
 def accumulations(sums: Sequence[Sum]) -> list[Accumulation]:

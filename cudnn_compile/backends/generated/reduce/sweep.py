@@ -7,9 +7,9 @@ from math import prod
 from cudnn_compile.backends.generated.codegen.index import ALWAYS, Condition, Index, flag, offset_of, variable
 from cudnn_compile.backends.generated.codegen.program import Program
 from cudnn_compile.backends.generated.codegen.source import KernelSource
-from cudnn_compile.backends.generated.codegen.tile import Names, Position, ThreadTile, vector_number
+from cudnn_compile.backends.generated.codegen.tile import Position, ThreadTile, vector_number
 from cudnn_compile.backends.generated.codegen.values import Load, Store, Sum, Value, in_order, sums_by_turn
-from cudnn_compile.backends.generated.reduce.merging import Accumulation, accumulations, merged
+from cudnn_compile.backends.generated.reduce.merging import Accumulation, accumulate, accumulations, merged, start_of
 from cudnn_compile.backends.generated.reduce.rows import in_place_of_rows, row_declarations
 from cudnn_compile.backends.generated.reduce.sweep_shape import Sweep, shares_vectors
 from cudnn_compile.ir import Shape, Tensor
@@ -102,26 +102,13 @@ class SweepWriter:
             edge = f"const Index edge = part < head ? part : part + {in_vectors};"
             self.lines.append(f"if (slice == 0 && part < {sweep.columns - in_vectors}) {{\n{edge}\n{code(tile)}\n}}")
 
-    def _call(self, function: str, accumulation: Accumulation, *terms: str) -> str:
-        return f"{function}({', '.join([*(self.known[value] for value in accumulation.state), *terms])});"
-
-    def _accumulate(self, steps: Sequence[Accumulation], tile: ThreadTile) -> str:
-        terms = [term for step in steps for term in step.terms]
-
-        def add(names: Names) -> str:
-            calls = (self._call(step.function, step, *(names[term] for term in step.terms)) for step in steps)
-            return f"if ({tile.live}) {{ {' '.join(calls)} }}"
-
-        return tile.fetch(terms) + tile.each(terms, add)
-
     def _start(self, steps: Sequence[Accumulation]) -> dict[Value, str]:
         """Declares the states, and returns the array of each."""
         arrays = {}
         for step in steps:
             for value in step.state:
-                initial = f"neutral<{value.combiner}, {value.ctype}>()" if isinstance(value, Sum) else "0"
-                arrays[value] = self._register(value, initial)
-        self.lines += (f"FOR(e, ABREAST) {self._call(step.before, step)}" for step in steps if step.before)
+                arrays[value] = self._register(value, start_of(value))
+        self.lines += (f"FOR(e, ABREAST) {step.call(step.before, self.known)}" for step in steps if step.before)
         return arrays
 
     def _share(self, total: Sum, array: str) -> None:
@@ -132,8 +119,8 @@ class SweepWriter:
         steps = accumulations(sums)
         self._hoist(term for step in steps for term in step.terms)
         self._start(steps)
-        self._over_the_row(lambda tile: self._accumulate(steps, tile), writes=False)
-        self.lines += (f"FOR(e, ABREAST) {self._call(step.after, step)}" for step in steps if step.after)
+        self._over_the_row(lambda tile: accumulate(steps, tile), writes=False)
+        self.lines += (f"FOR(e, ABREAST) {step.call(step.after, self.known)}" for step in steps if step.after)
         of_threads = {total: Value(total.ctype) for total in sums}
         self.known |= {part: self.known[total] for total, part in of_threads.items()}
         for total, whole in merged(of_threads, ()).items():
@@ -152,7 +139,7 @@ class SweepWriter:
         for turn in sums_by_turn(wholes.values()):
             steps = accumulations(turn)
             arrays = self._start(steps)
-            adding = self._accumulate(steps, self._row_tile(variable("other", slices)))
+            adding = accumulate(steps, self._row_tile(variable("other", slices)))
             self.lines.append(f"for (Index other = part; other < {slices}; other += PARTS) {{\n{adding}\n}}")
             for whole in turn:
                 self._share(whole, arrays[whole])

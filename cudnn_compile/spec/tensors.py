@@ -8,7 +8,7 @@ from cudnn_compile.codes import Code
 from cudnn_compile.dtypes import DType
 from cudnn_compile.ir import Role, Shape, Tensor, packed_strides
 from cudnn_compile.ops.shapes import crowded_axis
-from cudnn_compile.sizes import band_of, varies
+from cudnn_compile.sizes import band_of, most, varies
 from cudnn_compile.spec import limits
 from cudnn_compile.spec.declarations import Entry
 from cudnn_compile.spec.faults import Faults, did_you_mean
@@ -70,6 +70,8 @@ def build(name: str, entry: Entry, role: Role, dim: Shape, stride: Shape, dtype:
         refuse(entry, faults, Code.CANNOT_VARY, "dim", f"its dims and strides cannot vary, since it is {kind}")
     elif dtype is DType.INT4:
         tensor = _checked_int4(tensor, entry, faults)
+    if any(varies(size) and most(size) <= 1 for size in dim):  # inference would take it for an axis of 1
+        refuse(entry, faults, Code.INVALID_VALUE, "dim", f"an axis of {list(dim)} varies, but is never above 1")
     if max(tensor.size, tensor.span) > limits.ELEMENTS:
         message = f"dims {list(dim)} with strides {list(stride)} are over the limit of 2^60 elements"
         refuse(entry, faults, Code.LIMIT, "dim", message)

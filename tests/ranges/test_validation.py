@@ -49,6 +49,11 @@ FAULTY = {
     ),
     "swept too": (relu(sweep={"T": [1, 2]}), "conflicting-keys", "under both `ranges` and `sweep`"),
     "empty at its least": (relu({"T": (0, 8, 64)}), "invalid-value", "(at T=0)"),
+    "empty or one": (
+        ranged({"T": (0, 1, 1)}, {"x": ["T", 6]}, node("RESHAPE", "x", "t", dim=["T", 2, 3]), pointwise("ABS", "t")),
+        "invalid-value",
+        "(at T=0)",
+    ),
     "slice past its least": (
         ranged(T, {"x": ["T"]}, node("SLICE", "x", slices=[[0, 4]])),
         "shape-mismatch",

@@ -173,9 +173,9 @@ def aten_operators() -> str:
         ", ".join(f"`{name}`" for name in sorted(names, key=lambda name: (name.lstrip("_"), name))) + ".",
         "## Other operators",
         "An operator that PyTorch decomposes into those is translated too: most activations, losses and their "
-        "gradients are. Complex products between `view_as_complex` and `view_as_real` become real ones. Anything else "
-        "is refused by name, such as FFTs, matrix factorizations, sparse tensors, `scatter_reduce` by `amax`, and "
-        "shapes that depend on values.",
+        "gradients are. So are [FFTs, complex arithmetic and any operator on constants](importing.md#operators). "
+        "Anything else is refused by name, such as matrix factorizations, sparse tensors, and shapes that depend on "
+        "an input's values.",
         "## Differences from eager PyTorch",
         table(["What", "Here"], differences.items()),
     )

@@ -15,7 +15,7 @@ from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cudnn_compile import spec
+from cudnn_compile import __version__, spec
 from cudnn_compile.cli import main, plans
 from cudnn_compile.cli.drawing.diagrams import dot, mermaid
 from cudnn_compile.cli.drawing.layout import lay_out
@@ -42,8 +42,9 @@ def sums(operands, names=None):
 
 def plan_of(graph, *steps):
     tensors, document = tuple(graph.having("input", "output")), spec.to_document(graph)
+    libraries = {"cudnn_compile": __version__}
     return plan_file.PlanFile(
-        graph.name, document, {}, {}, "a GPU", "9.19.0", {}, True, True, 9.0, tensors, steps, Workspace(0, {})
+        graph.name, document, {}, {}, "a GPU", "9.19.0", libraries, True, True, 9.0, tensors, steps, Workspace(0, {})
     )
 
 

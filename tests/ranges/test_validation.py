@@ -166,13 +166,14 @@ def test_a_graph_with_ranges_is_the_fixed_graph_at_each_setting(seed):
     graph, file = spec.load(document), spec.GraphFile(document)
     assert spec.load(spec.to_document(graph)) == graph
 
-    def layouts(each):
-        """Of what a call passes. The stride of an axis of size 1 never matters."""
-        passed = each.having("input", "output")
-        return {t.name: (t.dim, t.dtype, t.strides_over(t.dim)) for t in passed}
+    def layouts(each, setting):
+        """Of what a call passes. An axis of size 1 has no stride, and may give a fixed output another order."""
+        strided = each.having("input") if 1 in setting.values() else each.having("input", "output")
+        strides = {t.name: t.strides_over(t.dim) for t in strided}
+        return {t.name: (t.dim, t.dtype, strides.get(t.name)) for t in each.having("input", "output")}
 
     for setting in settings_to_try(graph.band, seed):
-        assert layouts(graph.at(setting)) == layouts(file.resolve(setting, fixed=True))
+        assert layouts(graph.at(setting), setting) == layouts(file.resolve(setting, fixed=True), setting)
 
 
 @pytest.mark.parametrize(

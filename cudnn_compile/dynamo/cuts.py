@@ -1,11 +1,12 @@
 """Where one plan ends and the next begins, though nothing between them is left to PyTorch."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from itertools import accumulate
 
 from torch.fx import Graph, Node
 
+from cudnn_compile.dynamo.repeating import repeated_nodes
 from cudnn_compile.dynamo.traced import Traced, bytes_of, is_view, owner_of
 from cudnn_compile.importing.aten.sizes import Sizes
 
@@ -18,10 +19,10 @@ def choose(traced: Traced, graph: Graph, sizes: Sizes) -> set[Node]:
     if traced.name != "backward":
         return set()
     work = [node for node in graph.nodes if node.op == "call_function" and not is_view(node)]
-    return set(_to_free_saved_tensors(work, sizes))
+    return set(_to_free_saved_tensors(work, repeated_nodes(graph), sizes))
 
 
-def _to_free_saved_tensors(work: Sequence[Node], sizes: Sizes) -> Iterator[Node]:
+def _to_free_saved_tensors(work: Sequence[Node], repeated: Container[Node], sizes: Sizes) -> Iterator[Node]:
     """A plan holds all of its inputs and outputs at once. In several, the saved tensors make room for the gradients.
 
     Each plan frees about the same share, and ends where the least is handed on to the next.
@@ -30,7 +31,7 @@ def _to_free_saved_tensors(work: Sequence[Node], sizes: Sizes) -> Iterator[Node]
     last_reads = {owner_of(operand): positions[node] for node in work for operand in node.all_input_nodes}
     freed, handed_on = [0] * (len(work) + 1), [0] * (len(work) + 1)  # the changes, ahead of each node
     for owner, last_read in last_reads.items():
-        size = bytes_of(owner, sizes)
+        size = 0 if owner in repeated else bytes_of(owner, sizes)
         if owner in positions:
             handed_on[positions[owner] + 1] += size
             handed_on[last_read + 1] -= size
@@ -40,11 +41,11 @@ def _to_free_saved_tensors(work: Sequence[Node], sizes: Sizes) -> Iterator[Node]
     if freed[-1] < _LEAST_SAVED_BYTES:
         return
     share = freed[-1] / _BACKWARD_PLANS
-    for plan in range(1, _BACKWARD_PLANS):
-        near = [
-            position
-            for position, node in enumerate(work)
-            if abs(freed[position] - plan * share) < share / 3 and node.target is not operator.getitem
-        ]
-        if near:
-            yield work[min(near, key=handed_on.__getitem__)]
+    places = [
+        position
+        for position, node in enumerate(work)
+        if share / 3 < freed[position] < freed[-1] - share / 3 and node.target is not operator.getitem
+    ]
+    for plan in range(1, _BACKWARD_PLANS) if places else ():
+        costs = {at: handed_on[at] + max(0, abs(freed[at] - plan * share) - share / 3) for at in places}
+        yield work[min(costs, key=costs.__getitem__)]

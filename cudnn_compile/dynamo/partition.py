@@ -1,6 +1,7 @@
 """Cuts a graph into pieces, each of which becomes a plan, and the nodes between them, which PyTorch runs.
 
 Views are in no piece for good. A piece repeats those that it reads, and PyTorch makes those of the pieces' results.
+A piece also repeats the constants and masks that it reads: see `repeating.py`.
 """
 
 import operator
@@ -11,6 +12,7 @@ from typing import TypeAlias
 
 from torch.fx import Graph, Node
 
+from cudnn_compile.dynamo.repeating import repeated_nodes
 from cudnn_compile.dynamo.traced import COPY, Layout, is_view, owner_of
 from cudnn_compile.importing.aten.sizes import Sizes
 
@@ -46,6 +48,7 @@ def is_update(node: Node) -> bool:
 class _Partition:
     def __init__(self, graph: Graph, left: Collection[Node], sizes: Sizes) -> None:
         self._graph, self._left, self._sizes = graph, left, sizes
+        self._repeated = repeated_nodes(graph).difference(left)
         self._steps: list[Step] = []
         self._position: dict[Node, int] = {}  # of the step that runs each node, views aside
 
@@ -112,7 +115,7 @@ class _Partition:
         def need(operand: Node) -> None:
             if operand in nodes:
                 return
-            if self._floats(operand):
+            if self._floats(operand) or operand in self._repeated:
                 add(operand)
             else:
                 inputs[operand] = None

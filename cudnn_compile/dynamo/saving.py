@@ -10,9 +10,11 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition, m
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from cudnn_compile.dynamo.repeating import repeated_nodes
 from cudnn_compile.importing.aten.joint import rewrite_joint
 
 aten = torch.ops.aten
+_LAST_BLOCK = 2**31  # the partitioner saves a recomputed node that a later `checkpoint` block reads
 
 
 def split_passes(joint: GraphModule, *arguments: Any, **named: Any) -> Any:
@@ -22,6 +24,9 @@ def split_passes(joint: GraphModule, *arguments: Any, **named: Any) -> Any:
     ]
     for node in filter(must_recompute, random):
         _save_what_is_random(node)
+    for node in repeated_nodes(joint.graph):
+        node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+        node.meta.setdefault("ac_graph_id", _LAST_BLOCK)
     # The partitioner merges equal nodes, but for those of a list that lacks many random operators.
     never_merged = [*compile_utils.rand_ops, *(node.target.overloadpacket for node in random)]
     with mock.patch.object(compile_utils, "rand_ops", never_merged):

@@ -95,6 +95,12 @@ def needs_our_kernels(node: Node) -> bool:
     return node.target is _ours.attention_backward.default and node.args[5] is not None
 
 
+def mask_of(node: Node) -> Any:
+    """None unless the node is attention with a mask, or its gradient."""
+    position = {_ours.attention.default: 3, _ours.attention_backward.default: 4}.get(node.target)
+    return None if position is None else node.args[position]
+
+
 def _save_attention(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.save_for_backward(*inputs[:5], *output)
     ctx.mark_non_differentiable(output[1])

@@ -16,6 +16,7 @@ from cudnn_compile.importing.views import (
     flip,
     iota,
     move_axis,
+    pad,
     reshape,
     select,
     slice_axis,
@@ -73,7 +74,21 @@ def put(x: Value, index: Value, updates: Value, axis: int, add: bool = False) ->
     if index.rank == 0:
         updates = expand(updates, (*x.dim[:axis], *x.dim[axis + 1 :]))
         updates = reshape(updates, with_size(x.dim, axis, 1))
-    return _scatter(x, index, updates, axis, 0, add)
+    return _as_padding(x, index, updates, axis) or _scatter(x, index, updates, axis, 0, add)
+
+
+def _as_padding(x: Value, index: Value, updates: Value, axis: int) -> Value | None:
+    """A run of positions that is put into zeros, as in the gradient of a position embedding."""
+    filler, line = unexpanded(x), line_of(index)
+    if line is None or filler.size != 1 or filler.array is None or filler.array.item() != 0 or updates.dtype != x.dtype:
+        return None
+    is_a_run = list(line.slopes.values()) == [1] and index.dim[next(iter(line.slopes))] == index.size
+    rest = x.dim[axis] - line.offset - index.size
+    if not (is_a_run and surely_at_least(line.offset, 0) and surely_at_least(rest, 0)):
+        return None
+    run = expand(updates, (*x.dim[:axis], *index.dim, *x.dim[axis + 1 :]))
+    before, after = (with_size((0,) * x.rank, axis, amount) for amount in (line.offset, rest))
+    return pad(reshape(run, with_size(x.dim, axis, index.size)), before, after)
 
 
 def _scatter(x: Value, index: Value, updates: Value, axis: int, batch_dims: int, add: bool) -> Value:

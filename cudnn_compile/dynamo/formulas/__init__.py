@@ -7,7 +7,7 @@ What is left of a formula has no reader, and is dropped later.
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph
 
-from cudnn_compile.dynamo.formulas import attention, gelu, norms
+from cudnn_compile.dynamo.formulas import attention, gelu, norms, shared_heads
 
 
 def replace(graph: Graph) -> None:
@@ -15,3 +15,4 @@ def replace(graph: Graph) -> None:
         gelu.replace(graph)
         norms.replace(graph)
     attention.replace(graph)
+    shared_heads.replace(graph)

@@ -27,7 +27,7 @@ from tests.dynamo.checking import (  # noqa: E402
     assert_same_gradients,
     compiled,
 )
-from tests.dynamo.test_fallback import foreign  # noqa: E402
+from tests.dynamo.foreign_op import foreign  # noqa: E402
 from tests.dynamo.test_inference import Decoder, conv_norm  # noqa: E402
 from tests.torch_graphs import NORM, NORM_BACKWARD, SGD, WIDTH, plain_norm, with_varying_rows  # noqa: E402
 from tests.torch_tensors import UNREADABLE, take_cpu_tensors_for_a_gpus  # noqa: E402

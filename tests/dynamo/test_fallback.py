@@ -13,19 +13,8 @@ from hypothesis import strategies as st  # noqa: E402
 from cudnn_compile import UnsupportedError  # noqa: E402
 from cudnn_compile.dynamo import compiling, reports  # noqa: E402
 from tests.dynamo.checking import assert_as_eager, assert_close, assert_same_gradients, compiled  # noqa: E402
+from tests.dynamo.foreign_op import foreign  # noqa: E402
 from tests.dynamo.test_training import Block, leaf  # noqa: E402
-
-
-@torch.library.custom_op("cudnn_compile_tests::foreign", mutates_args=())
-def foreign(x: torch.Tensor) -> torch.Tensor:
-    return x.cos()
-
-
-foreign.register_fake(lambda x: x.cos())
-foreign.register_autograd(
-    lambda ctx, dy: -dy * ctx.saved_tensors[0].sin(),
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
-)
 
 
 def around_foreign(x):

@@ -12,7 +12,7 @@ from torch.nn import functional as F  # noqa: E402
 from cudnn_compile import UnsupportedError  # noqa: E402
 from cudnn_compile.dynamo import compiling, gpu, reports  # noqa: E402
 from tests.dynamo.checking import assert_as_eager, assert_close, assert_same_gradients, compiled, tags_in  # noqa: E402
-from tests.dynamo.test_fallback import foreign  # noqa: E402
+from tests.dynamo.foreign_op import foreign  # noqa: E402
 from tests.dynamo.test_training import Block, leaf  # noqa: E402
 
 

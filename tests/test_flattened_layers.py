@@ -77,12 +77,17 @@ def test_a_large_layer_stores_nothing_wide(normalize):
     assert {tensor.dtype.size for part in parts for tensor in part.having("output")} == {2}
 
 
-def test_a_rotation_runs_with_the_norm_before_it(pools):
+@pytest.mark.parametrize(
+    ("stored", "node_counts"),
+    [([], [12, 12]), (["q_normed", "k_normed"], [1, 1, 2])],
+    ids=["each with its norm", "together after stored norms"],
+)
+def test_the_rotations_after_two_norms_take_few_launches(stored, node_counts, pools):
     tensors, nodes = {"scale": [1, 1, 1, 16], "angles": {"dim": [3, 1, 1, 8], **WIDE}, **EPS}, []
     for name, heads in (("q", 4), ("k", 2)):
         tensors[name] = [1, heads, 3, 16]
         ports = {"inputs": {"INPUT": f"{name}_normed", "FREQS": "angles"}, "outputs": {"OUTPUT": f"{name}_rotated"}}
         nodes += norm(name, f"{name}_normed"), {"tag": "ROPE", **ports}
-    whole = graph(tensors, *nodes, outputs=["q_rotated", "k_rotated"], io="HALF")
-    assert len(regions_of(whole)) == 2
+    whole = graph(tensors, *nodes, outputs=["q_rotated", "k_rotated", *stored], io="HALF")
+    assert [len(region.nodes) for region in regions_of(whole)] == node_counts
     assert run_plan(build(whole, pools), whole, random_inputs(whole, 0)) == {}

@@ -68,6 +68,6 @@ def test_sums_that_need_two_passes_have_no_such_kernel(pools):
 
 
 @pytest.mark.parametrize("rows", [4096, *varying(T=(1024, 4096, 4096))], ids=["fixed", "varying"])
-def test_an_untuned_loss_is_one_step(rows, for_h100):
+def test_an_untuned_loss_takes_its_sums_in_the_epilogue(rows, for_h100):
     engines = [step.engine for step in build(loss(rows=rows, columns=32000), for_h100).steps]
     assert engines and all(engine.endswith("with sums") for engine in engines)

@@ -35,13 +35,14 @@ def checkpointed_layers(x, is_token):
 
 
 @pytest.mark.parametrize(
-    ("model", "dynamic"), [(masked_layers, False), (masked_layers, True), (checkpointed_layers, False)]
+    ("model", "dynamic", "is_cut"),
+    [(masked_layers, False, True), (masked_layers, True, True), (checkpointed_layers, False, False)],
 )
-def test_a_causal_mask_is_bounds_in_every_plan_of_the_backward_pass(model, dynamic, device, monkeypatch):
+def test_a_causal_mask_is_bounds_in_every_plan_of_the_backward_pass(model, dynamic, is_cut, device, monkeypatch):
     monkeypatch.setattr(cuts, "_LEAST_SAVED_BYTES", 1)
     is_token = torch.arange(24, device=device) < torch.tensor([[24], [17], [9]], device=device)
     assert_same_gradients(model, *leaves((3, 2, 24, 8), device=device), is_token, dynamic=dynamic)
-    assert len(reports()[-1].graphs) > 1 or model is checkpointed_layers  # which saves too little to cut
+    assert (len(reports()[-1].graphs) > 1) == is_cut
     assert [node.get("causal_mask") for node, _ in attention_gradients()] == [True] * 4
 
 

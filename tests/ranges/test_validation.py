@@ -1,10 +1,12 @@
 """What `validate` says of a graph with ranges, and how such a graph is cut into bands."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 
 from cudnn_compile import GraphError, UsageError, spec
+from cudnn_compile.ops.shapes import packed_like
 from cudnn_compile.passes.bands import bands_of
 from tests.lowering.graphs import pointwise
 from tests.random_graphs import FAMILIES, random_graph
@@ -166,14 +168,21 @@ def test_a_graph_with_ranges_is_the_fixed_graph_at_each_setting(seed):
     graph, file = spec.load(document), spec.GraphFile(document)
     assert spec.load(spec.to_document(graph)) == graph
 
-    def layouts(each, setting):
-        """Of what a call passes. An axis of size 1 has no stride, and may give a fixed output another order."""
-        strided = each.having("input") if 1 in setting.values() else each.having("input", "output")
-        strides = {t.name: t.strides_over(t.dim) for t in strided}
-        return {t.name: (t.dim, t.dtype, strides.get(t.name)) for t in each.having("input", "output")}
+    def layouts(each):
+        """Of what a call passes. The stride of an axis of size 1 never matters."""
+        passed = each.having("input", "output")
+        return {t.name: (t.dim, t.dtype, t.strides_over(t.dim)) for t in passed}
 
+    typical = file.resolve(graph.band.typical, fixed=True)
     for setting in settings_to_try(graph.band, seed):
-        assert layouts(graph.at(setting), setting) == layouts(file.resolve(setting, fixed=True), setting)
+        fixed = file.resolve(setting, fixed=True)
+        expected = layouts(fixed)
+        for output in fixed.having("output") if 1 in setting.values() else ():
+            usual = typical.tensors[output.name]
+            if output.axis_order != usual.axis_order and "stride" not in document["tensors"].get(output.name, {}):
+                in_order = replace(output, stride=packed_like(usual, output.dim))  # a range keeps one order of axes
+                expected[output.name] = output.dim, output.dtype, in_order.strides_over(output.dim)
+        assert layouts(graph.at(setting)) == expected
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,8 @@ from cudnn_compile.importing.views import (
     flip,
     iota,
     move_axis,
-    pad,
+    number,
+    pad_axis,
     reshape,
     select,
     slice_axis,
@@ -79,16 +80,14 @@ def put(x: Value, index: Value, updates: Value, axis: int, add: bool = False) ->
 
 def _as_padding(x: Value, index: Value, updates: Value, axis: int) -> Value | None:
     """A run of positions that is put into zeros, as in the gradient of a position embedding."""
-    filler, line = unexpanded(x), line_of(index)
-    if line is None or filler.size != 1 or filler.array is None or filler.array.item() != 0 or updates.dtype != x.dtype:
+    if number(x) != 0 or updates.dtype != x.dtype or (line := line_of(index)) is None:
         return None
     is_a_run = list(line.slopes.values()) == [1] and index.dim[next(iter(line.slopes))] == index.size
     rest = x.dim[axis] - line.offset - index.size
     if not (is_a_run and surely_at_least(line.offset, 0) and surely_at_least(rest, 0)):
         return None
     run = expand(updates, (*x.dim[:axis], *index.dim, *x.dim[axis + 1 :]))
-    before, after = (with_size((0,) * x.rank, axis, amount) for amount in (line.offset, rest))
-    return pad(reshape(run, with_size(x.dim, axis, index.size)), before, after)
+    return pad_axis(reshape(run, with_size(x.dim, axis, index.size)), axis, line.offset, rest)
 
 
 def _scatter(x: Value, index: Value, updates: Value, axis: int, batch_dims: int, add: bool) -> Value:

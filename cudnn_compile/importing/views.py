@@ -137,6 +137,12 @@ def unexpanded(x: Value) -> Value:
     return x.unexpanded or x
 
 
+def number(value: Value) -> float | None:
+    """The constant that every element is."""
+    small = unexpanded(value)
+    return float(small.array.item()) if small.size == 1 and small.array is not None else None
+
+
 def expand(x: Value, dim: Iterable[int]) -> Value:
     """Broadcasts `x` and `dim` against each other."""
     sizes = broadcast_dims(x.dim, [whole(size) for size in dim])
@@ -261,6 +267,11 @@ def tile(x: Value, repeats: Sequence[int]) -> Value:
             copies = expand(unsqueeze(x, [axis]), (*x.dim[:axis], count, *x.dim[axis:]))
             x = reshape(copies, with_size(x.dim, axis, x.dim[axis] * count))
     return x
+
+
+def pad_axis(x: Value, axis: int, before: int, after: int, value: float = 0) -> Value:
+    none, axis = (0,) * x.rank, axis_of(axis, x.rank)
+    return pad(x, with_size(none, axis, before), with_size(none, axis, after), value=value)
 
 
 def pad(x: Value, before: Sequence[int], after: Sequence[int], mode: str = "constant", value: float = 0) -> Value:

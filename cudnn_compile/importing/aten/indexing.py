@@ -119,11 +119,8 @@ def slice_scatter(
     first, end = views.slice_ends(x.dim[axis], start, stop, step)
     if source.dim[axis] == x.dim[axis]:
         return call.value(source)
-    fill = views.unexpanded(x)
-    if step == 1 and fill.size == 1 and fill.array is not None and x.dtype.is_float:  # the gradient of a slice
-        none, axis = (0,) * x.rank, views.axis_of(axis, x.rank)
-        before, after = (views.with_size(none, axis, n) for n in (first, x.dim[axis] - end))
-        return views.pad(call.value(source), before, after, value=float(fill.array.item()))
+    if step == 1 and x.dtype.is_float and (fill := views.number(x)) is not None:  # the gradient of a slice
+        return views.pad_axis(call.value(source), axis, first, x.dim[axis] - end, fill)
     return indexing.put(x, ew.arange(first, end, step), call.value(source), axis)
 
 

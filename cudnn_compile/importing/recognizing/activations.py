@@ -11,11 +11,11 @@ from cudnn_compile.importing.recognizing.matching import (
     either_way,
     is_close,
     is_harmless_cast,
-    number,
     reduced,
     uncast,
 )
 from cudnn_compile.importing.values import Value
+from cudnn_compile.importing.views import number
 
 Terms = dict[tuple[int, int], float]  # a polynomial in x and a gate: the coefficient of each pair of powers
 

@@ -14,12 +14,12 @@ from cudnn_compile.importing.recognizing.matching import (
     Readers,
     either_way,
     is_harmless_cast,
-    number,
     scaled,
     unscaled,
     unwidened,
 )
 from cudnn_compile.importing.values import Refused, Value, constant, known, label, upstream
+from cudnn_compile.importing.views import number
 from cudnn_compile.ir import Shape
 
 _LARGEST_HEAD = 256  # past it, two products are faster than the kernels that take such a head

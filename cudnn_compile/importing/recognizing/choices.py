@@ -9,8 +9,8 @@ from cudnn_compile.dtypes import DType
 from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing import views
 from cudnn_compile.importing.lines import VIEWS, Line, line_of
-from cudnn_compile.importing.recognizing.matching import number
 from cudnn_compile.importing.values import Value, constant, known
+from cudnn_compile.importing.views import number
 from cudnn_compile.ir import Shape
 
 Condition = Line | Value  # the first holds where it is not negative, and the second, a BOOLEAN, where it is true

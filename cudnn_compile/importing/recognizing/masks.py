@@ -9,9 +9,9 @@ from cudnn_compile.importing import elementwise as ew
 from cudnn_compile.importing import views
 from cudnn_compile.importing.lines import Line
 from cudnn_compile.importing.recognizing.choices import Choices, Condition, as_tensor
-from cudnn_compile.importing.recognizing.matching import number
 from cudnn_compile.importing.sizes import surely_at_least
 from cudnn_compile.importing.values import Value
+from cudnn_compile.importing.views import number
 
 # Adding this hides a key as -inf does, while another is seen. It is what BERT adds, in BFLOAT16.
 HIDING = -9984.0

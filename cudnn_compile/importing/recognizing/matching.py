@@ -5,15 +5,9 @@ from collections.abc import Iterator, Mapping
 
 from cudnn_compile.dtypes import DType
 from cudnn_compile.importing.values import Value
-from cudnn_compile.importing.views import unexpanded
+from cudnn_compile.importing.views import number
 
 Readers = Mapping[Value, int]  # how many nodes and outputs read each value
-
-
-def number(value: Value) -> float | None:
-    """The constant that every element is."""
-    small = unexpanded(value)
-    return float(small.array.item()) if small.size == 1 and small.array is not None else None
 
 
 def is_close(found: float, wanted: float, dtype: DType) -> bool:

@@ -11,7 +11,6 @@ from cudnn_compile.importing.recognizing.matching import (
     either_way,
     is_close,
     is_harmless_cast,
-    number,
     reduced,
     uncast,
     unscaled,
@@ -19,6 +18,7 @@ from cudnn_compile.importing.recognizing.matching import (
 )
 from cudnn_compile.importing.sizes import varies
 from cudnn_compile.importing.values import Value, node
+from cudnn_compile.importing.views import number
 from cudnn_compile.ir import Shape
 
 Factors = list[tuple[Value, float]]  # each with its exponent

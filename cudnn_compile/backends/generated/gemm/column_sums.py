@@ -32,7 +32,7 @@ from cudnn_compile.backends.generated.codegen.values import (
     substituted,
 )
 from cudnn_compile.backends.generated.families import Generated, family
-from cudnn_compile.backends.generated.gemm.contraction import Contraction, Epilogue
+from cudnn_compile.backends.generated.gemm.contraction import Epilogue, SummedContraction
 from cudnn_compile.backends.generated.gemm.hopper import hopper_kernels
 from cudnn_compile.backends.generated.pointwise.elementwise import linear_blocks, map_kernel, widest_vector
 from cudnn_compile.backends.generated.pointwise.families import linear_map
@@ -104,7 +104,7 @@ class _SummingEpilogue(Epilogue):
 
 
 @dataclass(frozen=True)
-class _Summing(Contraction):
+class _Summing(SummedContraction):
     """`terms` load the region's outputs, for which the epilogue has the values at hand."""
 
     terms: Sequence[Value] = ()
@@ -118,12 +118,6 @@ class _Summing(Contraction):
         at_hand: dict[Value, Value] = {load: stored[load.tensor.name] for load in loads}
         terms = [store.value for store in substituted([Store(self.result, term) for term in self.terms], at_hand)]
         return _SummingEpilogue(whole.program, whole.sums, False, terms, self.partial_sums, self.columns)
-
-    def in_place(self, epilogues: Sequence[Epilogue]) -> list[tuple[str, str]]:
-        return []
-
-    def affordable(self, slices: int) -> int:
-        return 1
 
 
 def _term(total: Sum) -> Value | None:

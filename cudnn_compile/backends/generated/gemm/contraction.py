@@ -167,3 +167,14 @@ class Contraction:
         order = [axis for axes, _ in position for axis in axes]
         notes = ", ".join(filter(None, [configuration, f"{slices} slices"]))
         return self.from_partial_sums(notes, slices, order, storing)
+
+
+@dataclass(frozen=True)
+class SummedContraction(Contraction):
+    """One whose epilogue also sums its results. That needs them finished, so K is not split; it overwrites no input."""
+
+    def in_place(self, epilogues: Sequence[Epilogue]) -> list[tuple[str, str]]:
+        return []
+
+    def affordable(self, slices: int) -> int:
+        return 1

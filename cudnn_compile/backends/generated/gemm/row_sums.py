@@ -16,7 +16,7 @@ from cudnn_compile.backends.generated.codegen.tile import ThreadTile
 from cudnn_compile.backends.generated.codegen.values import Load, Random, Store, Sum, Value, substituted
 from cudnn_compile.backends.generated.families import Generated, family
 from cudnn_compile.backends.generated.gemm.accumulators import Accumulators
-from cudnn_compile.backends.generated.gemm.contraction import Contraction, Epilogue
+from cudnn_compile.backends.generated.gemm.contraction import Contraction, Epilogue, SummedContraction
 from cudnn_compile.backends.generated.gemm.hopper import HopperKernel, tma_branches
 from cudnn_compile.backends.generated.gemm.hopper_tiling import tilings
 from cudnn_compile.backends.generated.reduce.merging import accumulate, accumulations, merged, start_of, sums_by_pass
@@ -38,7 +38,7 @@ _TRIED = 4
 
 
 @dataclass(frozen=True)
-class _WithoutSums(Contraction):
+class _WithoutSums(SummedContraction):
     """Its epilogue is `storing`, which has the stores that need no sum."""
 
     storing: Epilogue | None = None
@@ -46,12 +46,6 @@ class _WithoutSums(Contraction):
     def epilogue(self, sums: Sequence[Value] = ()) -> Epilogue:
         assert self.storing
         return self.storing
-
-    def in_place(self, epilogues: Sequence[Epilogue]) -> list[tuple[str, str]]:
-        return []
-
-    def affordable(self, slices: int) -> int:
-        return 1
 
 
 def _sum_over_quad(tile: ThreadTile, total: Sum, into: str) -> str:
@@ -124,7 +118,8 @@ def _hopper(region: Graph, device: Device) -> Iterator[Generated]:
     is_swapped = column_axes != (-1,)  # four threads would then hold a column
     if is_swapped or branches[0].widens_a or typical(branches[0].a.lines) < _FEWEST_ROWS:
         return
-    tile_axis, slowdown = -len(program.domain) - 1, _SLOWDOWN * (1 + LAUNCH_US / (floor_us(region, device) + LAUNCH_US))
+    tile_axis, one_launch_us = -len(program.domain) - 1, floor_us(region, device) + LAUNCH_US
+    slowdown = _SLOWDOWN * (1 + LAUNCH_US / one_launch_us)  # a second launch merges the tiles' sums
     for tiling in islice(tilings(work, branches), _TRIED):
         partial_sums = _partial_sums(passes[0], program, ceil_div(program.domain[-1], tiling.bn))
         totals = merged({total: Load(total.ctype, tensor) for total, tensor in partial_sums.items()}, (tile_axis,))

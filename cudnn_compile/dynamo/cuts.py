@@ -41,11 +41,14 @@ def _to_free_saved_tensors(work: Sequence[Node], repeated: Container[Node], size
     if freed[-1] < _LEAST_SAVED_BYTES:
         return
     share = freed[-1] / _BACKWARD_PLANS
+    leeway = share / 3  # a cut may miss its share by so many bytes; each further one counts as a byte handed on
     places = [
         position
         for position, node in enumerate(work)
-        if share / 3 < freed[position] < freed[-1] - share / 3 and node.target is not operator.getitem
+        if leeway < freed[position] < freed[-1] - leeway and node.target is not operator.getitem
     ]
-    for plan in range(1, _BACKWARD_PLANS) if places else ():
-        costs = {at: handed_on[at] + max(0, abs(freed[at] - plan * share) - share / 3) for at in places}
+    if not places:
+        return
+    for plan in range(1, _BACKWARD_PLANS):
+        costs = {at: handed_on[at] + max(0, abs(freed[at] - plan * share) - leeway) for at in places}
         yield work[min(costs, key=costs.__getitem__)]

@@ -12,11 +12,11 @@ from torch.utils.flop_counter import flop_registry
 from cudnn_compile.dynamo.traced import owner_of, tensors_in, written_inputs
 from cudnn_compile.dynamo.whole_ops import mask_of
 
-_LONGEST_CHAIN = 100  # nodes, one after another
+_LONGEST_CHAIN = 100  # nodes, one after another: a piece gathers them by recursion
 
 
 def repeated_nodes(graph: Graph) -> set[Node]:
-    """What they read lives on for as long as they may be repeated, so none of it is an input that the graph writes."""
+    """None of them reads an input that the graph writes, since a later plan would find the new value there."""
     written = written_inputs(graph)
     constants: set[Node] = set()
     depths: dict[Node, int] = {}  # of the nodes that only broadcast and combine constants and smaller tensors
@@ -24,9 +24,8 @@ def repeated_nodes(graph: Graph) -> set[Node]:
         operands = [each for each in node.all_input_nodes if tensors_in(each) and each.op != "get_attr"]
         others = [each for each in operands if each not in depths]
         depth = 1 + max((depths.get(each, 0) for each in operands), default=0)
-        if depth <= _LONGEST_CHAIN and all(
-            _is_smaller(each, node) and owner_of(each) not in written for each in others
-        ):
+        only_broadcasts = all(_is_smaller(each, node) and owner_of(each) not in written for each in others)
+        if only_broadcasts and depth <= _LONGEST_CHAIN:
             depths[node] = depth
             if constants.issuperset(operands):
                 constants.add(node)

@@ -14,7 +14,8 @@ from cudnn_compile.dynamo.repeating import repeated_nodes
 from cudnn_compile.importing.aten.joint import rewrite_joint
 
 aten = torch.ops.aten
-_LAST_BLOCK = 2**31  # the partitioner saves a recomputed node that a later `checkpoint` block reads
+# The partitioner saves a node after all if a `checkpoint` block with a higher number reads it. None has one above this.
+_LAST_BLOCK = 2**31
 
 
 def split_passes(joint: GraphModule, *arguments: Any, **named: Any) -> Any:

@@ -53,7 +53,8 @@ def simplify(graph: Graph) -> Graph:
     graph = _merge_duplicates(_drop_dead(graph))
     if any(node.op.pattern == "view" for node in graph.nodes):
         for motion in _VIEW_PASSES:
-            graph = _merge_duplicates(_drop_dead(motion(graph)))
+            if (moved := motion(graph)) is not graph:
+                graph = _merge_duplicates(_drop_dead(moved))
     graph = _merge_duplicates(_drop_dead(sum_exponentials_at_once(shrink_broadcasts(graph))))
     graph = copy_leaving_views(_mark_full_precision(widen_int4(compute_operands_early(graph))))
     return pad_operands(choose_layouts(graph))

@@ -54,4 +54,4 @@ def nest_concatenations(graph: Graph) -> Graph:
             elif earlier := joined.get((node.op, parts[1:])):
                 node = replace(node, inputs={"0": parts[0], "1": earlier})
         nodes.append(node)
-    return replace(graph, nodes=tuple(nodes))
+    return graph if tuple(nodes) == graph.nodes else replace(graph, nodes=tuple(nodes))

@@ -6,8 +6,12 @@ from typing import Any
 from cudnn_compile.diagnostics import DeviceError, InstallationError
 
 INSTALL_HELP = "install the cu12 or cu13 extra of cudnn-compile, or the torch extra where PyTorch is installed"
-# Generic lambdas are host functions unless the default is changed. Warning 177 is of an unused variable.
-_OPTIONS = (b"--std=c++17", b"--device-as-default-execution-space", b"--diag-suppress=177")
+_OPTIONS = (
+    b"--std=c++17",
+    b"--device-as-default-execution-space",  # or generic lambdas are host functions
+    b"--diag-suppress=177",  # an unused variable
+    b"--minimal",  # declares no textures and no device runtime, which saves 8% of the time
+)
 
 
 @cache

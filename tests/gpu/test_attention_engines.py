@@ -28,7 +28,7 @@ def story(content):
 @pytest.mark.parametrize("name", FUSED)
 def test_cudnn_passes_verification_and_ignores_padding(name, pools):
     whole = FUSED[name]()
-    content = plans.build(whole, pools, exclude=["flash", "decode"])
+    content = plans.build(whole, pools, exclude=["flash", "decode", "short"])
     assert [step.kind for step in content.steps if not step.engine.startswith("mend")] == ["cudnn"], story(content)
     assert faults_at_the_edges(content, whole) == {}, story(content)
 

@@ -143,7 +143,8 @@ template <int THREADS, int ROWS, int WIDTH, int STEP, class Visit> INLINE void e
 // Calls `write(row, column, read(row, column))` for each piece of a tile, with several reads in flight at a time.
 template <int THREADS, int ROWS, int WIDTH, int STEP, class Read, class Write>
 INLINE void copy_tile(Read read, Write write) {
-  constexpr int PIECES = WIDTH / STEP, BATCH = 16;
+  constexpr int PIECES = (WIDTH + STEP - 1) / STEP, OWN = (ROWS * PIECES + THREADS - 1) / THREADS;
+  constexpr int BATCH = OWN < 16 ? OWN : 16;
   _Pragma("unroll 1") for (int first = threadIdx.x; first < ROWS * PIECES; first += BATCH * THREADS) {
     decltype(read(0, 0)) held[BATCH];
     FOR(i, BATCH) {
@@ -157,9 +158,13 @@ INLINE void copy_tile(Read read, Write write) {
   }
 }
 
-template <class T> INLINE bool is_finite(const Pack<T, 8>& pack) {
+// Whether this thread's share of a tile is finite, wherever `counts(row, column)`.
+template <int THREADS, int ROWS, int WIDTH, class Address, class Counts>
+INLINE bool is_finite_tile(Address address, Counts counts) {
+  typedef decltype(load<8>(address(0, 0))) Piece;
+  const auto read = [&](int row, int column) { return counts(row, column) ? load<8>(address(row, column)) : Piece{}; };
   float zero = 0;
-  FOR(e, 8) zero += 0 * pack[e];
+  copy_tile<THREADS, ROWS, WIDTH, 8>(read, [&](int, int, const Piece& piece) { FOR(e, 8) zero += 0 * piece[e]; });
   return zero == 0;
 }
 

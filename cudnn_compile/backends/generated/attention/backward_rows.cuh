@@ -39,10 +39,9 @@ const auto take_draft = [&](int first_column) {
   const auto has_work = [&](int row) { return !met_by(first_own + row).is_empty(); };
   bool is_wrong = false;
   const auto check = [&](auto draft_at, int width) {
-    each_piece<THREADS, BM, COLUMNS, 8>([&](int row, int d) {
-      if (has_work(row) && first_column + d < width)
-        is_wrong |= !is_finite(load<8>(draft_at(share.first_head, first_own + row, first_column + d)));
-    });
+    is_wrong |= !is_finite_tile<THREADS, BM, COLUMNS>(
+        [&](int row, int column) { return draft_at(share.first_head, first_own + row, first_column + column); },
+        [&](int row, int column) { return has_work(row) && first_column + column < width; });
   };
   if constexpr (WRITES_FIRST) check(${draft_first}_at, D);
   if constexpr (WRITES_SECOND) check(${draft_second}_at, DV);

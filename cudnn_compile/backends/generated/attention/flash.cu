@@ -81,7 +81,10 @@ INLINE int column_of(int n, int e) {
   return IS_FP8 ? n / 2 * 16 + 2 * within + n % 2 : 8 * n + within;
 }
 
-extern "C" __global__ void $cluster_attribute __launch_bounds__(THREADS) $entry($parameters) {
+// Nearly every block that mends only checks the draft, so more of them at once are worth some spills in the main loop.
+constexpr int LEAST_RESIDENT = MENDS && PADDED_DV <= 128 ? 4 : 0;
+
+extern "C" __global__ void $cluster_attribute __launch_bounds__(THREADS, LEAST_RESIDENT) $entry($parameters) {
   DYNAMIC_SHARED(memory);
   Stage* const stages = (Stage*)memory;
   Share share(blockIdx.x);

@@ -8,22 +8,22 @@ const auto first_top = [&](int row) -> Sum {
 // Takes the block's results from the draft, if that can be trusted. The block has COLUMNS of O.
 const auto take_draft = [&](int first_column) {
   const auto has_keys = [&](int row) { return !sequence.keys_seen_by(share.query(row)).is_empty(); };
-  const auto draft = [&](int row, int d) { return load<8>($draft_at(share.head(row), share.query(row), d)); };
+  const auto draft_at = [&](int row, int column) {
+    return $draft_at(share.head(row), share.query(row), first_column + column);
+  };
+  const auto is_drafted = [&](int row, int column) { return has_keys(row) && first_column + column < DV; };
   const auto draft_stats = [&](int row) -> Sum { return $draft_stats; };
-  bool is_wrong = false;
-  each_piece<THREADS, BM, COLUMNS, 8>([&](int row, int d) {
-    if (has_keys(row) && first_column + d < DV)
-      is_wrong |= !is_finite(draft(row, first_column + d)) | !(draft_stats(row) >= LOWEST_TRUSTED_STATS);
+  bool is_wrong = !is_finite_tile<THREADS, BM, COLUMNS>(draft_at, is_drafted);
+  each_piece<THREADS, BM, 1, 1>([&](int row, int) {
+    is_wrong |= has_keys(row) && !(draft_stats(row) >= LOWEST_TRUSTED_STATS);
   });
   if (in_any_thread(is_wrong)) return false;
   const bool is_in_place = $is_in_place;
   if (is_in_place && has_keys(0) && has_keys(BM - 1)) return true;
   const Sum result_scale = $result_scale;  // the draft has it already, and `finish` applies it
   const auto read = [&](int row, int column) {
-    const int d = first_column + column;
-    const bool is_copied = !is_in_place && d < DV && has_keys(row);
-    return is_copied ? Pack<Sum, 2>{(Sum)widen(*$draft_at(share.head(row), share.query(row), d)), draft_stats(row)}
-                     : Pack<Sum, 2>{};
+    const bool is_copied = !is_in_place && is_drafted(row, column);
+    return is_copied ? Pack<Sum, 2>{(Sum)widen(*draft_at(row, column)), draft_stats(row)} : Pack<Sum, 2>{};
   };
   copy_tile<THREADS, BM, COLUMNS, 1>(read, [&](int row, int column, Pack<Sum, 2> value_and_stats) {
     const Count head = share.head(row), query = share.query(row), d = first_column + column;

@@ -20,10 +20,13 @@ from cudnn_compile.backends.generated.codegen.tile import Names, Position, Threa
 from cudnn_compile.backends.generated.gemm.contraction import Epilogue
 from cudnn_compile.backends.generated.gemm.product import BlockScale, Placer
 from cudnn_compile.ir import Shape, Tensor
+from cudnn_compile.rounding import even_share
 from cudnn_compile.sizes import gcd, varies
 
 _LANE = variable("lane", 32)
 _BATCH_OF_ELEMENTS = 32  # for each row: so many are loaded, computed and stored at a time
+# With more accumulators than this, and more bytes to move for each element, the registers hold only half a batch.
+_ROOMY_SUMS, _ROOMY_BYTES = 128, 8
 _SLAB_ROWS = 16  # of a warp
 _SHORTEST_RAGGED = 64  # columns: in shorter rows, the edges cost what the vectors save
 
@@ -210,13 +213,22 @@ class Accumulators:
             return self._finish_ragged(source, epilogue)
         width = self._width(epilogue)
         vectors = self.columns // 2 // width
-        count = next(size for size in range(2 * _BATCH_OF_ELEMENTS // width, 0, -2) if vectors % size == 0)
+        element_bytes = sum(tensor.dtype.size for tensor in epilogue.program.tensors if tensor.size > 1)
+        is_crowded = self.slabs * len(epilogue.sums) * self.columns // 2 > _ROOMY_SUMS and element_bytes > _ROOMY_BYTES
+        count = 2 * even_share(vectors // 2, _BATCH_OF_ELEMENTS // width // (2 if is_crowded else 1))
+        whole = vectors // count * count
+        loops = [self._finish_vectors(source, epilogue, 0, whole, count)]
+        if whole < vectors:
+            loops.append(self._finish_vectors(source, epilogue, whole, vectors, vectors - whole))
+        return "\n".join([f"FOR(slab, {self.slabs}) {{", *loops, "}"])
+
+    def _finish_vectors(self, source: KernelSource, epilogue: Epilogue, start: int, end: int, count: int) -> str:
+        """Those of a slab from `start` to `end`, in batches of `count`. Each batch waits for memory once."""
         code = self._tile(source, epilogue, count).run(epilogue.program.stores)
         if self.order == "natural" and self._run_length(epilogue) == 8:
-            start = f"results[slab] + side * {self.columns // 2} + 8 * first"
-            code = f"FOR(side, {len(epilogue.sums)}) FOR(i, {count // 2}) exchange_runs({start} + 16 * i);\n{code}"
-        loop = f"FOR(slab, {self.slabs}) UNROLL for (int first = 0; first < {vectors}; first += {count})"
-        return f"{loop} {{\n{code}\n}}"
+            runs = f"results[slab] + side * {self.columns // 2} + 8 * first"
+            code = f"FOR(side, {len(epilogue.sums)}) FOR(i, {count // 2}) exchange_runs({runs} + 16 * i);\n{code}"
+        return f"UNROLL for (int first = {start}; first < {end}; first += {count}) {{\n{code}\n}}"
 
     def scales(self, source: KernelSource, of_a: BlockScale | None, of_b: BlockScale | None, k: Index) -> str:
         """The body of a function that returns the `BlockScales` for the term `k` and the variable `slab`."""

@@ -68,7 +68,8 @@ def test_a_tap_may_end_within_a_step(way, pools):
 
 
 def test_a_shallow_product_of_many_tiles(pools):
-    assert len(assert_family_right(biased(700, 72, 96), pools, "cluster")) >= 2
+    rows = 175 * pools.device.multiprocessors
+    assert len(assert_family_right(biased(rows, 72, 96), pools, "cluster")) >= 2
 
 
 def test_a_data_gradient_on_turned_filters(pools, monkeypatch):

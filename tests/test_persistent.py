@@ -167,10 +167,11 @@ class TestContest:
         def cannot_take_winners(step, *others):
             return step.engine not in products and runs.can_be_in_a_run(step, *others)
 
-        separate = self.tuned(pools, monkeypatch, lambda *_: 1)
+        exclude = ["cudnn", "hopper"]  # beside `hopper`, only one candidate that can run inside may be timed
+        separate = self.tuned(pools, monkeypatch, lambda *_: 1, exclude=exclude)
         products = {step.engine for step in separate.steps if "matmul" in "".join(step.nodes)}
         monkeypatch.setattr(members, "can_be_in_a_run", cannot_take_winners)
-        content = self.tuned(pools, monkeypatch, lambda _, entry: 1 if "persistent" in entry else 10)
+        content = self.tuned(pools, monkeypatch, lambda _, entry: 1 if "persistent" in entry else 10, exclude=exclude)
         stand_ins = [step for step in content.steps if step.trials and step.trials[0].engine in products]
         assert content.has_runs and stand_ins and all(step.time_us for step in stand_ins)
         assert products.isdisjoint(step.engine for step in content.steps)

@@ -162,5 +162,5 @@ def test_a_family_that_is_expected_to_lose_is_tried_further_only_if_it_comes_clo
 
     monkeypatch.setattr(backend, "proposals", two_families)
     timed_by(fresh, monkeypatch, lambda entries: first_us if entries == ["rows"] else 100)
-    (step,) = build(bias_relu(), fresh, "default").steps
+    (step,) = build(bias_relu(), fresh, "default", exclude=["cudnn"]).steps
     assert ("rows b" in [trial.engine for trial in step.trials]) == is_tried_further

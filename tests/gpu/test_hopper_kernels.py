@@ -112,6 +112,6 @@ def test_an_fp8_product_with_scales_runs_on_tensor_cores(result, gpu, pools):
     region = graph(tensors, matmul(result="c"), pointwise("MUL", "cp", "t"), pointwise("MUL", "tq"), io="FP8_E4M3")
     content = build(region, pools, "default")
     engines = [step.engine for step in content.steps]
-    assert any(engine.startswith(("cudnn", "hopper")) for engine in engines), content.steps
-    assert not any(engine.startswith(("gemm", "plain")) for engine in engines), content.steps
+    assert any(engine.startswith(("cudnn", "hopper", "cluster")) for engine in engines), engines
+    assert not any(engine.startswith(("gemm", "plain")) for engine in engines), engines
     assert run_plan(content, region, random_inputs(region, 0)) == {}

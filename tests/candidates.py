@@ -13,9 +13,18 @@ from cudnn_compile.workers.threads import in_parallel
 from tests import emulator
 
 
-def candidates(whole, device, family):
+def _only_region(whole):
     (region,) = partition(simplify(whole))
-    return region, [each.schedule for each in proposals(region, device, (f for f in FAMILIES if f.name == family))]
+    return region
+
+
+def _schedules(region, device, family):
+    return [each.schedule for each in proposals(region, device, (f for f in FAMILIES if f.name == family))]
+
+
+def candidates(whole, device, family):
+    region = _only_region(whole)
+    return region, _schedules(region, device, family)
 
 
 def device_for(family, pools):
@@ -26,8 +35,12 @@ def device_for(family, pools):
 
 
 def assert_family_right(whole, pools, family, *, chosen=slice(None)):
+    return assert_right_for_region(_only_region(whole), pools, family, chosen=chosen)
+
+
+def assert_right_for_region(region, pools, family, *, chosen=slice(None)):
     """The verifier, which also watches the bytes around each tensor, accepts them. Returns their engines."""
-    region, sources = candidates(whole, device_for(family, pools), family)
+    sources = _schedules(region, device_for(family, pools), family)
     if emulator.is_plugged_in():  # it has no multicast
         sources = [each for each in sources if "cluster of 2" not in each.engine]
     sources = sources[chosen]

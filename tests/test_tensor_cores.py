@@ -8,19 +8,21 @@ from cudnn_compile import Plan, devices, spec
 from cudnn_compile.backends import generated
 from cudnn_compile.backends.generated.gemm import hopper
 from cudnn_compile.cuda import nvrtc
+from cudnn_compile.dtypes import DType
 from cudnn_compile.ir.regions import anonymize
 from cudnn_compile.passes.assembly import compose, executable
-from cudnn_compile.passes.partition import partition
+from cudnn_compile.passes.partition import cuts, partition
 from cudnn_compile.passes.placement import place_views
 from cudnn_compile.passes.simplify import simplify
 from cudnn_compile.pipeline.running import run_on_host_arrays
 from cudnn_compile.tune.settings import family_of
 from cudnn_compile.workers.threads import in_parallel
 from tests import emulator
-from tests.lowering.graphs import SUITE
+from tests.candidates import assert_right_for_region
+from tests.lowering.graphs import SUITE, graph, matmul
 from tests.plans import assert_right, build
 from tests.random_graphs import random_inputs
-from tests.tensor_core_graphs import CASES
+from tests.tensor_core_graphs import CASES, scale
 from tests.test_fast_kernels import filtering, wgrad
 
 CONVOLUTIONS = {
@@ -83,3 +85,14 @@ def test_a_llama_mlp_is_on_tensor_cores_for_every_target(target, tokens, librari
         steps = build(spec.load(SUITE / "examples" / "llama_mlp.yaml", {"T": tokens}), pools).steps
     families = {family_of(step.engine).partition(":")[0] for step in steps}
     assert families & {"mma", "thin", "cudnn"} and not families & {"gemm", "plain"}
+
+
+def test_block_scales_of_16_bit_operands_are_applied_to_many_rows(pools):
+    """Such a product is part of a cut that widens FP8 weights first."""
+    tensors = {"a": [70, 256], "w": {"dim": [256, 130], "data_type": "FP8_E5M2"}, "scales": scale(2, 130)}
+    ports = {"inputs": {"X": "w", "scale": "scales"}, "outputs": {"Y": "b"}}
+    whole = graph(tensors, {"tag": "BLOCK_SCALE_DEQUANTIZE", "block_size": [128, 1], **ports}, matmul(), io="HALF")
+    parts = (part for cut in cuts(one_region(whole)[1].region) for part in cut.parts if part.contraction)
+    types = {DType.HALF, DType.FLOAT}
+    widened = next(part for part in parts if {tensor.dtype for tensor in part.having("input")} == types)
+    assert_right_for_region(widened, pools, "hopper")

@@ -151,8 +151,9 @@ def _shapes(sides: int, *, stepwise: bool = False) -> list[Tiling]:
 
 
 def _for_many_rows(model: _Model, *, has_scales: bool) -> list[Tiling]:
+    """Only the stepwise loop applies block scales."""
     work, first = model.work, model.first
-    if not first.is_fp8:
+    if not (first.is_fp8 or has_scales):
         is_tiny = floor_us(work.region, work.device) < LAUNCH_US  # `cluster` is made for those
         return model.best(_shapes(first.sides), 2 if is_tiny else 5)
     stepwise = model.best(_shapes(first.sides, stepwise=True), 4)

@@ -6,6 +6,7 @@ from cudnn_compile import spec
 from cudnn_compile.backends.cudnn import lowering
 from cudnn_compile.passes.partition import partition
 from cudnn_compile.passes.simplify import simplify
+from tests.lowering.graphs import layer_norm, pointwise
 from tests.lowering.interpreter import attributes, views
 from tests.lowering.test_binding import first_plan, with_null_driver  # noqa: F401 (a fixture)
 from tests.norm_graphs import example, forward
@@ -63,4 +64,13 @@ def test_an_adaptive_norm_with_one_scale_is_a_layer_norm():
 )
 def test_refusals(document, reason):
     with pytest.raises(lowering.Refused, match=reason):
+        lowered(spec.load(document))
+
+
+def test_a_norms_gradient_that_is_not_stored_is_refused():
+    document = spec.to_document(layer_norm(64, 96, backward=True))
+    document["tensors"] |= {"residual": {"dim": [64, 96], "data_type": "HALF"}, "sum": {"data_type": "HALF"}}
+    document["nodes"].append(pointwise("ADD", ["dx", "residual"], "sum"))
+    document["outputs"] = ["sum", "dscale", "dbias"]
+    with pytest.raises(lowering.Refused, match="always store DX"):
         lowered(spec.load(document))

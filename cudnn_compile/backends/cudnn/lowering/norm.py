@@ -61,6 +61,8 @@ def _(op: Norm, sides: Sides) -> Frames:
     shape, normalized = dims["X"], op.axes(dims)
     if not normalized or "SCALE" not in dims:
         raise Refused("cuDNN finds a norm's axes from SCALE, which is absent or has one element")
+    if isinstance(op, NormBackward) and sides.at("DX").role == "virtual":
+        raise Refused("cuDNN's gradients of a norm always store DX, and to a null pointer if it is virtual")
     tensors = sides.region.tensors.values()
     rows = memory_order(tensors, shape, (axis for axis in range(len(shape)) if axis not in normalized))
     columns = memory_order(tensors, shape, normalized)

@@ -63,3 +63,11 @@ def test_integers_are_compared_exactly():
     assert fault(result) is None
     assert "1 of 2 elements are wrong" in fault(result + np.int64([1, 0]))
     assert "shape" in fault(result[:1])
+
+
+def test_a_double_sum_that_a_broadcast_repeats_does_not_average_out():
+    a, b = np.tile(normal(1, 64).astype(np.float64), (96, 1)), normal(64, 1, seed=1).astype(np.float64)
+    graph = one_node(Matmul(), {"A": a, "B": b}, {"C": (96, 1)}, DType.DOUBLE, DType.DOUBLE)
+    exact = reference.evaluate(graph, {"A": a, "B": b})
+    assert not wrong_outputs(graph, {"C": exact["C"] * (1 + 4e-15)}, exact, exact)
+    assert wrong_outputs(graph, {"C": exact["C"] * (1 + 1e-12)}, exact, exact)

@@ -112,6 +112,8 @@ def _float_fault(dtype: DType, slack: _Slack, result: Array, exact: Array, round
     typical = _rms(magnitude)
     # A few large elements can make up the whole norm; then the tensor averages out as if it held only those.
     count = magnitude.size * (typical**2 / _rms(magnitude**2)) ** 2 if typical else 1.0
+    if dtype is DType.DOUBLE:  # no second evaluation shows the error of a sum that a broadcast repeats
+        count = min(count, len(np.unique(exact)))
     relative = slack.arithmetic * (1 + 32 / count) + slack.chance + 2 * slack.roundoff / sqrt(count)
     allowed = 2 * _rms(expected) + relative * typical
     if not _rms(error) <= allowed:

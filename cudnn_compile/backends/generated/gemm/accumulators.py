@@ -25,8 +25,9 @@ from cudnn_compile.sizes import gcd, varies
 
 _LANE = variable("lane", 32)
 _BATCH_OF_ELEMENTS = 32  # for each row: so many are loaded, computed and stored at a time
-# With more accumulators than this, and more bytes to move for each element, the registers hold only half a batch.
-_ROOMY_SUMS, _ROOMY_BYTES = 128, 8
+# Past both of these, a whole batch would spill registers.
+_MANY_ACCUMULATORS = 128  # of a thread
+_MANY_BYTES = 8  # that the epilogue loads and stores for each element
 _SLAB_ROWS = 16  # of a warp
 _SHORTEST_RAGGED = 64  # columns: in shorter rows, the edges cost what the vectors save
 
@@ -208,14 +209,19 @@ class Accumulators:
         ]
         return "\n".join(lines)
 
+    def _vectors_in_a_batch(self, epilogue: Epilogue, vectors: int) -> int:
+        """Of a slab's `vectors`, in both rows. The last batch may have fewer."""
+        accumulators = self.slabs * len(epilogue.sums) * self.columns // 2
+        element_bytes = sum(tensor.dtype.size for tensor in epilogue.program.tensors if tensor.size > 1)
+        would_spill = accumulators > _MANY_ACCUMULATORS and element_bytes > _MANY_BYTES
+        elements = _BATCH_OF_ELEMENTS // 2 if would_spill else _BATCH_OF_ELEMENTS
+        return 2 * even_share(vectors // 2, elements // self._width(epilogue))
+
     def finish(self, source: KernelSource, epilogue: Epilogue) -> str:
         if self._is_ragged(epilogue):
             return self._finish_ragged(source, epilogue)
-        width = self._width(epilogue)
-        vectors = self.columns // 2 // width
-        element_bytes = sum(tensor.dtype.size for tensor in epilogue.program.tensors if tensor.size > 1)
-        is_crowded = self.slabs * len(epilogue.sums) * self.columns // 2 > _ROOMY_SUMS and element_bytes > _ROOMY_BYTES
-        count = 2 * even_share(vectors // 2, _BATCH_OF_ELEMENTS // width // (2 if is_crowded else 1))
+        vectors = self.columns // 2 // self._width(epilogue)
+        count = self._vectors_in_a_batch(epilogue, vectors)
         whole = vectors // count * count
         loops = [self._finish_vectors(source, epilogue, 0, whole, count)]
         if whole < vectors:
